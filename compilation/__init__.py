@@ -1,0 +1,1 @@
+"""Turns a PyTorch module into a compiled program and captured graphs. Knows no model."""

@@ -1,0 +1,50 @@
+"""The weight layout of `packed_linear`: [parts, panels, K, width].
+
+A panel holds `width` output features, so a kernel reads it front to back. Each part (gate and up, say) is
+padded to whole panels. In bf16, features j and j + width/2 share a 32-bit word: one shift and one mask then
+give two fp32 vectors.
+"""
+
+import torch
+from torch import Tensor
+
+
+def packed_shape(parts: int, part_features: int, in_features: int, width: int) -> tuple[int, int, int, int]:
+    return parts, -(-part_features // width), in_features, width
+
+
+def pack_weight(weight: Tensor, packed: Tensor) -> None:
+    """Writes weight [parts * part_features, K] into `packed`, without a temporary of its size."""
+    width = packed.shape[-1]
+    for source, target in zip(weight.chunk(len(packed)), packed, strict=True):
+        whole, left = divmod(len(source), width)
+        _pack_panels(source[: whole * width], target[:whole])
+        if left:
+            padding = source.new_zeros(width - left, source.shape[1])
+            _pack_panels(torch.cat([source[-left:], padding]), target[whole:])
+
+
+def _pack_panels(rows: Tensor, panels: Tensor) -> None:
+    count, in_features, width = panels.shape
+    ways = _interleave(panels)
+    source = rows.reshape(count, ways, width // ways, in_features)
+    target = panels.view(count, in_features, width // ways, ways)
+    for way in range(ways):
+        target[..., way].copy_(source[:, way].transpose(1, 2))
+
+
+def unpack_weight(packed: Tensor, part_features: int) -> Tensor:
+    rows = packed.unflatten(3, (-1, _interleave(packed))).permute(0, 1, 4, 3, 2).flatten(1, 3)
+    return rows[:, :part_features].flatten(0, 1)
+
+
+def packed_rows(packed: Tensor, features: Tensor) -> Tensor:
+    """Rows of a one-part weight, so that a tied embedding needs no second copy."""
+    width, ways = packed.shape[-1], _interleave(packed)
+    column = features % width
+    lanes = width // ways
+    return packed[0][features // width, :, column % lanes * ways + column // lanes]
+
+
+def _interleave(packed: Tensor) -> int:
+    return 2 if packed.dtype == torch.bfloat16 else 1

@@ -1,0 +1,122 @@
+"""What each op means, in plain PyTorch. Every kernel is tested against these.
+
+T is the step's tokens, S its sequences and D the head size. Activations may be strided views whose last
+dimension is dense; results are contiguous. Norm weights and rotary tables are fp32 on every device. A cache
+has the shape [blocks, block_size, kv_heads, D], with strides that the attention backend chooses.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compilation.ops.packing import unpack_weight
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the normalised sum, and the sum."""
+    total = residual + x
+    return rms_norm(total, weight, eps), total
+
+
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    """x is [T, gate | up]; activation is "silu" or "gelu_tanh"."""
+    half = x.shape[-1] // 2
+    gate, up = x[..., :half], x[..., half:]
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+
+def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
+    """x is [T, heads, D]; cos_sin is [positions, cos | sin]. Features past its width are not rotated."""
+    half = cos_sin.shape[-1] // 2
+    angles = cos_sin[positions].unsqueeze(1)
+    cos, sin = angles[..., :half], angles[..., half:]
+    first, second = x[..., :half], x[..., half : 2 * half]
+    parts = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
+    if 2 * half < x.shape[-1]:
+        parts.append(x[..., 2 * half :])
+    return torch.cat(parts, dim=-1)
+
+
+def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+    """key and value are [T, kv_heads, D]. An int64 slot is block * block_size + offset; -1 is padding."""
+    real = slots >= 0
+    block_size = key_cache.shape[1]
+    blocks, offsets = slots[real] // block_size, slots[real] % block_size
+    limit = torch.finfo(key_cache.dtype).max  # a narrower cache saturates instead of storing infinity
+    key_cache[blocks, offsets] = key[real].clamp(-limit, limit).to(key_cache.dtype)
+    value_cache[blocks, offsets] = value[real].clamp(-limit, limit).to(value_cache.dtype)
+
+
+def rope_and_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """Normalises each head (given both weights), rotates, writes the cache, and returns the query."""
+    if query_norm is not None and key_norm is not None:
+        query, key = rms_norm(query, query_norm, eps), rms_norm(key, key_norm, eps)
+    write_kv_cache(rotary_embedding(key, positions, cos_sin), value, key_cache, value_cache, slots)
+    return rotary_embedding(query, positions, cos_sin)
+
+
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    out: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> None:
+    """Causal attention of query [T, heads, D] over the cache, into the contiguous `out` of the same shape.
+
+    Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last of its seq_lens[s] cached
+    tokens; block_tables is [S, max blocks]. All three are int32. A token sees `window` keys, itself included;
+    0 turns the window or the softcap off. A sequence with no rows or no keys is padding. Its rows of `out`,
+    and rows that nobody owns, are unspecified. Unused slots and table entries may hold anything.
+    """
+    block_size, kv_heads = key_cache.shape[1:3]
+    starts = query_starts.tolist()
+    out.zero_()
+    for table, start, end, length in zip(block_tables, starts, starts[1:], seq_lens.tolist(), strict=False):
+        if start == end or length == 0:
+            continue
+        blocks = table[: -(-length // block_size)].long()
+        keys = key_cache[blocks].flatten(0, 1)[:length].float()
+        values = value_cache[blocks].flatten(0, 1)[:length].float()
+        grouped = query[start:end].float().unflatten(1, (kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        key_positions = torch.arange(length, device=query.device)
+        age = key_positions[length - (end - start) :, None] - key_positions
+        scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
+        out[start:end] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)
+
+
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int) -> Tensor:
+    """A linear layer of fp32 x [T, K] and bias, over a weight from `pack_weight`."""
+    return F.linear(x, unpack_weight(weight, part_features).float(), bias)
+
+
+def packed_gated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int, activation: str
+) -> Tensor:
+    """The weight has two parts, gate and up."""
+    return gated_activation(packed_linear(x, weight, bias, part_features), activation)

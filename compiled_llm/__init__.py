@@ -1,0 +1,1 @@
+"""An LLM inference engine built on torch.compile."""

@@ -1,0 +1,1 @@
+"""The paged KV cache: which blocks a sequence owns, and the tensors behind them."""

@@ -1,0 +1,1 @@
+"""Models, their kernels, and the runner that executes one scheduled step."""
