@@ -1,0 +1,211 @@
+"""What to compile, which passes to run, and which graphs to capture.
+
+A field that is None is filled in when the engine's config is resolved.
+"""
+
+import enum
+from typing import Any, Literal
+
+from compilation.option_types import ConfigError, to_items
+from compilation.options import code_shaping_values, config, option
+
+__all__ = [
+    "ATTENTION_OP",
+    "CUSTOM_OPS",
+    "CUDAGraphMode",
+    "CompilationConfig",
+    "CompilationMode",
+    "PassConfig",
+    "code_shaping_values",
+]
+
+ATTENTION_OP = "compiled_llm::paged_attention"
+CUSTOM_OPS = ("rms_norm", "silu_and_mul", "gelu_and_mul", "rotary_embedding")
+
+
+class CompilationMode(enum.IntEnum):
+    NONE = 0
+    STOCK_TORCH_COMPILE = 1
+    DYNAMO_TRACE_ONCE = 2
+    VLLM_COMPILE = 3
+
+
+class CUDAGraphMode(enum.Enum):
+    NONE = "NONE"
+    PIECEWISE = "PIECEWISE"
+    FULL = "FULL"
+    FULL_DECODE_ONLY = "FULL_DECODE_ONLY"
+    FULL_AND_PIECEWISE = "FULL_AND_PIECEWISE"
+
+    @property
+    def decode_mode(self) -> "CUDAGraphMode":
+        """What a step that only decodes runs as: NONE, PIECEWISE or FULL."""
+        return self if self in (CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE) else CUDAGraphMode.FULL
+
+    @property
+    def mixed_mode(self) -> "CUDAGraphMode":
+        """What a step with prefill in it runs as: NONE, PIECEWISE or FULL."""
+        if self is CUDAGraphMode.FULL_DECODE_ONLY:
+            return CUDAGraphMode.NONE
+        return CUDAGraphMode.PIECEWISE if self is CUDAGraphMode.FULL_AND_PIECEWISE else self
+
+
+@config
+class PassConfig:
+    """The graph passes of mode 3. A fusion that is left unset is on from -O2."""
+
+    eliminate_noops: bool = option(True, "Remove reshapes and slices that change nothing.", shapes_code=True)
+    fuse_add_rms_norm: bool | None = option(None, "Fuse the residual add into RMSNorm.", shapes_code=True)
+    fuse_silu_mul: bool | None = option(None, "Fuse SiLU gating into one op.", shapes_code=True)
+    fuse_gelu_mul: bool | None = option(None, "Fuse GELU gating into one op.", shapes_code=True)
+    fuse_rope_kvcache: bool | None = option(None, "Fuse RoPE with the cache write.", shapes_code=True)
+    fuse_qk_norm_rope_kvcache: bool | None = option(
+        None,
+        "Fuse the query and key norms with RoPE and the cache write.",
+        shapes_code=True,
+        aliases=("enable_qk_norm_rope_fusion",),
+    )
+
+
+def _our_op_names(names: Any) -> list[Any]:
+    ours = []
+    for name in to_items(names):
+        if str(name).startswith("vllm::unified_attention"):
+            name = ATTENTION_OP
+        elif name == "vllm::unified_kv_cache_update":
+            name = "compiled_llm::write_kv_cache"
+        if name not in ours:
+            ours.append(name)
+    return ours
+
+
+@config
+class CompilationConfig:
+    """Compilation and graph capture. A size is a number of tokens in a step."""
+
+    mode: CompilationMode | None = option(
+        None,
+        "0 runs eagerly, 1 is plain torch.compile, 2 traces once and drops the guards, 3 adds the passes, "
+        "splitting and the compile cache. Default: 0 at -O0, else 3.",
+        shapes_code=True,
+    )
+    backend: str = option(
+        "inductor",
+        "In mode 3, inductor or eager. In modes 1 and 2, any torch.compile backend or its import path.",
+        shapes_code=True,
+        normalize=lambda name: name or "inductor",
+    )
+    custom_ops: list[str] = option(
+        [],
+        f"Layers that call their kernel instead of plain PyTorch: all or none, then +name or -name, of "
+        f"{', '.join(CUSTOM_OPS)}. Default: none under Inductor or with the reference kernels, else all.",
+        shapes_code=True,
+    )
+    splitting_ops: list[str] | None = option(
+        None,
+        "Ops, as namespace::name, at which mode 3 splits the graph; [] keeps it whole. vLLM's names for "
+        f"attention and the cache write work too. Default: {ATTENTION_OP}.",
+        shapes_code=True,
+        normalize=_our_op_names,
+    )
+    compile_sizes: list[int | Literal["cudagraph_capture_sizes"]] | None = option(
+        None,
+        "Sizes that are also compiled with static shapes. Default: none; at -O3 the buckets among 1, 2, 4, 8.",
+        shapes_code=True,
+        minimum=1,
+    )
+    compile_ranges_endpoints: list[int] | None = option(
+        None,
+        "Upper ends of size ranges that are compiled separately: [8, 64] gives 1-8, 9-64 and 65 to "
+        "max_num_batched_tokens. Default: one range.",
+        shapes_code=True,
+        minimum=1,
+    )
+    inductor_compile_config: dict[str, Any] = option({}, "Inductor options, by name.", shapes_code=True)
+    inductor_passes: dict[str, str] = option(
+        {}, "Import paths of passes, by the name of the Inductor hook that runs them.", shapes_code=True
+    )
+    pass_config: PassConfig = option(PassConfig(), "Which built-in passes run.", shapes_code=True)
+    custom_passes: list[str] = option(
+        [], "Import paths (module:Name or module.Name) of more passes over the whole graph.", shapes_code=True
+    )
+    debug_dump_path: str | None = option(
+        None,
+        "Folder for dumps of graphs and generated code. COMPILED_LLM_DEBUG_DUMP_PATH overrides it.",
+        shapes_code=False,
+    )
+    cudagraph_mode: CUDAGraphMode | None = option(
+        None,
+        "Which steps replay captured graphs (launch lists on CPU). Default: NONE at -O0, PIECEWISE at -O1, "
+        "else FULL_AND_PIECEWISE.",
+        shapes_code=False,
+    )
+    cudagraph_capture_sizes: list[int] | None = option(
+        None,
+        "The buckets; a step is padded to the next one. Default: the device's, which cover every decode batch.",
+        shapes_code=False,
+        minimum=1,
+    )
+    max_cudagraph_capture_size: int | None = option(
+        None, "The largest bucket. Default: by device and max_num_seqs.", shapes_code=False, minimum=0
+    )
+    cudagraph_num_of_warmups: int | None = option(
+        None,
+        "Ungraphed runs before each capture. Default: 1 on CUDA, 0 on CPU.",
+        shapes_code=False,
+        minimum=0,
+    )
+    cudagraph_check_addresses: bool = option(
+        False, "At each replay, check that the inputs are where they were at capture.", shapes_code=False
+    )
+    cache_dir: str | None = option(
+        None,
+        "Folder of the compile cache. Default: COMPILED_LLM_CACHE_ROOT, else compiled-llm in the user's cache "
+        "directory.",
+        shapes_code=False,
+        normalize=lambda path: path or None,
+    )
+    enable_cache: bool = option(
+        True,
+        "Store and reuse compiled code. COMPILED_LLM_DISABLE_COMPILE_CACHE=1 turns it off.",
+        shapes_code=False,
+    )
+    cache_max_bytes: int = option(5 << 30, "Size limit of the compile cache.", shapes_code=False, minimum=1)
+
+    def __post_init__(self) -> None:
+        self._check_custom_ops()
+        for name in self.splitting_ops or ():
+            if name.startswith("vllm::"):
+                raise ConfigError(
+                    f"splitting_ops: vLLM's {name} has no counterpart; attention is {ATTENTION_OP}"
+                )
+            if name.count("::") != 1:
+                raise ConfigError(f"splitting_ops takes names such as {ATTENTION_OP}; got {name!r}")
+        if self.mode is CompilationMode.VLLM_COMPILE and self.backend not in ("inductor", "eager"):
+            raise ConfigError(
+                f"backend must be inductor or eager in mode 3; got {self.backend!r}. Modes 1 and 2 take any."
+            )
+
+    def _check_custom_ops(self) -> None:
+        if {"all", "none"} <= set(self.custom_ops):
+            raise ConfigError("custom_ops holds both all and none; keep one")
+        for entry in self.custom_ops:
+            if entry not in ("all", "none") and not entry.startswith(("+", "-")):
+                raise ConfigError(f"custom_ops takes all, none, +name and -name; got {entry!r}")
+            if entry.startswith("+") and f"-{entry[1:]}" in self.custom_ops:
+                raise ConfigError(f"custom_ops both enables and disables {entry[1:]}; keep one")
+
+    def enabled_custom_ops(self) -> frozenset[str]:
+        entries = self.custom_ops
+        return frozenset(
+            name
+            for name in CUSTOM_OPS
+            if f"+{name}" in entries or ("all" in entries and f"-{name}" not in entries)
+        )
+
+    def static_sizes(self) -> list[int]:
+        """`compile_sizes` as sorted numbers."""
+        sizes: set[int] = set()
+        for entry in self.compile_sizes or ():
+            sizes.update([entry] if isinstance(entry, int) else self.cudagraph_capture_sizes or ())
+        return sorted(sizes)

@@ -1,0 +1,132 @@
+"""The engine's own configs, and the tree that holds everyone's."""
+
+from dataclasses import MISSING
+from typing import Any, Literal
+
+from compilation.config import CompilationConfig
+from compilation.option_types import ConfigError, to_json
+from compilation.options import MASK, config, option, options_of
+from kv.config import CacheConfig
+from model_executor.config import (
+    AttentionConfig,
+    DeviceConfig,
+    KernelConfig,
+    LoadConfig,
+    ModelConfig,
+    RunnerConfig,
+)
+
+
+@config
+class SchedulerConfig:
+    """How requests are batched into steps."""
+
+    max_num_seqs: int | None = option(
+        None,
+        "Most sequences in a step. Default: 128 on CPU, 256 or 1024 by GPU.",
+        shapes_code=True,
+        minimum=1,
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "Most tokens in a step. Default: 2048 on CPU, up to 16384 by GPU.", shapes_code=True, minimum=1
+    )
+    enable_chunked_prefill: bool = option(True, "Spread a long prompt over several steps.", shapes_code=False)
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs", "Serve requests in order of arrival, or lowest priority value first.", shapes_code=False
+    )
+    async_scheduling: bool | None = option(
+        None,
+        "Prepare the next step while the device runs this one. Default: on for CUDA, off for CPU.",
+        shapes_code=False,
+    )
+
+
+@config
+class ParallelConfig:
+    """An engine runs on one device, so each size must be 1."""
+
+    tensor_parallel_size: int = option(
+        1, "Devices that share each layer.", shapes_code=True, minimum=1, aliases=("tp",)
+    )
+    pipeline_parallel_size: int = option(
+        1, "Stages that the layers are divided into.", shapes_code=True, minimum=1, aliases=("pp",)
+    )
+    data_parallel_size: int = option(
+        1, "Replicas of the model.", shapes_code=False, minimum=1, aliases=("dp",)
+    )
+
+    def __post_init__(self) -> None:
+        for name in options_of(self):
+            if (size := getattr(self, name)) != 1:
+                raise ConfigError(f"{name} must be 1, as an engine runs on one device; got {size}")
+
+
+@config
+class ObservabilityConfig:
+    """What the engine reports."""
+
+    disable_log_stats: bool = option(False, "Do not log throughput and cache use.", shapes_code=False)
+
+
+@config
+class EngineConfig:
+    """Presets that fill in the options left unset."""
+
+    model_config: ModelConfig = option(MISSING, "The model and its tokenizer.", shapes_code=True)
+    cache_config: CacheConfig = option(CacheConfig(), "The paged KV cache.", shapes_code=True)
+    scheduler_config: SchedulerConfig = option(SchedulerConfig(), "Batching.", shapes_code=True)
+    parallel_config: ParallelConfig = option(ParallelConfig(), "Parallelism.", shapes_code=True)
+    device_config: DeviceConfig = option(DeviceConfig(), "The device.", shapes_code=True)
+    load_config: LoadConfig = option(LoadConfig(), "Weight loading.", shapes_code=False)
+    attention_config: AttentionConfig = option(AttentionConfig(), "The attention kernel.", shapes_code=True)
+    kernel_config: KernelConfig = option(KernelConfig(), "The other kernels.", shapes_code=True)
+    compilation_config: CompilationConfig = option(
+        CompilationConfig(),
+        "A JSON object of the keys below, or a mode alone. Dotted flags merge into it, as in "
+        "-cc.pass_config.fuse_silu_mul=false.",
+        shapes_code=True,
+        aliases=("cc",),
+    )
+    observability_config: ObservabilityConfig = option(ObservabilityConfig(), "Logging.", shapes_code=False)
+    optimization_level: int = option(
+        2,
+        "0 is eager PyTorch; 1 compiles, with tuned kernels and piecewise graphs; 2 adds the fusions and full "
+        "graphs for decode; 3 adds static-shape compiles of the small buckets.",
+        shapes_code=False,
+        minimum=0,
+        maximum=3,
+        aliases=("O",),
+    )
+    performance_mode: Literal["balanced", "interactivity", "throughput"] = option(
+        "balanced",
+        "interactivity adds a bucket for every size up to 32; throughput doubles the default max_num_seqs and "
+        "max_num_batched_tokens.",
+        shapes_code=False,
+    )
+
+    def runner_config(self) -> RunnerConfig:
+        scheduler = self.scheduler_config
+        if scheduler.max_num_seqs is None or scheduler.max_num_batched_tokens is None:
+            raise ConfigError("this config is not resolved; build it with EngineArgs.create_engine_config()")
+        return RunnerConfig(
+            model=self.model_config,
+            load=self.load_config,
+            device=self.device_config,
+            attention=self.attention_config,
+            kernel=self.kernel_config,
+            cache=self.cache_config,
+            compilation=self.compilation_config,
+            max_num_seqs=scheduler.max_num_seqs,
+            max_num_batched_tokens=scheduler.max_num_batched_tokens,
+            async_scheduling=bool(scheduler.async_scheduling),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data with secrets masked, fit for logs."""
+        values = to_json(self)
+        for section, fields in values.items():
+            if isinstance(fields, dict):
+                for name, field in options_of(getattr(self, section)).items():
+                    if field.metadata.get("secret") and fields[name] is not None:
+                        fields[name] = MASK
+        return values

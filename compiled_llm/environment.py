@@ -1,0 +1,60 @@
+"""The environment variables that the engine reads."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any, Literal
+
+from compilation.option_types import ConfigError, Mismatch, convert, describe
+from compilation.options import suggest
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "COMPILED_LLM_"
+VARIABLES = {
+    "COMPILED_LLM_CACHE_ROOT": "Folder of the compile cache, unless `cache_dir` is set.",
+    "COMPILED_LLM_DISABLE_COMPILE_CACHE": "1 turns the compile cache off.",
+    "COMPILED_LLM_DEBUG_DUMP_PATH": "Overrides `debug_dump_path`.",
+    "COMPILED_LLM_LOGGING_LEVEL": "DEBUG, INFO (the default), WARNING, ERROR or CRITICAL.",
+    "COMPILED_LLM_PLUGINS": "Comma-separated names of the only plugins to load; empty for none.",
+    "TORCH_COMPILE_DISABLE": "1 forces compilation mode 0.",
+}
+
+
+def read(name: str, kind: Any) -> Any:
+    """The variable as a `kind`, or None if it is unset or empty."""
+    text = os.environ.get(name)
+    try:
+        return convert(kind, text) if text else None
+    except Mismatch:
+        raise ConfigError(f"{name} must be {describe(kind)}; got {text!r}") from None
+
+
+def logging_level() -> str | None:
+    return read("COMPILED_LLM_LOGGING_LEVEL", Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"])
+
+
+def default_cache_dir() -> str:
+    """The folder of the compile cache when `cache_dir` is unset."""
+    if root := read("COMPILED_LLM_CACHE_ROOT", str):
+        return os.path.expanduser(root)
+    user_cache = read("XDG_CACHE_HOME", str) or (
+        "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    )
+    return os.path.expanduser(Path(user_cache, "compiled-llm"))
+
+
+def validate(*, fail: bool) -> None:
+    """Reports variables with our prefix that nothing reads. Values are left out, as they may be secrets."""
+    ours = {name.removeprefix(PREFIX).lower(): name for name in VARIABLES if name.startswith(PREFIX)}
+    for name in sorted(os.environ):
+        if name.startswith(PREFIX) and name not in VARIABLES:
+            # The shared prefix would make any two names look alike, so only the rest is compared.
+            hint = suggest(name.removeprefix(PREFIX), ours)
+            for rest, full_name in ours.items():
+                hint = hint.replace(repr(rest), full_name)
+            message = f"unknown environment variable {name}{hint}"
+            if fail:
+                raise ConfigError(message)
+            logger.warning(message)

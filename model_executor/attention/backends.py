@@ -1,0 +1,141 @@
+"""The attention backends, what each can do, and which one an engine gets. Imports no torch."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from compilation.option_types import ConfigError
+from compilation.options import suggest
+
+
+@dataclass(frozen=True)
+class AttentionNeeds:
+    """What a backend would have to handle."""
+
+    device: str
+    # CUDA compute capability; None on other devices.
+    capability: tuple[int, int] | None
+    dtype: str
+    head_dim: int
+    # None where the user left it to the backend.
+    block_size: int | None
+    # Whether TRITON_INTERPRET=1 lets GPU code run on CPU tensors.
+    interpreted: bool
+
+
+@dataclass(frozen=True)
+class AttentionBackend:
+    name: str
+    # Importing it registers the `paged_attention` kernel under `name`. None for the reference.
+    module: str | None
+    # A block is [kv heads, tokens, head size] if true, else [tokens, kv heads, head size].
+    heads_first: bool = False
+    block_multiple: int = 1
+    default_block_size: int = 16
+    # Which steps a full graph can hold: any, those that only decode, or none.
+    graph_support: Literal["all", "decode", "none"] = "none"
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    # Whether it also runs on CPU under TRITON_INTERPRET=1, for tests.
+    interpretable: bool = False
+    # The package that it needs, and how to get that.
+    package: str | None = None
+    install_hint: str = ""
+    # Returns the reason if the backend cannot run this model on this hardware.
+    check: Callable[[AttentionNeeds], str | None] | None = None
+
+    def obstacle(self, needs: AttentionNeeds) -> str | None:
+        """Why the backend cannot be used, or None if it can."""
+        if needs.device not in self.devices and not (self.interpretable and needs.interpreted):
+            return f"it runs on {' and '.join(self.devices)}, and the device is {needs.device}"
+        if self.package and not is_installed(self.package):
+            return f"the {self.package} package is not installed ({self.install_hint})"
+        if needs.block_size and needs.block_size % self.block_multiple:
+            return (
+                f"it needs a block_size that is a multiple of {self.block_multiple}, not {needs.block_size} "
+                f"(leave block_size unset to get {self.default_block_size})"
+            )
+        return self.check(needs) if self.check else None
+
+
+def is_installed(package: str) -> bool:
+    return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
+
+
+def _check_flash_attn(needs: AttentionNeeds) -> str | None:
+    if needs.capability and needs.capability < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or more, not {}.{}".format(*needs.capability)
+    if needs.dtype not in ("float16", "bfloat16"):
+        return f"it needs dtype float16 or bfloat16, not {needs.dtype}"
+    if needs.head_dim > 256 or needs.head_dim % 8:
+        return f"it needs a head size that is a multiple of 8 and at most 256, not {needs.head_dim}"
+    try:
+        # A build for another torch version is found, but fails to load.
+        flash_attn = importlib.import_module("flash_attn")
+    except (ImportError, OSError) as error:
+        return f"importing flash_attn failed ({error}); reinstall it for this version of torch"
+    if not hasattr(flash_attn, "flash_attn_varlen_func"):
+        return "the installed flash_attn package is not version 2"
+    return None
+
+
+_backends: dict[str, AttentionBackend] = {}
+_VLLM_NAMES = {"triton_attn": "triton", "cpu_attn": "cpu"}
+
+
+def register_attention_backend(backend: AttentionBackend) -> None:
+    if _backends.setdefault(backend.name.lower(), backend) != backend:
+        raise ConfigError(f"there is already another attention backend named {backend.name!r}")
+
+
+def get_attention_backend(name: str) -> AttentionBackend:
+    key = _VLLM_NAMES.get(name.lower(), name.lower())
+    if key not in _backends:
+        known = ", ".join(_backends)
+        raise ConfigError(f"attention_backend must be one of {known}; got {name!r}{suggest(name, _backends)}")
+    return _backends[key]
+
+
+def require_attention_backend(name: str, needs: AttentionNeeds) -> AttentionBackend:
+    """The backend of that name, or an error that says why it cannot be used and which can."""
+    backend = get_attention_backend(name)
+    if obstacle := backend.obstacle(needs):
+        usable = ", ".join(other.name for other in _backends.values() if not other.obstacle(needs))
+        raise ConfigError(
+            f"attention_backend {backend.name} cannot be used: {obstacle}. Usable here: {usable}."
+        )
+    return backend
+
+
+register_attention_backend(AttentionBackend("reference", None))
+register_attention_backend(
+    AttentionBackend(
+        "cpu", "model_executor.kernels.cpu", heads_first=True, graph_support="all", devices=("cpu",)
+    )
+)
+register_attention_backend(
+    AttentionBackend(
+        "triton",
+        "model_executor.kernels.triton",
+        graph_support="all",
+        devices=("cuda",),
+        interpretable=True,
+        package="triton",
+        install_hint="install the version that matches torch",
+    )
+)
+register_attention_backend(
+    AttentionBackend(
+        "flash_attn",
+        "model_executor.attention.flash",
+        block_multiple=256,
+        default_block_size=256,
+        graph_support="decode",
+        devices=("cuda",),
+        interpretable=True,
+        package="flash_attn",
+        install_hint="pip install --no-build-isolation 'compiled-llm[flash-attn]'",
+        check=_check_flash_attn,
+    )
+)

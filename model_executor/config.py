@@ -1,0 +1,145 @@
+"""Which model to run, and on what. A field that is None is filled in when the engine's config is resolved."""
+
+from dataclasses import MISSING, dataclass, field
+from typing import Any, Literal
+
+from compilation.config import CompilationConfig
+from compilation.options import config, option
+from kv.config import CacheConfig
+
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+@config
+class ModelConfig:
+    """The model and its tokenizer."""
+
+    model: str = option(MISSING, "A Hugging Face model name or a local folder.", shapes_code=False)
+    tokenizer: str | None = option(
+        None, "Name or folder of the tokenizer. Default: the model's.", shapes_code=False
+    )
+    revision: str | None = option(None, "Branch, tag or commit of the model on the hub.", shapes_code=False)
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = option(
+        "auto",
+        "Precision. auto follows the checkpoint; half means float16 and float means float32.",
+        shapes_code=True,
+        normalize=_dtype_name,
+    )
+    max_model_len: int | None = option(
+        None,
+        "Most tokens in a sequence, prompt and output together. Default, also auto or -1: the model's limit.",
+        shapes_code=True,
+        minimum=1,
+        normalize=lambda length: None if str(length).lower() in ("auto", "-1") else length,
+    )
+    seed: int = option(
+        0, "Seed for requests that bring none.", shapes_code=False, minimum=0, maximum=2**63 - 1
+    )
+    hf_overrides: dict[str, Any] = option(
+        {}, "Entries that replace those of the model's config.json.", shapes_code=False
+    )
+    trust_remote_code: bool = option(
+        False,
+        "For scripts that pass it with a built-in architecture. A checkpoint's own code is never run.",
+        shapes_code=False,
+    )
+    hf_token: str | None = option(
+        None,
+        "Token for the Hugging Face hub. Default: the one that you are logged in with.",
+        shapes_code=False,
+        secret=True,
+        normalize=lambda token: None if token is True else token,
+    )
+    max_logprobs: int = option(
+        20,
+        "Most log-probabilities a request may ask for per token; -1 for no limit.",
+        shapes_code=False,
+        minimum=-1,
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = option(
+        "raw_logprobs",
+        "What logprobs holds: values before (raw) or after (processed) penalties, temperature and truncation.",
+        shapes_code=False,
+    )
+    skip_tokenizer_init: bool = option(
+        False, "Load no tokenizer: prompts and outputs are token ids.", shapes_code=False
+    )
+    generation_config: str = option(
+        "auto",
+        "Where default sampling parameters come from: auto for the model's generation_config.json, vllm for "
+        "neutral ones, or a folder that holds such a file.",
+        shapes_code=False,
+    )
+    enforce_eager: bool = option(
+        False, "Compile nothing and capture no graphs, whatever else is set.", shapes_code=False
+    )
+
+
+@config
+class LoadConfig:
+    """Where the weights come from."""
+
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "auto and safetensors read the checkpoint; dummy makes random weights.", shapes_code=False
+    )
+    download_dir: str | None = option(
+        None, "Folder for downloads. Default: the Hugging Face cache.", shapes_code=False
+    )
+
+
+@config
+class DeviceConfig:
+    """The device that runs the model."""
+
+    device: Literal["auto", "cpu", "cuda"] = option(
+        "auto", "auto takes CUDA if there is a GPU.", shapes_code=True
+    )
+
+
+@config
+class AttentionConfig:
+    """The attention kernel."""
+
+    attention_backend: str | None = option(
+        None,
+        "reference, cpu, triton, flash_attn or a plugin's. Default: reference at -O0, else the device's best.",
+        shapes_code=True,
+    )
+
+
+@config
+class KernelConfig:
+    """The kernels of everything but attention."""
+
+    kernel_backend: Literal["reference", "cpu", "triton"] | None = option(
+        None,
+        "reference is plain PyTorch. Default: reference at -O0, else the device's own.",
+        shapes_code=True,
+    )
+
+
+@dataclass(frozen=True)
+class RunnerConfig:
+    """All that the model runner is told, fully resolved."""
+
+    model: ModelConfig = field(metadata={"shapes_code": True})
+    load: LoadConfig = field(metadata={"shapes_code": False})
+    device: DeviceConfig = field(metadata={"shapes_code": True})
+    attention: AttentionConfig = field(metadata={"shapes_code": True})
+    kernel: KernelConfig = field(metadata={"shapes_code": True})
+    cache: CacheConfig = field(metadata={"shapes_code": True})
+    compilation: CompilationConfig = field(metadata={"shapes_code": True})
+    max_num_seqs: int = field(metadata={"shapes_code": True})
+    max_num_batched_tokens: int = field(metadata={"shapes_code": True})
+    async_scheduling: bool = field(metadata={"shapes_code": False})
