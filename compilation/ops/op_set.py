@@ -21,6 +21,11 @@ class OpSet:
         """The op as one opaque call."""
         return find_kernel(name, self.attention_backend if name == "paged_attention" else self.backend)
 
-    def layer_op(self, name: str, custom_op: str | None = None) -> Op:
+    def layer_op(self, name: str) -> Op:
         """The kernel if `custom_ops` enables it, else plain PyTorch that the compiler can see into."""
-        return self.kernel(name) if (custom_op or name) in self.custom_ops else getattr(reference, name)
+        return self.kernel(name) if name in self.custom_ops else getattr(reference, name)
+
+    def gate_op(self, activation: str) -> Op:
+        """As `layer_op`, for the one op that `custom_ops` knows by two names."""
+        enabled = ("silu_and_mul" if activation == "silu" else "gelu_and_mul") in self.custom_ops
+        return self.kernel("gated_activation") if enabled else reference.gated_activation

@@ -1,0 +1,1 @@
+"""Tuned implementations of the ops in `compilation.ops`."""

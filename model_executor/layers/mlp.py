@@ -1,0 +1,22 @@
+"""The gated feed-forward block."""
+
+from torch import Tensor, nn
+
+from model_executor.layers.context import BuildContext
+from model_executor.layers.linear import Linear
+from model_executor.models.spec import ModelSpec
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        super().__init__()
+        hidden, inner, bias = spec.hidden_size, spec.intermediate_size, spec.mlp_bias
+        self.gate_up_proj = Linear(
+            hidden, {"gate_proj": inner, "up_proj": inner}, context, bias=bias, parts=2
+        )
+        self.down_proj = Linear(inner, hidden, context, bias=bias)
+        self.activation = spec.activation
+        self.gate = context.ops.gate_op(spec.activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.gate(self.gate_up_proj(x), self.activation))

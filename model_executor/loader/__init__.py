@@ -1,0 +1,1 @@
+"""Builds a model and fills it with weights."""

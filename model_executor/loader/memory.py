@@ -1,0 +1,31 @@
+"""Memory for weights on the CPU."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_REGION_BYTES = 256 << 20
+_CACHE_LINE = 64
+
+
+class HugePageAllocator:
+    """Decode reads every weight each step; with 4 KiB pages it would wait on address translation."""
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            region = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._free = memoryview(region)
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        # set_ gives a tensor that owns its storage; the compiler treats a view as an alias of its base.
+        storage = torch.frombuffer(taken, dtype=dtype).untyped_storage()
+        return torch.empty(0, dtype=dtype).set_(storage, 0, tuple(shape))

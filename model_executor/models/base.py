@@ -1,0 +1,37 @@
+"""What the runner needs from a model."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from model_executor.layers.batch import Batch, LayerCache
+from model_executor.layers.context import BuildContext
+from model_executor.layers.linear import Linear
+from model_executor.models.spec import HFConfig, ModelSpec
+
+
+class CausalLM(nn.Module):
+    lm_head: Linear
+
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        super().__init__()
+        self.spec = spec
+
+    @staticmethod
+    def parse_spec(config: HFConfig) -> ModelSpec:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        """The final hidden state of every token. This is the part that is compiled."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Apart from `forward`, so that only rows that are sampled pay for it."""
+        logits = self.lm_head(hidden).float()
+        cap = self.spec.logit_softcap
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
+        """What the checkpoint calls our tensor `name`, given all the names that it stores."""
+        return name if name in stored or name.startswith("lm_head.") else f"model.{name}"

@@ -1,0 +1,64 @@
+"""Llama, over the flat tokens of a step."""
+
+from torch import Tensor, nn
+
+from model_executor.layers.attention import SelfAttention
+from model_executor.layers.batch import Batch, LayerCache
+from model_executor.layers.context import BuildContext
+from model_executor.layers.embedding import embedding_and_head
+from model_executor.layers.mlp import GatedMLP
+from model_executor.layers.norm import RMSNorm
+from model_executor.models.base import CausalLM
+from model_executor.models.spec import HFConfig, LayerSpec, ModelSpec
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps, context)
+        self.self_attn = SelfAttention(spec, layer, context)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps, context)
+        self.mlp = GatedMLP(spec, context)
+
+    def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), batch, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(CausalLM):
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        super().__init__(spec, context)
+        self.embed_tokens, self.lm_head = embedding_and_head(spec, context)
+        self.layers = nn.ModuleList(LlamaLayer(spec, layer, context) for layer in spec.layers)
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, context)
+
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        x = self.embed_tokens(batch.token_ids)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, batch, cache)
+        return self.norm(x)
+
+    @staticmethod
+    def parse_spec(config: HFConfig) -> ModelSpec:
+        config = config.with_defaults(max_position_embeddings=2048)
+        hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
+        head_dim = config.size("head_dim", hidden_size // num_heads)
+        return ModelSpec(
+            architecture=config.architecture,
+            checkpoint_dtype=config.dtype(),
+            vocab_size=config.size("vocab_size"),
+            hidden_size=hidden_size,
+            intermediate_size=config.size("intermediate_size"),
+            num_heads=num_heads,
+            num_kv_heads=config.size("num_key_value_heads", num_heads),
+            head_dim=head_dim,
+            max_position_embeddings=config.size("max_position_embeddings"),
+            layers=(LayerSpec(config.rope(head_dim)),) * config.size("num_hidden_layers"),
+            norm_eps=config.number("rms_norm_eps", 1e-6),
+            activation=config.activation("hidden_act", "silu"),
+            tie_embeddings=config.get("tie_word_embeddings", False),
+            attention_scale=head_dim**-0.5,
+            qkv_bias=config.get("attention_bias", False),
+            output_bias=config.get("attention_bias", False),
+            mlp_bias=config.get("mlp_bias", False),
+        )

@@ -1,0 +1,53 @@
+"""Finds the class for a checkpoint's architecture."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.models.spec import HFConfig, ModelSpec
+
+if TYPE_CHECKING:
+    from model_executor.models.base import CausalLM
+
+_MODELS = {
+    "LlamaForCausalLM": "model_executor.models.llama:Llama",
+}
+
+
+def register_model(architecture: str, class_path: str) -> None:
+    """`class_path` is "module:Class", a `CausalLM` that is imported when a checkpoint needs it."""
+    _MODELS[architecture] = class_path
+
+
+def model_class(architecture: str) -> type["CausalLM"]:
+    return pkgutil.resolve_name(_MODELS[architecture])
+
+
+def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    values = checkpoint.read_json("config.json")
+    if values is None:
+        raise CheckpointError(f"{checkpoint.name!r} has no config.json")
+    values = _overridden(values, hf_overrides or {})
+    named = values.get("architectures") or []
+    architecture = next((name for name in named if name in _MODELS), None)
+    if architecture is None:
+        problem = f"the architecture {', '.join(map(str, named))}" if named else "no architecture"
+        remote = " Remote code is never run." if "auto_map" in values else ""
+        raise CheckpointError(
+            f"{checkpoint.name!r} names {problem}; the supported ones are {', '.join(sorted(_MODELS))}.{remote}"
+        )
+    if quantization := values.get("quantization_config"):
+        raise CheckpointError(
+            f"{checkpoint.name!r} is quantized ({quantization.get('quant_method', 'unknown method')}), "
+            "which is not supported; use a 16-bit or 32-bit checkpoint"
+        )
+    return model_class(architecture).parse_spec(HFConfig(values, architecture))
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(values)
+    for key, value in overrides.items():
+        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _overridden(merged[key], value) if nested else value
+    return merged

@@ -1,0 +1,25 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it must be set before any test module is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+from tests.checkpoints import save_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_root(tmp_path_factory):
+    """One compile cache for the whole run, so that tests share what they compile and spare the user's."""
+    root = tmp_path_factory.mktemp("compile-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COMPILED_LLM_CACHE_ROOT", str(root))
+        yield root
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny-llama"))
