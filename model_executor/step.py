@@ -1,6 +1,42 @@
 """What the scheduler hands the runner each step, and what comes back. Plain data, with no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Penalties:
+    repetition: float
+    frequency: float
+    presence: float
+    # The sequence so far. Repetition counts all of it, the other two only what follows the prompt.
+    token_ids: list[int]
+    num_prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingSpec:
+    """All that decides a sequence's next token, so that the sampler keeps nothing between steps."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    # How many of the likeliest tokens to report beside the sampled one. None reports nothing.
+    num_logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    banned_token_ids: list[int] | None = None
+    penalties: Penalties | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLogprobsSpec:
+    """Prompt tokens to score. `token_ids[i]` is predicted by the sequence's new token `offset + i`."""
+
+    offset: int
+    token_ids: list[int]
+    num_logprobs: int
 
 
 @dataclass(slots=True)
@@ -13,6 +49,8 @@ class ScheduledSequence:
     block_ids: list[int]
     # False for a chunk that stops short of the sequence's last token.
     samples: bool
+    sampling: SamplingSpec = SamplingSpec()
+    prompt_logprobs: PromptLogprobsSpec | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -27,6 +65,20 @@ class Step:
 
 
 @dataclass(slots=True)
+class TokenLogprobs:
+    """The score of the token at one position, and of the likeliest tokens there, best first."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
 class StepResult:
     # For each sequence of the step, in order: zero or more new tokens.
     token_ids: list[list[int]]
+    # By sequence id, for those that asked: an entry for each new token, and for each scored prompt token.
+    logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)

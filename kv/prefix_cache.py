@@ -1,0 +1,43 @@
+"""Finds a full block by its tokens and all the tokens before them."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import xxhash
+
+
+class BlockKey(NamedTuple):
+    """Keys are equal only if their tokens are, so a hit never rests on this block's hash alone."""
+
+    # The digest of the block before, or the sequence's salt for its first block.
+    parent: bytes
+    tokens: bytes
+
+    @classmethod
+    def of(cls, parent: bytes, token_ids: Sequence[int]) -> "BlockKey":
+        return cls(parent, array("I", token_ids).tobytes())
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(self.parent + self.tokens)
+
+
+class PrefixCache:
+    def __init__(self) -> None:
+        self._block_of: dict[BlockKey, int] = {}
+        self._key_of: dict[int, BlockKey] = {}
+
+    def __contains__(self, block_id: int) -> bool:
+        return block_id in self._key_of
+
+    def find(self, key: BlockKey) -> int | None:
+        return self._block_of.get(key)
+
+    def add(self, key: BlockKey, block_id: int) -> None:
+        """Of two blocks that were computed side by side with the same contents, the first is kept."""
+        if key not in self._block_of:
+            self._block_of[key] = block_id
+            self._key_of[block_id] = key
+
+    def remove(self, block_id: int) -> None:
+        del self._block_of[self._key_of.pop(block_id)]

@@ -1,0 +1,56 @@
+"""Bias, penalties and bans. The host lists the entries to change, and the device changes them in place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_executor.sampling.transfer import upload
+from model_executor.step import Penalties, SamplingSpec
+
+
+def adjust_logits(logits: Tensor, specs: Sequence[SamplingSpec]) -> None:
+    biases = {row: spec.logit_bias for row, spec in enumerate(specs) if spec.logit_bias}
+    penalties = {row: spec.penalties for row, spec in enumerate(specs) if spec.penalties}
+    allowed = {row: spec.allowed_token_ids for row, spec in enumerate(specs) if spec.allowed_token_ids}
+    banned = {row: spec.banned_token_ids for row, spec in enumerate(specs) if spec.banned_token_ids}
+    if biases:
+        entries = _entries({row: list(bias) for row, bias in biases.items()}, logits.device)
+        amounts = [amount for bias in biases.values() for amount in bias.values()]
+        logits[entries] += upload(amounts, np.float32, logits.device)
+    if penalties:
+        _penalize(logits, penalties)
+    if allowed:
+        entries = _entries(allowed, logits.device)
+        kept = logits[entries]
+        logits.index_fill_(0, upload(list(allowed), np.int64, logits.device), -torch.inf)
+        logits[entries] = kept
+    if banned:
+        entries = _entries(banned, logits.device)
+        logits[entries] = logits.new_full((1,), -torch.inf)
+
+
+def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
+    seen, factors, amounts = {}, [], []
+    for row, penalty in penalties.items():
+        history = np.array(penalty.token_ids)
+        seen[row] = token_ids = np.unique(history)
+        generated = np.searchsorted(token_ids, history[penalty.num_prompt_tokens :])
+        counts = np.bincount(generated, minlength=len(token_ids))
+        factors.append(np.full(len(token_ids), penalty.repetition))
+        amounts.append(penalty.frequency * counts + penalty.presence * (counts > 0))
+    entries = _entries(seen, logits.device)
+    factor = upload(np.concatenate(factors), np.float32, logits.device)
+    amount = upload(np.concatenate(amounts), np.float32, logits.device)
+    values = logits[entries]
+    logits[entries] = torch.where(values > 0, values / factor, values * factor) - amount
+
+
+def _entries(
+    token_ids: dict[int, list[int]] | dict[int, np.ndarray], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The (rows, columns) index of the given tokens of each row."""
+    columns = list(token_ids.values())
+    rows = np.repeat(list(token_ids), [len(ids) for ids in columns])
+    return upload(rows, np.int64, device), upload(np.concatenate(columns), np.int64, device)

@@ -1,0 +1,27 @@
+"""Copies between host and device that never make the host wait. On CPU they copy nothing."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+
+def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.asarray(values, dtype=dtype))
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def start_download(tensor: Tensor) -> Tensor:
+    """The result is in pinned memory, and may be read once a later `mark_queue` has been waited for."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def mark_queue(device: torch.device) -> Callable[[], None]:
+    """Returns a function that waits for the work queued so far, and for nothing queued later."""
+    if device.type == "cuda":
+        return torch.cuda.current_stream(device).record_event().synchronize
+    return lambda: None
