@@ -6,7 +6,7 @@ A field that is None is filled in when the engine's config is resolved.
 import enum
 from typing import Any, Literal
 
-from compilation.option_types import ConfigError, to_items
+from compilation.option_types import ConfigError, expand_home, to_items, to_mapping
 from compilation.options import code_shaping_values, config, option
 
 __all__ = [
@@ -79,6 +79,17 @@ def _our_op_names(names: Any) -> list[Any]:
     return ours
 
 
+def _dotted_names(options: Any) -> dict[str, Any]:
+    """Inductor wants "cpp.threads" as one name, which a dotted flag or YAML turns into nested keys."""
+    flat = {}
+    for name, value in to_mapping(options).items():
+        if isinstance(value, dict) and not name.endswith(("_options", "_configs")):
+            flat.update({f"{name}.{key}": item for key, item in _dotted_names(value).items()})
+        else:
+            flat[name] = value
+    return flat
+
+
 @config
 class CompilationConfig:
     """Compilation and graph capture. A size is a number of tokens in a step."""
@@ -110,7 +121,7 @@ class CompilationConfig:
     )
     compile_sizes: list[int | Literal["cudagraph_capture_sizes"]] | None = option(
         None,
-        "Sizes that are also compiled with static shapes. Default: none; at -O3 the buckets among 1, 2, 4, 8.",
+        "Sizes also compiled with static shapes. Default: none; at -O3 the buckets among 1, 2, 4, 8.",
         shapes_code=True,
         minimum=1,
     )
@@ -121,7 +132,9 @@ class CompilationConfig:
         shapes_code=True,
         minimum=1,
     )
-    inductor_compile_config: dict[str, Any] = option({}, "Inductor options, by name.", shapes_code=True)
+    inductor_compile_config: dict[str, Any] = option(
+        {}, "Inductor options, by name.", shapes_code=True, normalize=_dotted_names
+    )
     inductor_passes: dict[str, str] = option(
         {}, "Import paths of passes, by the name of the Inductor hook that runs them.", shapes_code=True
     )
@@ -133,6 +146,7 @@ class CompilationConfig:
         None,
         "Folder for dumps of graphs and generated code. COMPILED_LLM_DEBUG_DUMP_PATH overrides it.",
         shapes_code=False,
+        normalize=expand_home,
     )
     cudagraph_mode: CUDAGraphMode | None = option(
         None,
@@ -142,7 +156,7 @@ class CompilationConfig:
     )
     cudagraph_capture_sizes: list[int] | None = option(
         None,
-        "The buckets; a step is padded to the next one. Default: the device's, which cover every decode batch.",
+        "The buckets; a step is padded to the next one. The default ones cover every decode batch.",
         shapes_code=False,
         minimum=1,
     )
@@ -160,10 +174,10 @@ class CompilationConfig:
     )
     cache_dir: str | None = option(
         None,
-        "Folder of the compile cache. Default: COMPILED_LLM_CACHE_ROOT, else compiled-llm in the user's cache "
-        "directory.",
+        "Folder of the compile cache. Default: COMPILED_LLM_CACHE_ROOT, else compiled-llm in the user's "
+        "cache directory.",
         shapes_code=False,
-        normalize=lambda path: path or None,
+        normalize=expand_home,
     )
     enable_cache: bool = option(
         True,
@@ -174,6 +188,12 @@ class CompilationConfig:
 
     def __post_init__(self) -> None:
         self._check_custom_ops()
+        no_buckets = self.cudagraph_capture_sizes == [] or self.max_cudagraph_capture_size == 0
+        if no_buckets and self.cudagraph_mode is not CUDAGraphMode.NONE:
+            raise ConfigError(
+                "cudagraph_capture_sizes needs at least one size, and max_cudagraph_capture_size must be at "
+                "least 1; to run without graphs, set cudagraph_mode to NONE"
+            )
         for name in self.splitting_ops or ():
             if name.startswith("vllm::"):
                 raise ConfigError(

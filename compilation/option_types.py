@@ -22,6 +22,10 @@ class Mismatch(Exception):
     """The value is not of the type. The caller knows the option's name and words the message."""
 
 
+class Text(str):
+    """Unquoted text from a flag or a file. Where no type is declared, it is read as what it looks like."""
+
+
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -62,13 +66,30 @@ def _describe_one(kind: Any) -> str:
 
 
 def convert(kind: Any, value: Any) -> Any:
-    if kind is Any or (value is None and type(None) in get_args(kind)):
-        return value
+    if kind is Any:
+        return _guess(value)
+    if value is None and type(None) in get_args(kind):
+        return None
     *others, last = alternatives(kind)
     for member in others:
         with contextlib.suppress(Mismatch):
             return _convert_one(member, value)
     return _convert_one(last, value)
+
+
+def _guess(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key) if isinstance(key, str) else key: _guess(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_guess(item) for item in value]
+    if not isinstance(value, Text):
+        return value
+    with contextlib.suppress(ValueError):
+        return json.loads(value)
+    for read in (_to_int, _to_float, _to_bool):
+        with contextlib.suppress(Mismatch):
+            return read(value)
+    return str(value)
 
 
 def _convert_one(kind: Any, value: Any) -> Any:
@@ -112,7 +133,7 @@ def _to_float(value: Any) -> float:
 
 def _to_str(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
+        return str(os.fspath(value))
     raise Mismatch
 
 
@@ -145,7 +166,9 @@ def to_mapping(value: Any) -> dict[str, Any]:
         value = _from_json(value)
     if not isinstance(value, Mapping):
         raise Mismatch
-    return {str(key): item for key, item in value.items()}
+    if not all(isinstance(key, str) for key in value):
+        raise Mismatch("its keys must be strings")
+    return dict(value)
 
 
 def _from_json(text: str) -> Any:
@@ -153,6 +176,11 @@ def _from_json(text: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise Mismatch(f"not valid JSON at character {error.pos + 1}: {error.msg}") from None
+
+
+def expand_home(path: Any) -> Any:
+    """Expands ~, which no shell has done for a path from a file or a keyword. An empty path is unset."""
+    return (os.path.expanduser(path) or None) if isinstance(path, str | os.PathLike) else path
 
 
 def to_json(value: Any) -> Any:

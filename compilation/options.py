@@ -67,13 +67,19 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about a wrong name: the nearest right one, if any is near."""
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about a wrong name: the nearest right one, if any is near.
+
+    A `prefix` that all names share is left out of the comparison, where it would make any two look alike.
+    """
+    by_key = {other.removeprefix(prefix).lower(): other for other in known}
+    nearest = difflib.get_close_matches(name.removeprefix(prefix).lower(), by_key, n=1)
+    return f"; did you mean {by_key[nearest[0]]!r}?" if nearest else ""
 
 
-def find_option(fields: Mapping[str, dataclasses.Field[Any]], name: str, what: str) -> dataclasses.Field[Any]:
+def _find_option(
+    fields: Mapping[str, dataclasses.Field[Any]], name: str, what: str
+) -> dataclasses.Field[Any]:
     """Finds an option by name or alias, written with dashes or underscores."""
     for field in fields.values():
         if name.replace("-", "_") in (field.name, *field.metadata.get("aliases", ())):
@@ -86,7 +92,7 @@ def check_values(
 ) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for name, value in values.items():
-        field = find_option(fields, name, what)
+        field = _find_option(fields, name, what)
         if field.name in checked:
             raise ConfigError(f"{field.name} is given twice, the second time as {name!r}")
         checked[field.name] = check_value(field, value)

@@ -66,6 +66,16 @@ class ObservabilityConfig:
     """What the engine reports."""
 
     disable_log_stats: bool = option(False, "Do not log throughput and cache use.", shapes_code=False)
+    fail_on_environ_validation: bool = option(
+        False, "Make an unknown COMPILED_LLM_* variable an error instead of a warning.", shapes_code=False
+    )
+
+
+@config
+class FrontendConfig:
+    """For a front end that serves requests; only AsyncEngineArgs takes these."""
+
+    enable_log_requests: bool = option(False, "Log each request, prompt included.", shapes_code=False)
 
 
 @config
@@ -82,7 +92,7 @@ class EngineConfig:
     kernel_config: KernelConfig = option(KernelConfig(), "The other kernels.", shapes_code=True)
     compilation_config: CompilationConfig = option(
         CompilationConfig(),
-        "A JSON object of the keys below, or a mode alone. Dotted flags merge into it, as in "
+        "A JSON object, or a mode alone. Dotted flags merge into it, as in "
         "-cc.pass_config.fuse_silu_mul=false.",
         shapes_code=True,
         aliases=("cc",),
@@ -90,8 +100,8 @@ class EngineConfig:
     observability_config: ObservabilityConfig = option(ObservabilityConfig(), "Logging.", shapes_code=False)
     optimization_level: int = option(
         2,
-        "0 is eager PyTorch; 1 compiles, with tuned kernels and piecewise graphs; 2 adds the fusions and full "
-        "graphs for decode; 3 adds static-shape compiles of the small buckets.",
+        "0 is eager PyTorch; 1 compiles, with tuned kernels and piecewise graphs; 2 adds the fusions and "
+        "full graphs for decode; 3 adds static-shape compiles of the small buckets.",
         shapes_code=False,
         minimum=0,
         maximum=3,
@@ -99,8 +109,8 @@ class EngineConfig:
     )
     performance_mode: Literal["balanced", "interactivity", "throughput"] = option(
         "balanced",
-        "interactivity adds a bucket for every size up to 32; throughput doubles the default max_num_seqs and "
-        "max_num_batched_tokens.",
+        "interactivity adds a bucket for every size up to 32; throughput doubles the default max_num_seqs "
+        "and max_num_batched_tokens.",
         shapes_code=False,
     )
 

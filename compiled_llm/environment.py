@@ -47,14 +47,9 @@ def default_cache_dir() -> str:
 
 def validate(*, fail: bool) -> None:
     """Reports variables with our prefix that nothing reads. Values are left out, as they may be secrets."""
-    ours = {name.removeprefix(PREFIX).lower(): name for name in VARIABLES if name.startswith(PREFIX)}
     for name in sorted(os.environ):
         if name.startswith(PREFIX) and name not in VARIABLES:
-            # The shared prefix would make any two names look alike, so only the rest is compared.
-            hint = suggest(name.removeprefix(PREFIX), ours)
-            for rest, full_name in ours.items():
-                hint = hint.replace(repr(rest), full_name)
-            message = f"unknown environment variable {name}{hint}"
+            message = f"unknown environment variable {name}{suggest(name, VARIABLES, PREFIX)}"
             if fail:
                 raise ConfigError(message)
             logger.warning(message)

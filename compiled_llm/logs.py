@@ -12,7 +12,7 @@ class _StderrHandler(logging.Handler):
     """Looks up sys.stderr for each record, so that it follows a redirection made after set-up."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        # An application that has set up logging gets the record through the root logger; don't print it twice.
+        # An application that has set up logging already gets the record, through the root logger.
         if logging.getLogger().handlers:
             return
         try:

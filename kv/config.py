@@ -13,6 +13,7 @@ class CacheConfig:
         metadata={
             "help": "Tokens in a block. Default: the attention backend's, 16 or for flash_attn 256.",
             "shapes_code": True,
+            "minimum": 1,
         },
     )
     enable_prefix_caching: bool = field(
@@ -21,17 +22,23 @@ class CacheConfig:
     )
     kv_cache_memory_bytes: int | None = field(
         default=None,
-        metadata={"help": "Size of the pool in bytes. Default: from free memory.", "shapes_code": False},
+        metadata={
+            "help": "Size of the pool in bytes. Default: from free memory.",
+            "shapes_code": False,
+            "minimum": 1,
+        },
     )
     num_gpu_blocks_override: int | None = field(
         default=None,
-        metadata={"help": "Size of the pool in blocks, on any device.", "shapes_code": False},
+        metadata={"help": "Size of the pool in blocks, on any device.", "shapes_code": False, "minimum": 1},
     )
     gpu_memory_utilization: float = field(
         default=0.92,
         metadata={
             "help": "Share of the GPU's memory for weights, activations, graphs and pool together.",
             "shapes_code": False,
+            "minimum": 0,
+            "maximum": 1,
         },
     )
 

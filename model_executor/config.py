@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, field
 from typing import Any, Literal
 
 from compilation.config import CompilationConfig
+from compilation.option_types import expand_home
 from compilation.options import config, option
 from kv.config import CacheConfig
 
@@ -25,9 +26,14 @@ def _dtype_name(dtype: Any) -> str:
 class ModelConfig:
     """The model and its tokenizer."""
 
-    model: str = option(MISSING, "A Hugging Face model name or a local folder.", shapes_code=False)
+    model: str = option(
+        MISSING, "A Hugging Face model name or a local folder.", shapes_code=False, normalize=expand_home
+    )
     tokenizer: str | None = option(
-        None, "Name or folder of the tokenizer. Default: the model's.", shapes_code=False
+        None,
+        "Name or folder of the tokenizer. Default: the model's.",
+        shapes_code=False,
+        normalize=expand_home,
     )
     revision: str | None = option(None, "Branch, tag or commit of the model on the hub.", shapes_code=False)
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = option(
@@ -69,7 +75,7 @@ class ModelConfig:
     )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = option(
         "raw_logprobs",
-        "What logprobs holds: values before (raw) or after (processed) penalties, temperature and truncation.",
+        "Report values from before (raw) or after (processed) penalties, temperature and truncation.",
         shapes_code=False,
     )
     skip_tokenizer_init: bool = option(
@@ -94,7 +100,10 @@ class LoadConfig:
         "auto", "auto and safetensors read the checkpoint; dummy makes random weights.", shapes_code=False
     )
     download_dir: str | None = option(
-        None, "Folder for downloads. Default: the Hugging Face cache.", shapes_code=False
+        None,
+        "Folder for downloads. Default: the Hugging Face cache.",
+        shapes_code=False,
+        normalize=expand_home,
     )
 
 
@@ -113,7 +122,8 @@ class AttentionConfig:
 
     attention_backend: str | None = option(
         None,
-        "reference, cpu, triton, flash_attn or a plugin's. Default: reference at -O0, else the device's best.",
+        "reference, cpu, triton, flash_attn or a plugin's. Default: reference at -O0, else by device.",
+        aliases=("backend",),
         shapes_code=True,
     )
 

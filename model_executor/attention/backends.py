@@ -1,13 +1,16 @@
 """The attention backends, what each can do, and which one an engine gets. Imports no torch."""
 
 import importlib.util
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from compilation.option_types import ConfigError
 from compilation.options import suggest
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,18 @@ def get_attention_backend(name: str) -> AttentionBackend:
         known = ", ".join(_backends)
         raise ConfigError(f"attention_backend must be one of {known}; got {name!r}{suggest(name, _backends)}")
     return _backends[key]
+
+
+def choose_attention_backend(preference: Sequence[str], needs: AttentionNeeds) -> str:
+    """The first usable backend, else the last. Passing over one that is installed is logged."""
+    for name in preference[:-1]:
+        backend = get_attention_backend(name)
+        obstacle = backend.obstacle(needs)
+        if obstacle is None:
+            return name
+        if backend.package is None or is_installed(backend.package):
+            logger.warning("not using the %s attention backend: %s", name, obstacle)
+    return preference[-1]
 
 
 def require_attention_backend(name: str, needs: AttentionNeeds) -> AttentionBackend:

@@ -1,0 +1,32 @@
+"""compiled-llm config"""
+
+import argparse
+import json
+
+from compilation.option_types import to_json
+from compilation.options import MASK
+from compiled_llm.arguments.schema import leaves
+from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.config import EngineConfig
+from compiled_llm.engine_args import EngineArgs
+
+_VALUE_WIDTH = 26
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print the config alone, as JSON.")
+    add_engine_arguments(parser)
+
+
+def run(namespace: argparse.Namespace) -> None:
+    settings = read_engine_arguments(namespace, EngineArgs).resolve()
+    config = settings.build(EngineConfig)
+    if namespace.json:
+        print(json.dumps(config.to_dict(), indent=2))
+        return
+    paths = {field.name: path for path, field in leaves(EngineConfig)}
+    width = max(map(len, paths.values()))
+    for name, field in settings.schema.options.items():
+        value = MASK if field.metadata.get("secret") and settings[name] else to_json(settings[name])
+        shown = value if isinstance(value, str) else json.dumps(value)
+        print(f"{paths.get(name, name):<{width}}  {shown:<{_VALUE_WIDTH}}  ({settings.source(name)})")

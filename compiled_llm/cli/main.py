@@ -1,0 +1,61 @@
+"""Picks the subcommand, and turns a user's mistake into one message and exit status 2."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from compilation.options import suggest
+from compiled_llm.cli.parser import Parser
+from compiled_llm.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+PROGRAM = "compiled-llm"
+# Each is a module of this package with `add_arguments(parser)` and `run(namespace)`. It is imported only
+# when chosen, and must itself leave torch until `run`, so that --help is quick.
+COMMANDS = {
+    "generate": "Complete prompts given as flags, in a file or on stdin.",
+    "chat": "Chat with a model in the terminal.",
+    "config": "Print the resolved settings and where each came from, without loading weights.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        configure_logging()
+        _run(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except ValueError as error:
+        logger.debug("the error was raised here", exc_info=True)
+        print(f"{PROGRAM}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _run(argv: Sequence[str]) -> None:
+    name = argv[0] if argv else ""
+    if name in ("-h", "--help"):
+        listing = "\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: {PROGRAM} COMMAND MODEL [flags]\n       {PROGRAM} --version\n\ncommands:\n{listing}")
+        print(f"\n`{PROGRAM} COMMAND --help` lists the flags of a command.")
+    elif name == "--version":
+        from importlib.metadata import version
+
+        print(version(PROGRAM))
+    elif name in COMMANDS:
+        command = importlib.import_module(f"{__package__}.{name}")
+        parser = Parser(prog=f"{PROGRAM} {name}", description=COMMANDS[name], allow_abbrev=False)
+        command.add_arguments(parser)
+        command.run(parser.parse_strictly(argv[1:]))
+    else:
+        got = f"; got {name!r}{suggest(name, COMMANDS)}" if name else ""
+        raise ValueError(f"start with a command, one of {', '.join(COMMANDS)}{got}")

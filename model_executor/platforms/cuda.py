@@ -1,0 +1,43 @@
+"""Defaults for NVIDIA GPUs."""
+
+from compilation.config import CompilationMode
+from model_executor.platforms.base import BatchLimits, Platform
+
+GIB = 1 << 30
+
+
+class CudaPlatform(Platform):
+    name = "cuda"
+    kernel_backend = "triton"
+    attention_backends = ("flash_attn", "triton")
+    async_scheduling = True
+    # Triton compiles and autotunes on a kernel's first launch, which a capture cannot hold.
+    graph_warmups = 1
+
+    def __init__(self, gpu_name: str, total_memory: int, capability: tuple[int, int]) -> None:
+        self.gpu_name = gpu_name
+        self.total_memory = total_memory
+        self.capability = capability
+
+    def batch_limits(self, *, serving: bool) -> BatchLimits:
+        if self.total_memory >= 160 * GIB:
+            return BatchLimits(1024, 16384)
+        if self.total_memory >= 70 * GIB and "A100" not in self.gpu_name:
+            return BatchLimits(1024, 8192 if serving else 16384)
+        return BatchLimits(256, 2048 if serving else 8192)
+
+    def auto_dtype(self, checkpoint_dtype: str) -> str:
+        return "float16" if checkpoint_dtype == "float32" else checkpoint_dtype
+
+    def bucket_limit(self, max_num_seqs: int) -> int:
+        # The room above max_num_seqs is for steps that mix a short prefill into the decodes.
+        return max(max_num_seqs, min(2 * max_num_seqs, 512))
+
+    def buckets(self, limit: int) -> list[int]:
+        sizes = [1, 2, 4, *range(8, 256, 8)]
+        return [size for size in sizes if size <= limit] + list(range(256, limit + 1, 16))
+
+    def graph_obstacle(self, mode: CompilationMode, kernel_backend: str) -> str | None:
+        if kernel_backend == "reference":
+            return "a CUDA graph cannot hold the reference kernels; set kernel_backend to triton"
+        return None
