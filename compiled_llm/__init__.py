@@ -1,1 +1,72 @@
 """An LLM inference engine built on torch.compile."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from compilation.config import CompilationConfig, CompilationMode, CUDAGraphMode, PassConfig
+    from compiled_llm.config import EngineConfig
+    from compiled_llm.engine_args import AsyncEngineArgs, EngineArgs
+    from compiled_llm.inputs import RequestError, TextPrompt, TokensPrompt
+    from compiled_llm.llm import LLM, CompiledLLM
+    from compiled_llm.outputs import CompletionOutput, Logprob, RequestOutput
+    from compiled_llm.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "CUDAGraphMode",
+    "CompilationConfig",
+    "CompilationMode",
+    "CompiledLLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "EngineConfig",
+    "Logprob",
+    "PassConfig",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+# Names are imported on first use, so that `--help` and other light paths pay only for what they touch.
+_EXPORTS = {
+    "compilation.config": ("CompilationConfig", "CompilationMode", "CUDAGraphMode", "PassConfig"),
+    "compiled_llm.config": ("EngineConfig",),
+    "compiled_llm.engine_args": ("AsyncEngineArgs", "EngineArgs"),
+    "compiled_llm.inputs": ("RequestError", "TextPrompt", "TokensPrompt"),
+    "compiled_llm.llm": ("LLM", "CompiledLLM"),
+    "compiled_llm.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "compiled_llm.sampling_params": ("SamplingParams",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _refuse_shadowed_packages() -> None:
+    """Our other packages have common names, and a file beside the user's script is found before them."""
+    root = Path(__file__).resolve().parent.parent
+    for name in ("kv", "compilation", "model_executor"):
+        spec = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
+        if spec is None:
+            continue
+        found = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), name))
+        if found.resolve() != (root / name / "__init__.py").resolve():
+            raise ImportError(f"{found} shadows the package {name!r} of compiled-llm; rename or move it")
+
+
+_refuse_shadowed_packages()

@@ -1,6 +1,6 @@
 """Bias, penalties and bans. The host lists the entries to change, and the device changes them in place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -47,9 +47,7 @@ def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
     logits[entries] = torch.where(values > 0, values / factor, values * factor) - amount
 
 
-def _entries(
-    token_ids: dict[int, list[int]] | dict[int, np.ndarray], device: torch.device
-) -> tuple[Tensor, Tensor]:
+def _entries(token_ids: Mapping[int, list[int] | np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
     """The (rows, columns) index of the given tokens of each row."""
     columns = list(token_ids.values())
     rows = np.repeat(list(token_ids), [len(ids) for ids in columns])

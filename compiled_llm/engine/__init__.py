@@ -1,0 +1,1 @@
+"""The host side of generation: requests in, steps to the runner, text out."""

@@ -1,0 +1,95 @@
+"""The text and log-probabilities of one sequence's output."""
+
+from collections.abc import Iterable
+
+from compiled_llm.engine.detokenizer import Detokenizer
+from compiled_llm.engine.sequence import Sequence
+from compiled_llm.engine.stops import find_stop, safe_length
+from compiled_llm.outputs import CompletionOutput, Logprob
+from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.tokenizer import Tokenizer
+from model_executor.step import TokenLogprobs
+
+
+class Completion:
+    def __init__(
+        self, index: int, sequence: Sequence, params: SamplingParams, tokenizer: Tokenizer | None
+    ) -> None:
+        """With no tokenizer there is no text."""
+        self.index = index
+        self.sequence = sequence
+        self.num_tokens = 0
+        self.last_token_time: float | None = None
+        self._params = params
+        self._stops = list(params.stop or ())
+        self._tokenizer = tokenizer
+        self._detokenizer = (
+            Detokenizer(tokenizer, sequence.token_ids, params.skip_special_tokens) if tokenizer else None
+        )
+        self._text = ""
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._cumulative_logprob = 0.0
+        self._num_sent_tokens = 0
+        self._num_sent_characters = 0
+
+    def catch_up(self, logprobs: Iterable[TokenLogprobs]) -> str | None:
+        """Takes in the sequence's new tokens. Returns the stop string that they complete, if any."""
+        for entry in logprobs:
+            self._logprobs.append(logprob_table(entry, self._tokenizer))
+            self._cumulative_logprob += entry.logprob
+        while self.num_tokens < self.sequence.num_output_tokens:
+            token_id = self.sequence.token_ids[self.sequence.num_prompt_tokens + self.num_tokens]
+            self.num_tokens += 1
+            if stop := self._add_text(token_id):
+                return stop
+        return None
+
+    def take_output(self) -> CompletionOutput:
+        """Everything that no earlier call returned."""
+        sequence, first, last = self.sequence, self._num_sent_tokens, self.num_tokens
+        if sequence.finish_reason is not None or self._params.include_stop_str_in_output:
+            end = len(self._text)
+        else:
+            end = max(safe_length(self._text, self._stops), self._num_sent_characters)
+        has_logprobs = self._params.logprobs is not None
+        output = CompletionOutput(
+            index=self.index,
+            text=self._text[self._num_sent_characters : end],
+            token_ids=sequence.token_ids[
+                sequence.num_prompt_tokens + first : sequence.num_prompt_tokens + last
+            ],
+            cumulative_logprob=self._cumulative_logprob if has_logprobs else None,
+            logprobs=self._logprobs[first:last] if has_logprobs else None,
+            finish_reason=sequence.finish_reason,
+            stop_reason=sequence.stop_reason,
+        )
+        self._num_sent_tokens, self._num_sent_characters = last, end
+        return output
+
+    def _add_text(self, token_id: int) -> str | None:
+        if self._detokenizer is None:
+            return None
+        reason = self.sequence.finish_reason if self.num_tokens == self.sequence.num_output_tokens else None
+        keeps_stop = self._params.include_stop_str_in_output
+        new_text = self._detokenizer.add(token_id) if reason != "stop" or keeps_stop else ""
+        if reason is not None:
+            new_text += self._detokenizer.flush()
+        self._text += new_text
+        if not self._stops or self.num_tokens <= self._params.min_tokens:
+            return None
+        match = find_stop(self._text, len(new_text), self._stops)
+        if match is None:
+            return None
+        self._text = self._text[: match.end if keeps_stop else match.start]
+        return match.string
+
+
+def logprob_table(entry: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    """The token at a position first, then the likeliest others."""
+    ranks = range(1, len(entry.top_token_ids) + 1)
+    scores = {entry.token_id: (entry.logprob, entry.rank)}
+    scores.update(zip(entry.top_token_ids, zip(entry.top_logprobs, ranks, strict=True), strict=True))
+    return {
+        token_id: Logprob(logprob, rank, tokenizer.decode([token_id]) if tokenizer else None)
+        for token_id, (logprob, rank) in scores.items()
+    }

@@ -1,0 +1,165 @@
+"""The step loop: schedule, run, update."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from compiled_llm.config import EngineConfig
+from compiled_llm.engine.metrics import Load, Metric, Stats
+from compiled_llm.engine.output_processor import Listener, OutputProcessor
+from compiled_llm.engine.request import Request
+from compiled_llm.engine.request_factory import RequestFactory
+from compiled_llm.engine.scheduler import Scheduler
+from compiled_llm.generation_config import GenerationConfig
+from compiled_llm.inputs import RequestError
+from compiled_llm.tokenizer import Tokenizer
+from kv.block_manager import BlockManager
+from model_executor.step import Step, StepResult
+
+
+class SubmittedStep(Protocol):
+    def result(self) -> StepResult: ...
+
+
+class Runner(Protocol):
+    @property
+    def num_blocks(self) -> int: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step may be submitted before the result of the one before it is read."""
+
+    def submit(self, step: Step) -> SubmittedStep: ...
+
+    def compile_report(self) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class Engine:
+    def __init__(
+        self, config: EngineConfig, runner: Runner, tokenizer: Tokenizer | None, generation: GenerationConfig
+    ) -> None:
+        assert config.cache_config.block_size is not None
+        self.config = config
+        self.runner = runner
+        self.default_params = generation.default_params
+        self.stats = Stats()
+        self._block_size = config.cache_config.block_size
+        eos_token_ids = set(generation.eos_token_ids)
+        if tokenizer is not None and tokenizer.eos_token_id is not None:
+            eos_token_ids.add(tokenizer.eos_token_id)
+        cache_tokens = runner.num_blocks * self._block_size
+        self.requests = RequestFactory(config, tokenizer, eos_token_ids, runner.vocab_size, cache_tokens)
+
+        self._scheduler = self._new_scheduler()
+        self._outputs = OutputProcessor(self.stats)
+        self._in_flight: tuple[Step, SubmittedStep] | None = None
+        self._lock = threading.RLock()
+        self._changing = False
+        self._to_abort: list[str] = []
+        self._closed = False
+
+    @property
+    def has_requests(self) -> bool:
+        return self._outputs.has_requests
+
+    def add(self, request: Request, listener: Listener, streams: bool = False) -> None:
+        """`listener` gets the whole output at the end or, if the request streams, each new part of it."""
+        if self._closed:
+            raise RequestError("this engine is closed")
+        self._change(lambda: self._add(request, listener, streams))
+
+    def step(self) -> None:
+        self._change(self._step)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        """Ends those of the requests that have not ended yet."""
+        with self._lock:
+            self._to_abort += request_ids
+            # The garbage collector may close a stream in the middle of a step, which then does the rest.
+            if not self._changing:
+                self._change(lambda: None)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached block. Does nothing, and returns False, while there are requests."""
+        with self._lock:
+            if self.has_requests:
+                return False
+            self._change(self._start_afresh)
+            return True
+
+    def metrics(self) -> list[Metric]:
+        return self.stats.snapshot(
+            self._load(), {"model_name": self.config.model_config.model, "engine": "0"}
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._change(self._start_afresh)
+                self.runner.close()
+
+    def _add(self, request: Request, listener: Listener, streams: bool) -> None:
+        if not self.has_requests:
+            self.stats.restart_log_interval()
+        self._outputs.add(request, listener, streams)
+        self._scheduler.add(request.completions[0].sequence)
+
+    def _step(self) -> None:
+        step = self._scheduler.schedule()
+        due = (step, self.runner.submit(step)) if step.sequences else None
+        if self.runner.overlaps:
+            # The device works on the new step while the host reads the one before.
+            due, self._in_flight = self._in_flight, due
+        if due is not None:
+            step, result = due[0], due[1].result()
+            self._outputs.process(self._scheduler.update(step, result), result, self._scheduler)
+        if not self.config.observability_config.disable_log_stats:
+            self.stats.log_if_due(self._load())
+
+    def _change(self, action: Callable[[], None]) -> None:
+        """Runs everything that changes queues or blocks.
+
+        Ctrl-C can strike between any two lines and leave them half updated. Rather than repair that, the
+        engine aborts all requests and starts from an empty pool, which costs next to nothing.
+        """
+        with self._lock:
+            try:
+                if self._changing:  # A second interrupt cut the last recovery short.
+                    self._start_afresh()
+                self._changing = True
+                action()
+                while self._to_abort:
+                    self._outputs.abort(self._to_abort.pop(), self._scheduler)
+                self._changing = False
+            except BaseException:
+                self._changing = True
+                self._start_afresh()
+                self._changing = False
+                raise
+
+    def _start_afresh(self) -> None:
+        self._scheduler = self._new_scheduler()
+        self._in_flight = None
+        self._outputs.abandon_all()
+
+    def _new_scheduler(self) -> Scheduler:
+        limits = self.config.scheduler_config
+        assert limits.max_num_seqs is not None and limits.max_num_batched_tokens is not None
+        return Scheduler(
+            BlockManager(self.runner.num_blocks, self._block_size),
+            self.stats,
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+            limits.enable_chunked_prefill,
+        )
+
+    def _load(self) -> Load:
+        scheduler = self._scheduler
+        pool = scheduler.blocks.pool
+        return Load(scheduler.num_running, scheduler.num_waiting, 1 - pool.num_free / pool.num_blocks)

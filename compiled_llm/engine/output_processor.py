@@ -1,0 +1,100 @@
+"""Turns the sequences that a step advanced into outputs, and hands those to whoever waits for them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from compiled_llm.engine.completion import Completion
+from compiled_llm.engine.metrics import Stats
+from compiled_llm.engine.request import Request
+from compiled_llm.engine.scheduler import Scheduler
+from compiled_llm.engine.sequence import Sequence
+from compiled_llm.outputs import RequestOutput
+from model_executor.step import StepResult
+
+Listener = Callable[[RequestOutput], None]
+
+
+@dataclass(slots=True)
+class _OpenRequest:
+    request: Request
+    listener: Listener
+    streams: bool
+    # By sequence id.
+    unfinished: dict[int, Completion]
+
+
+class OutputProcessor:
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self._by_request_id: dict[str, _OpenRequest] = {}
+        self._by_sequence_id: dict[int, _OpenRequest] = {}
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._by_request_id)
+
+    def add(self, request: Request, listener: Listener, streams: bool) -> None:
+        completions = {completion.sequence.sequence_id: completion for completion in request.completions}
+        opened = self._by_request_id[request.request_id] = _OpenRequest(
+            request, listener, streams, completions
+        )
+        self._by_sequence_id.update(dict.fromkeys(completions, opened))
+
+    def process(self, sequences: list[Sequence], result: StepResult, scheduler: Scheduler) -> None:
+        now = time.monotonic()
+        for sequence in sequences:
+            sequence_id = sequence.sequence_id
+            opened = self._by_sequence_id[sequence_id]
+            request, completion = opened.request, opened.unfinished[sequence_id]
+            if sequence_id in result.prompt_logprobs:
+                request.add_prompt_logprobs(result.prompt_logprobs[sequence_id])
+            if completion.num_tokens == sequence.num_output_tokens:
+                continue
+            self._count_tokens(request, completion, now)
+            if stop := completion.catch_up(result.logprobs.get(sequence_id, ())):
+                scheduler.finish(sequence, "stop", stop)
+            self._publish(opened, [completion], now)
+
+    def abort(self, request_id: str, scheduler: Scheduler) -> None:
+        if opened := self._by_request_id.get(request_id):
+            for completion in opened.unfinished.values():
+                scheduler.finish(completion.sequence, "abort")
+            self._publish(opened, list(opened.unfinished.values()), time.monotonic())
+
+    def abandon_all(self) -> None:
+        """Ends every request, from whatever state an exception left it in. The scheduler is not told."""
+        for opened in list(self._by_request_id.values()):
+            for completion in opened.unfinished.values():
+                completion.sequence.finish_reason, completion.sequence.stop_reason = "abort", None
+            self._publish(opened, list(opened.unfinished.values()), time.monotonic())
+        self._by_sequence_id.clear()
+
+    def _count_tokens(self, request: Request, completion: Completion, now: float) -> None:
+        stats, times = self._stats, request.metrics
+        stats.generation_tokens += completion.sequence.num_output_tokens - completion.num_tokens
+        if times.first_token_time is None:
+            times.first_scheduled_time, times.first_token_time = completion.sequence.first_scheduled_time, now
+            stats.prompt_tokens += len(request.prompt_token_ids)
+            stats.observe("time_to_first_token_seconds", now - times.arrival_time)
+        if completion.last_token_time is not None:
+            stats.observe("inter_token_latency_seconds", now - completion.last_token_time)
+        completion.last_token_time = now
+
+    def _publish(self, opened: _OpenRequest, completions: list[Completion], now: float) -> None:
+        request = opened.request
+        for completion in completions:
+            if completion.sequence.finish_reason is not None:
+                del opened.unfinished[completion.sequence.sequence_id]
+                self._by_sequence_id.pop(completion.sequence.sequence_id, None)
+                self._stats.finish_reasons[completion.sequence.finish_reason] += 1
+        if opened.unfinished:
+            if opened.streams:
+                opened.listener(request.take_output(completions))
+            return
+        request.metrics.finished_time = now
+        # The listener is told before the request is forgotten, so that no interrupt leaves it waiting.
+        opened.listener(request.take_output(completions if opened.streams else request.completions))
+        del self._by_request_id[request.request_id]
+        num_output_tokens = sum(completion.num_tokens for completion in request.completions)
+        self._stats.observe_request(request.metrics, len(request.prompt_token_ids), num_output_tokens)

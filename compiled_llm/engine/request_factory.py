@@ -1,0 +1,193 @@
+"""Makes requests from a user's input. The runner trusts every id and length, so all are checked here."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from compilation.options import suggest
+from compiled_llm.config import EngineConfig
+from compiled_llm.engine.completion import Completion
+from compiled_llm.engine.request import Request
+from compiled_llm.engine.sequence import Sequence, TokenRules
+from compiled_llm.inputs import Prompt, RequestError, as_token_ids, is_integer
+from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.tokenizer import Tokenizer
+from model_executor.step import SamplingSpec
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids")
+
+
+class RequestFactory:
+    """Touches nothing of the running engine, so a refusal leaves nothing to undo."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        tokenizer: Tokenizer | None,
+        eos_token_ids: Collection[int],
+        vocab_size: int,
+        cache_tokens: int,
+    ) -> None:
+        assert config.model_config.max_model_len is not None
+        self._config = config
+        self._max_model_len = config.model_config.max_model_len
+        self._tokenizer = tokenizer
+        # An id that the model cannot produce ends nothing, and must not be banned by index.
+        self._eos_token_ids = frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size)
+        self._vocab_size = vocab_size
+        self._cache_tokens = cache_tokens
+        self._request_ids = itertools.count()
+        self._sequence_ids = itertools.count()
+
+    def create(
+        self, prompt: Prompt, params: SamplingParams, priority: int = 0, prompt_index: int = 0
+    ) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"sampling_params must be a SamplingParams; got {params!r:.80}")
+        params = params.clone()
+        self._check_priority(priority)
+        if params.stop:
+            self.tokenizer_for("stop")
+        text, token_ids = self._read_prompt(prompt)
+        rules = self._token_rules(params, len(token_ids))
+        num_prompt_logprobs = self._count_logprobs("prompt_logprobs", params.prompt_logprobs)
+
+        request_id = str(next(self._request_ids))
+        if self._config.cache_config.enable_prefix_caching:
+            salt: bytes | None = b""
+        else:
+            # The outputs of one request share its prompt all the same.
+            salt = request_id.encode() if params.n > 1 else None
+        sequences = [
+            Sequence(next(self._sequence_ids), token_ids[:], _for_output(rules, index), int(priority), salt)
+            for index in range(params.n)
+        ]
+        sequences[0].num_prompt_logprobs = num_prompt_logprobs
+        sequences[0].followers = sequences[1:]
+        tokenizer = self._tokenizer if params.detokenize else None
+        completions = [Completion(index, each, params, tokenizer) for index, each in enumerate(sequences)]
+        return Request(request_id, prompt_index, text, token_ids, completions, tokenizer)
+
+    def tokenizer_for(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{purpose} needs the tokenizer, which skip_tokenizer_init=True left out")
+        return self._tokenizer
+
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+        if not isinstance(prompt, Mapping):
+            if not isinstance(prompt, str | list | tuple):
+                raise RequestError(f"a prompt must be a string or a TokensPrompt; got {prompt!r:.80}")
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        for key in prompt:
+            if key not in _PROMPT_KEYS:
+                raise RequestError(f"unknown prompt key {key!r}{suggest(str(key), _PROMPT_KEYS)}")
+        text = prompt.get("prompt")
+        if "prompt_token_ids" in prompt:
+            token_ids = as_token_ids("prompt_token_ids", prompt["prompt_token_ids"])
+        elif isinstance(text, str):
+            token_ids = self.tokenizer_for("a text prompt").encode(text)
+        else:
+            raise RequestError(f"a prompt needs text as 'prompt', or 'prompt_token_ids'; got {prompt!r:.80}")
+        if not token_ids:
+            raise RequestError("the prompt is empty; it needs at least one token")
+        self._check_ids("the prompt", token_ids)
+        return text, token_ids
+
+    def _token_rules(self, params: SamplingParams, num_prompt_tokens: int) -> TokenRules:
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_ids(name, getattr(params, name) or ())
+        penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+        rules = TokenRules(
+            max_tokens=self._output_limit(params.max_tokens, num_prompt_tokens),
+            sampling=SamplingSpec(
+                temperature=params.temperature,
+                top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+                top_p=params.top_p,
+                min_p=params.min_p,
+                seed=params.seed,
+                num_logprobs=self._count_logprobs("logprobs", params.logprobs),
+                logit_bias=params.logit_bias,
+                allowed_token_ids=params.allowed_token_ids,
+            ),
+            min_tokens=params.min_tokens,
+            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
+            stop_token_ids=frozenset(params.stop_token_ids or ()),
+            bad_words=self._encode_bad_words(params.bad_words or []),
+            penalties=None if penalties == (1, 0, 0) else penalties,
+        )
+        self._check_a_token_remains(rules)
+        return rules
+
+    def _output_limit(self, max_tokens: int | None, num_prompt_tokens: int) -> int:
+        room_in_model = self._max_model_len - num_prompt_tokens
+        if room_in_model < 1:
+            raise RequestError(
+                f"the prompt has {num_prompt_tokens} tokens, but max_model_len is {self._max_model_len} for "
+                "prompt and output together; shorten the prompt or raise max_model_len"
+            )
+        # The last token is never fed back, so it takes no slot.
+        room_in_cache = self._cache_tokens + 1 - num_prompt_tokens
+        limit = min(max_tokens or max(room_in_cache, 1), room_in_model)
+        if limit > room_in_cache:
+            raise RequestError(
+                f"a prompt of {num_prompt_tokens} tokens with up to {limit} of output can never fit the KV "
+                f"cache of {self._cache_tokens} tokens; shorten the prompt, lower max_tokens, or raise "
+                "kv_cache_memory_bytes or num_gpu_blocks_override"
+            )
+        return limit
+
+    def _encode_bad_words(self, words: list[str]) -> tuple[list[int], ...]:
+        """A word has other tokens after a space than at the start of a line, and both are banned."""
+        spellings = {spelling for word in words for spelling in (word, word.lstrip(), " " + word.lstrip())}
+        encoded = [
+            self.tokenizer_for("bad_words").encode(spelling, add_special_tokens=False)
+            for spelling in sorted(spellings)
+            if spelling.strip() or spelling in words
+        ]
+        self._check_ids("bad_words", [token_id for word in encoded for token_id in word])
+        return tuple(word for word in encoded if word)
+
+    def _check_a_token_remains(self, rules: TokenRules) -> None:
+        banned = {word[-1] for word in rules.bad_words}
+        if rules.min_tokens:
+            banned |= rules.eos_token_ids | rules.stop_token_ids
+        if all(
+            token_id in banned for token_id in rules.sampling.allowed_token_ids or range(self._vocab_size)
+        ):
+            raise RequestError(
+                "bad_words, or the stop tokens that min_tokens holds back, can rule out every one of "
+                "allowed_token_ids; allow at least one other token"
+            )
+
+    def _count_logprobs(self, name: str, requested: int | None) -> int | None:
+        if requested is None:
+            return None
+        count = self._vocab_size if requested == -1 else min(requested, self._vocab_size)
+        limit = self._config.model_config.max_logprobs
+        if limit != -1 and count > limit:
+            raise RequestError(
+                f"{name}={requested} asks for more than max_logprobs={limit}; raise that option"
+            )
+        return count
+
+    def _check_ids(self, name: str, token_ids: Collection[int]) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self._vocab_size:
+                raise RequestError(
+                    f"{name} has the id {token_id}, outside the vocabulary (0 to {self._vocab_size - 1})"
+                )
+
+    def _check_priority(self, priority: int) -> None:
+        if not is_integer(priority):
+            raise RequestError(f"priority must be an integer; got {priority!r}")
+        if priority and self._config.scheduler_config.scheduling_policy != "priority":
+            raise RequestError("a priority has effect only with scheduling_policy='priority'")
+
+
+def _for_output(rules: TokenRules, index: int) -> TokenRules:
+    """Output i of a seeded request equals the only output of a request with that seed plus i."""
+    seed = rules.sampling.seed
+    if seed is None:
+        return rules
+    return dataclasses.replace(rules, sampling=dataclasses.replace(rules.sampling, seed=seed + index))

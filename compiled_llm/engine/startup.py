@@ -1,0 +1,46 @@
+"""From arguments to a running engine."""
+
+import logging
+
+from compilation.errors import CompilerNotFoundError
+from compiled_llm.config import EngineConfig
+from compiled_llm.engine.engine import Engine, Runner
+from compiled_llm.engine_args import EngineArgs
+from compiled_llm.generation_config import load_generation_config
+from compiled_llm.logs import configure_logging
+from compiled_llm.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(args: EngineArgs) -> Engine:
+    configure_logging()
+    config = args.create_engine_config()
+    # These come first so that a fault in them shows before the weights are loaded and compiled.
+    tokenizer = _load_tokenizer(config)
+    generation = load_generation_config(config.model_config, config.load_config)
+    try:
+        return Engine(config, start_runner(config), tokenizer, generation)
+    except CompilerNotFoundError as error:
+        eager_args = args.eager_fallback()
+        if eager_args is None:
+            raise
+        logger.warning("Running eagerly, which is several times slower: %s", error)
+    config = eager_args.create_engine_config()
+    return Engine(config, start_runner(config), tokenizer, generation)
+
+
+def start_runner(config: EngineConfig) -> Runner:
+    from model_executor.runner import ModelRunner  # Imports torch.
+
+    return ModelRunner(config.runner_config())
+
+
+def _load_tokenizer(config: EngineConfig) -> Tokenizer | None:
+    model = config.model_config
+    if model.skip_tokenizer_init:
+        return None
+    name = model.tokenizer or model.model
+    # The revision names a commit of the model's repository and of no other.
+    revision = model.revision if name == model.model else None
+    return Tokenizer(name, revision, config.load_config.download_dir, model.hf_token)

@@ -1,0 +1,37 @@
+"""The forms that a prompt takes, and the error for a request that cannot be served."""
+
+import numbers
+from typing import Any, NotRequired, TypedDict
+
+
+class RequestError(ValueError):
+    """A request is refused. The engine and its other requests are unaffected."""
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    # Only handed back in the output.
+    prompt: NotRequired[str]
+
+
+Prompt = str | TextPrompt | TokensPrompt | list[int]
+
+
+def is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
+def as_token_ids(name: str, values: Any) -> list[int]:
+    """A new list of plain ints, from any collection or array of integers."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, list | tuple | set | frozenset | range):
+        raise RequestError(f"{name} must be a list of token ids; got {values!r:.80}")
+    for value in values:
+        if not is_integer(value):
+            raise RequestError(f"{name} must hold only integers; got {value!r:.80}")
+    return list(map(int, values))

@@ -1,0 +1,103 @@
+"""Text to token ids and back. Transformers takes seconds to import, so it is loaded only where needed."""
+
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, pre_tokenizers
+
+from compiled_llm.inputs import RequestError
+from model_executor.checkpoint import Checkpoint, CheckpointError
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        token: str | None = None,
+    ) -> None:
+        self._name = name
+        self._hub_options = {"revision": revision, "cache_dir": download_dir, "token": token}
+        checkpoint = Checkpoint(name, revision, download_dir, token)
+        if (path := checkpoint.file("tokenizer.json")) is not None:
+            settings = checkpoint.read_json("tokenizer_config.json") or {}
+            try:
+                self._backend = tokenizers.Tokenizer.from_file(str(path))
+            except Exception as error:  # The library raises nothing narrower.
+                raise CheckpointError(f"cannot read {path} as a tokenizer: {error}") from error
+            _add_declared_tokens(self._backend, settings)
+            _apply_class_rules(self._backend, settings)
+            eos_token = _content(settings.get("eos_token"))
+        elif any(checkpoint.file(other) for other in ("vocab.json", "tokenizer.model")):
+            self._backend = tokenizers.Tokenizer.from_str(
+                self.transformers_tokenizer.backend_tokenizer.to_str()
+            )
+            eos_token = self.transformers_tokenizer.eos_token
+        else:
+            raise CheckpointError(
+                f"{name!r} has no tokenizer.json, vocab.json or tokenizer.model; name another with "
+                "tokenizer=, or work with token ids under skip_tokenizer_init=True"
+            )
+        # A tokenizer that was saved after training may still carry these.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
+
+    @cached_property
+    def transformers_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self._name, trust_remote_code=False, **self._hub_options)
+        except (OSError, ValueError, ImportError) as error:
+            raise CheckpointError(f"cannot load the tokenizer of {self._name!r}: {error}") from error
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        """An id that the tokenizer lacks has no text; an output layer is often wider than its tokenizer."""
+        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+
+def _content(token: str | dict[str, Any] | None) -> str | None:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """tokenizer_config.json may declare tokens that tokenizer.json lacks, or does not mark as special."""
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    declared = settings.get("added_tokens_decoder") or {}
+    for token_id in sorted(declared, key=int):
+        if declared[token_id]["content"] not in present:
+            backend.add_tokens([AddedToken(**declared[token_id])])
+
+    special = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "pad")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        extra = settings.get(key) or []
+        special += extra.values() if isinstance(extra, dict) else extra
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([text for text in map(_content, special) if text and text not in present])
+
+
+def _apply_class_rules(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """Two classes of Transformers split text by rules of their own, whatever tokenizer.json says.
+
+    Ids must agree with `get_tokenizer()`, so these rules are ours too. SmolLM2 is such a case: its file
+    isolates digits, and its class does not.
+    """
+    class_name = (settings.get("tokenizer_class") or "").removesuffix("Fast")
+    prefix_space = settings.get("add_prefix_space")
+    if class_name == "GPT2Tokenizer":
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif class_name == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
+        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
