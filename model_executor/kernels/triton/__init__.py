@@ -1,0 +1,9 @@
+"""The CUDA kernels. Importing this package registers each as the `triton` overload of its op.
+
+No launch reads a tensor on the host, so all are safe in a CUDA graph. None is autotuned, and no size of a
+batch is compiled in.
+"""
+
+from model_executor.kernels.triton import activation, attention, norm, rope_cache
+
+__all__ = ["activation", "attention", "norm", "rope_cache"]

@@ -1,0 +1,34 @@
+# mypy: allow-untyped-defs
+"""The activation of a gated MLP, times its up projection."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from compilation.ops import register_kernel
+from model_executor.kernels.triton.layout import ELEMENTS_PER_PROGRAM, ceil_div
+
+
+@triton.jit
+def _gated_activation_kernel(
+    x, out, token_stride, WIDTH: tl.constexpr, SILU: tl.constexpr, TILE: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    features = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = features < WIDTH
+    source = x + token * token_stride + features
+    gate = tl.load(source, inside, 0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    # GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and the first constant is 2 * sqrt(2 / pi).
+    logit = gate if SILU else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    tl.store(out + token * WIDTH + features, gate * tl.sigmoid(logit) * up, inside)
+
+
+@register_kernel("gated_activation", "triton")
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    tokens, width = x.shape[0], x.shape[1] // 2
+    out = x.new_empty(tokens, width)
+    _gated_activation_kernel[tokens, ceil_div(width, ELEMENTS_PER_PROGRAM)](
+        x, out, x.stride(0), WIDTH=width, SILU=activation == "silu", TILE=ELEMENTS_PER_PROGRAM
+    )
+    return out

@@ -1,0 +1,110 @@
+"""Launches paged attention. The grid and every scalar follow from shapes alone, as a CUDA graph needs."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compilation.ops import register_kernel
+from model_executor.kernels.triton.attention_kernels import attention_kernel, merge_splits_kernel
+from model_executor.kernels.triton.layout import ceil_div, next_power_of_2, require_contiguous_caches
+
+MAX_SPLITS = 32
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    # The keys are split as long as the grid stays within this many programs for each multiprocessor.
+    programs_per_processor: int
+
+
+def _tiling(features: int, element_size: int, like_decode: bool) -> Tiling:
+    """Each fits the 99 KiB of shared memory that consumer GPUs have.
+
+    The block table's lookup takes half the pipeline, so it needs five stages to load one tile of keys while
+    another is in use.
+    """
+    if element_size == 4:  # exact fp32 products bypass the tensor cores, and need far more registers
+        return Tiling(rows=16 if like_decode else 32, keys=16, warps=8, stages=3, programs_per_processor=2)
+    if like_decode:
+        return Tiling(rows=16, keys=min(8192 // features, 64), warps=4, stages=5, programs_per_processor=4)
+    # Sixteen rows a warp, so that no softmax has to cross warps.
+    rows = 128 if features <= 128 else 64
+    return Tiling(rows, keys=min(4096 // features, 64), warps=rows // 16, stages=5, programs_per_processor=1)
+
+
+@functools.cache
+def count_processors(device: torch.device) -> int:
+    if device.type == "cpu":  # Triton's interpreter, where each further program only costs time
+        return 4
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@register_kernel("paged_attention", "triton")
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    out: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> None:
+    require_contiguous_caches(key_cache, value_cache)
+    tokens, heads, head_size = query.shape
+    _, block_size, kv_heads, _ = key_cache.shape
+    sequences, table_width = block_tables.shape
+    group = heads // kv_heads
+    features = max(next_power_of_2(head_size), 16)  # the least that tl.dot takes
+    # Either tiling is right for any batch; the guess only decides the speed.
+    tiling = _tiling(features, query.element_size(), like_decode=tokens <= sequences)
+
+    # The most rows that a sequence can leave unused in its last tile.
+    slack = tiling.rows - math.gcd(tiling.rows, group)
+    programs = (tokens * group + sequences * slack) // tiling.rows * kv_heads
+    wanted_splits = count_processors(query.device) * tiling.programs_per_processor // programs
+    key_tiles = ceil_div(window or table_width * block_size, tiling.keys)
+    splits = max(min(wanted_splits, key_tiles, MAX_SPLITS), 1)
+    partial_rows = tokens * heads * splits if splits > 1 else 0
+    partials = query.new_empty(partial_rows, head_size, dtype=torch.float32)
+    log_sums = query.new_empty(partial_rows, dtype=torch.float32)
+
+    attention_kernel[programs, splits](
+        query,
+        key_cache,
+        value_cache,
+        block_tables,
+        query_starts,
+        seq_lens,
+        out,
+        partials,
+        log_sums,
+        *query.stride()[:2],
+        block_tables.stride(0),
+        sequences,
+        scale,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        D=head_size,
+        BLOCK_SIZE=block_size,
+        WINDOW=window,
+        SOFTCAP=softcap,
+        ROWS=tiling.rows,
+        SLACK=slack,
+        KEYS=tiling.keys,
+        FEATURES=features,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    if splits > 1:
+        merge_splits_kernel[(tokens * heads,)](
+            partials, log_sums, out, splits, D=head_size, FEATURES=features, MAX_SPLITS=MAX_SPLITS
+        )

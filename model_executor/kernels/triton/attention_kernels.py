@@ -1,0 +1,191 @@
+# mypy: allow-untyped-defs
+"""Paged attention on the device. `attention.py` chooses the tiles and launches these.
+
+For one KV head, a sequence's queries form a matrix with a row for each (token, head of the group). A program
+takes one tile of those rows and one split of the keys that they see, so a key is loaded once for the whole
+group, whatever its size. Scores are kept in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# The maximum and the log-sum of a row that has seen no key. Finite, as -inf minus -inf would be NaN.
+NO_KEYS = tl.constexpr(-1e30)
+SEARCH_WIDTH = tl.constexpr(256)
+
+
+@triton.jit
+def _first_tile(query_start, sequence, GROUP: tl.constexpr, ROWS: tl.constexpr, SLACK: tl.constexpr):
+    """Numbers the tiles without a prefix sum, by granting each sequence the most rows it can leave unused."""
+    return (query_start * GROUP + sequence * SLACK) // ROWS
+
+
+@triton.jit
+def _find_sequence(
+    tile, query_starts, sequences, GROUP: tl.constexpr, ROWS: tl.constexpr, SLACK: tl.constexpr
+):
+    """The last sequence that starts at or before `tile`. One wide load beats a binary search's chain."""
+    sequence = 0
+    for first in range(1, sequences, SEARCH_WIDTH):
+        candidates = first + tl.arange(0, SEARCH_WIDTH)
+        exists = candidates < sequences
+        first_tiles = _first_tile(
+            tl.load(query_starts + candidates, exists, 0), candidates, GROUP, ROWS, SLACK
+        )
+        sequence += tl.sum((exists & (first_tiles <= tile)).to(tl.int32))
+    return sequence
+
+
+@triton.jit
+def _attend(
+    queries,
+    positions,
+    head_keys,
+    head_values,
+    table,
+    key_start,
+    key_end,
+    scale,
+    SLOT_STRIDE: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Online softmax over keys key_start:key_end. Returns each row's result and log-sum of weights."""
+    features = tl.arange(0, queries.shape[1])[None, :]
+    peak = tl.full(positions.shape, NO_KEYS, tl.float32)
+    total = tl.full(positions.shape, 0.0, tl.float32)
+    weighted = tl.full(queries.shape, 0.0, tl.float32)
+    for first_key in range(key_start, key_end, KEYS):
+        key_positions = first_key + tl.arange(0, KEYS)
+        # Nothing past key_end is loaded: a weight of zero would not cancel a NaN.
+        cached = key_positions < key_end
+        blocks = tl.load(table + key_positions // BLOCK_SIZE, cached, 0)
+        slots = blocks.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
+        offsets = slots[:, None] * SLOT_STRIDE + features
+        inside = cached[:, None] & (features < D)
+        keys = tl.load(head_keys + offsets, inside, 0.0).to(queries.dtype)
+        values = tl.load(head_values + offsets, inside, 0.0).to(queries.dtype)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if SOFTCAP > 0:
+            tanh = 1 - 2 / (1 + tl.exp2(scores * (scale * (2 * LOG2_E / SOFTCAP))))
+            scores = tanh * (SOFTCAP * LOG2_E)
+        else:
+            scores *= scale * LOG2_E
+        # A split is whole tiles of keys, so whatever lies past key_end is also in every row's future.
+        visible = key_positions[None, :] <= positions[:, None]
+        if WINDOW > 0:
+            visible &= key_positions[None, :] > positions[:, None] - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, axis=1)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    total = tl.where(total == 0, 1.0, total)
+    return weighted * (1 / total)[:, None], peak + tl.log2(total)
+
+
+# The metadata may be slices of one buffer, aligned differently at each batch size.
+@triton.jit(do_not_specialize=["block_tables", "query_starts", "seq_lens", "table_stride", "sequences"])
+def attention_kernel(
+    query,
+    key_cache,
+    value_cache,
+    block_tables,
+    query_starts,
+    seq_lens,
+    out,
+    partials,
+    log_sums,
+    token_stride,
+    head_stride,
+    table_stride,
+    sequences,
+    scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLACK: tl.constexpr,
+    KEYS: tl.constexpr,
+    FEATURES: tl.constexpr,
+):
+    """The grid is (tiles * KV_HEADS, splits). One split writes `out`; more write partials for the merge."""
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    sequence = _find_sequence(tile, query_starts, sequences, GROUP, ROWS, SLACK)
+    query_start = tl.load(query_starts + sequence)
+    new_tokens = tl.load(query_starts + sequence + 1) - query_start
+    past_tokens = tl.load(seq_lens + sequence) - new_tokens
+
+    # Later rows see more keys, so they go first and the short tiles fill the tail of the launch.
+    tiles_before = tile - _first_tile(query_start, sequence, GROUP, ROWS, SLACK)
+    first_row = (tl.cdiv(new_tokens * GROUP, ROWS) - 1 - tiles_before) * ROWS
+    if first_row < 0:
+        return
+    last_row = tl.minimum(first_row + ROWS, new_tokens * GROUP) - 1
+    rows = first_row + tl.arange(0, ROWS)
+    tokens = (query_start + rows // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + rows % GROUP
+    features = tl.arange(0, FEATURES)[None, :]
+    inside = (rows <= last_row)[:, None] & (features < D)
+    queries = tl.load(query + (tokens * token_stride + heads * head_stride)[:, None] + features, inside, 0.0)
+
+    # The splits share the keys that are really there, so one captured grid suits every length.
+    seen_start = tl.maximum(past_tokens + first_row // GROUP - WINDOW + 1, 0) if WINDOW > 0 else 0
+    seen_end = past_tokens + last_row // GROUP + 1
+    keys_per_split = tl.cdiv(seen_end - seen_start, splits * KEYS) * KEYS
+    key_start = seen_start + split * keys_per_split
+    key_end = tl.minimum(key_start + keys_per_split, seen_end)
+    result, log_sum = _attend(
+        queries,
+        past_tokens + rows // GROUP,
+        key_cache + kv_head * D,
+        value_cache + kv_head * D,
+        block_tables + sequence.to(tl.int64) * table_stride,
+        key_start,
+        key_end,
+        scale,
+        KV_HEADS * D,
+        D,
+        BLOCK_SIZE,
+        WINDOW,
+        SOFTCAP,
+        KEYS,
+    )
+
+    out_rows = tokens * (KV_HEADS * GROUP) + heads
+    if splits == 1:
+        tl.store(out + out_rows[:, None] * D + features, result, inside)
+    else:
+        partial_rows = out_rows * splits + split
+        tl.store(log_sums + partial_rows, log_sum, rows <= last_row)
+        tl.store(partials + partial_rows[:, None] * D + features, result, inside & (key_start < key_end))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits_kernel(
+    partials, log_sums, out, splits, D: tl.constexpr, FEATURES: tl.constexpr, MAX_SPLITS: tl.constexpr
+):
+    """A program averages the splits of one head of one token, each weighted by its share of the softmax."""
+    row = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, MAX_SPLITS)
+    features = tl.arange(0, FEATURES)
+    partial_rows = row * splits + split
+    log_sum = tl.load(log_sums + partial_rows, split < splits, NO_KEYS)
+    # A split without keys wrote no result.
+    written = (log_sum != NO_KEYS)[:, None] & (features < D)[None, :]
+    results = tl.load(partials + partial_rows[:, None] * D + features[None, :], written, 0.0)
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    merged = tl.sum(results * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out + row * D + features, merged, features < D)

@@ -1,0 +1,96 @@
+"""The Triton kernels under the interpreter. Its bf16 arithmetic is wrong, so tests/gpu covers that type."""
+
+import pytest
+import torch
+
+from tests.kernel_cases import (
+    CASES,
+    MIXED,
+    POINTWISE_CASES,
+    SWEEP_CASES,
+    Target,
+    assert_attention_matches,
+    assert_matches,
+    attention_inputs,
+    check_paged_attention,
+    decode,
+    run_attention,
+)
+
+triton = pytest.importorskip("triton")
+
+from model_executor.kernels.triton import attention  # noqa: E402
+
+pytestmark = [
+    pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="Triton's interpreter is off"),
+    # NumPy warns about the infinities and NaN that a GPU handles quietly.
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"),
+]
+
+FP16, FP32 = Target("triton", dtype=torch.float16), Target("triton")
+
+
+@pytest.fixture(autouse=True)
+def nan_in_new_tensors():
+    """In this mode torch fills what it allocates with NaN, which exposes a read of unwritten scratch."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("target", [FP16, FP32], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_kernel_equals_reference(case, target):
+    case.check(target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [FP16, FP32], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("case", SWEEP_CASES, ids=str)
+def test_kernel_equals_reference_in_the_sweep(case, target):
+    case.check(target)
+
+
+@pytest.mark.parametrize("case", [case for case in POINTWISE_CASES if case.op == "write_kv_cache"], ids=str)
+def test_write_to_a_narrower_cache(case):
+    case.check(Target("triton", cache_dtype=torch.float16))
+
+
+@pytest.mark.parametrize(
+    ("sequences", "window"),
+    [(decode(2100), 0), (decode(700, 0, 3), 200), ([(1, 300), (70, 200)], 0), ([(70, 400)], 100)],
+)
+def test_attention_with_the_splits_of_a_large_gpu(monkeypatch, sequences, window):
+    monkeypatch.setattr(attention, "count_processors", lambda device: 132)
+    check_paged_attention(FP16, sequences, window, heads=3, kv_heads=1)
+
+
+def test_attention_finds_sequences_past_the_first_search_step():
+    check_paged_attention(FP16, [(1, 5), *[(0, 0)] * 256, (2, 9), (1, 3)], heads=16, kv_heads=1)
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_attention_reads_nothing_before_the_window(rows):
+    length, window, block_size = 400, 51, 16
+    inputs = attention_inputs(FP16, [(rows, length)], block_size=block_size)
+    expected = run_attention(attention.paged_attention, inputs, window)
+    assert_attention_matches(expected, inputs, window)
+    block_tables = inputs[3]
+    block_tables[0, : (length - rows - window + 1) // block_size] = 0  # a block of NaN
+    assert_matches(run_attention(attention.paged_attention, inputs, window), expected)
+
+
+def test_attention_addresses_a_cache_past_32_bits():
+    query, keys, values, block_tables, *lengths = inputs = attention_inputs(FP16, decode(40))
+    first_block = 2**31 // keys[0].numel()
+    # Only the pages that are written get memory. The two caches overlap, to halve the address space.
+    torch.use_deterministic_algorithms(False)
+    storage = keys.new_empty(first_block + 2 * len(keys), *keys.shape[1:])
+    storage[first_block:] = torch.cat([keys, values])
+    far_inputs = query, storage[: -len(keys)], storage[len(keys) :], block_tables + first_block, *lengths
+    assert_attention_matches(run_attention(attention.paged_attention, far_inputs), inputs)
+
+
+def test_a_cache_in_another_layout_is_refused():
+    with pytest.raises(ValueError, match="contiguous"):
+        check_paged_attention(Target("triton", heads_first=True), MIXED)

@@ -1,0 +1,80 @@
+"""Every Triton kernel builds for A100 and H100, exactly as its launcher asks for it. Needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+# What a block may have on sm_86 and sm_89, the least of any supported GPU.
+SHARED_MEMORY_LIMIT = 99 * 1024
+# A few spilled registers stay in L1; more means a tile that is too large.
+SPILL_LIMIT = 128
+KERNELS = {
+    "_add_rms_norm_kernel",
+    "_gated_activation_kernel",
+    "_rms_norm_kernel",
+    "_rope_and_cache_kernel",
+    "_rotary_embedding_kernel",
+    "_write_kv_cache_kernel",
+    "attention_kernel",
+    "merge_splits_kernel",
+}
+CAPPED_WINDOW = {"window": 4096, "softcap": 50.0}
+
+
+@pytest.fixture
+def check_builds(tmp_path, pytestconfig):
+    def check(configurations):
+        # This process has the interpreter on, and Triton cannot switch it off again.
+        process = subprocess.run(
+            [sys.executable, "-m", "tests.triton_builds", json.dumps(configurations)],
+            env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+            cwd=pytestconfig.rootpath,
+            capture_output=True,
+            text=True,
+        )
+        assert process.returncode == 0, process.stderr
+        for configuration, kernels in zip(configurations, json.loads(process.stdout), strict=True):
+            assert {kernel["name"] for kernel in kernels} == KERNELS
+            for kernel in kernels:
+                context = configuration, kernel
+                assert kernel["arch"] == configuration["arch"], context
+                assert kernel["shared_bytes"] <= SHARED_MEMORY_LIMIT, context
+                assert kernel["spilled_bytes"] <= SPILL_LIMIT, context
+                assert not kernel["after_warm_up"], context
+                # In fp32, tensor cores would mean tf32, which keeps only 10 bits.
+                is_16_bit_attention = (
+                    kernel["name"] == "attention_kernel" and configuration["dtype"] != "float32"
+                )
+                assert kernel["uses_tensor_cores"] == is_16_bit_attention, context
+
+    return check
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_kernels_build_once_and_within_limits(check_builds, arch):
+    check_builds(
+        [
+            {"arch": arch, "dtype": "bfloat16", "head_size": 128},
+            {"arch": arch, "dtype": "bfloat16", "head_size": 256, **CAPPED_WINDOW},
+            {"arch": arch, "dtype": "float16", "head_size": 80},
+            {"arch": arch, "dtype": "float32", "head_size": 64},
+        ]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("arch", [80, 90])
+def test_kernels_build_at_every_head_size(check_builds, arch, dtype):
+    check_builds(
+        [
+            {"arch": arch, "dtype": dtype, "head_size": head_size, **options}
+            for head_size in (16, 24, 32, 64, 80, 96, 128, 256)
+            for options in ({}, CAPPED_WINDOW)
+        ]
+    )
