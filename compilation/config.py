@@ -83,8 +83,8 @@ def _dotted_names(options: Any) -> dict[str, Any]:
     """Inductor wants "cpp.threads" as one name, which a dotted flag or YAML turns into nested keys."""
     flat = {}
     for name, value in to_mapping(options).items():
-        if isinstance(value, dict) and not name.endswith(("_options", "_configs")):
-            flat.update({f"{name}.{key}": item for key, item in _dotted_names(value).items()})
+        if name in ("cpp", "triton", "cuda", "trace", "aot_inductor") and isinstance(value, dict):
+            flat.update({f"{name}.{key}": item for key, item in value.items()})
         else:
             flat[name] = value
     return flat

@@ -23,7 +23,7 @@ class Mismatch(Exception):
 
 
 class Text(str):
-    """Unquoted text from a flag or a file. Where no type is declared, it is read as what it looks like."""
+    """Text from a flag or a file. Where no type is declared, it is read as what it looks like."""
 
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(

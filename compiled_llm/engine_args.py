@@ -7,9 +7,9 @@ import os
 from typing import Any, ClassVar, Self, TypeVar
 
 from compilation.config import CompilationConfig
-from compilation.options import MASK, options_of
+from compilation.options import MASK
 from compiled_llm.arguments.flags import add_flags
-from compiled_llm.arguments.schema import Schema, leaves, merge, nest
+from compiled_llm.arguments.schema import Schema
 from compiled_llm.arguments.settings import Settings
 from compiled_llm.config import EngineConfig, FrontendConfig
 from compiled_llm.logs import configure_logging
@@ -91,17 +91,6 @@ class EngineArgs(_Fields):
     def build(self, extra_config: type[T]) -> T:
         """One of `extra_configs`, with the values that were set."""
         return self.explicit_settings().build(extra_config)
-
-    def engine_keywords(self) -> dict[str, Any]:
-        """What the user set, less the `extra_configs`, as keywords for EngineArgs or CompiledLLM."""
-        settings = self.explicit_settings()
-        extra = {name for config in self.extra_configs for name in options_of(config)}
-        paths = {field.name: path for path, field in leaves(CompilationConfig, "compilation_config.")}
-        keywords: dict[str, Any] = {}
-        for name in settings.schema.options:
-            if settings.is_explicit(name) and name not in extra:
-                keywords = merge(keywords, nest(paths.get(name, name).split("."), settings[name]))
-        return keywords
 
     def eager_fallback(self) -> Self | None:
         """The same arguments at -O0, or None if the user asked for something that needs a compiler."""

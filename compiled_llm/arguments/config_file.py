@@ -1,6 +1,7 @@
 """Reads a YAML config file, and keeps the line of each key for messages."""
 
 import os
+import re
 from typing import Any
 
 import yaml
@@ -9,10 +10,17 @@ from compilation.option_types import ConfigError, Text
 from compiled_llm.arguments.settings import FileKey
 from compiled_llm.text_files import read_text
 
+_NUMBER_OR_BOOLEAN = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?|true|false", re.IGNORECASE)
+# Text pasted from a web page has these where YAML needs a space.
+_NO_BREAK_SPACE = re.compile(r"^[ ]*([\w.-]+:|-)?\xa0", re.MULTILINE)
+
 
 def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Scalars stay text, so that each option's type reads them: YAML's own rules make 010 eight."""
     text = read_text(path)
+    if match := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, match.end()) + 1
+        raise ConfigError(f"{path}:{line}: a no-break space where YAML needs a plain one")
     try:
         documents = [_value(node, str(path)) for node in yaml.compose_all(text, yaml.SafeLoader)]
     except yaml.MarkedYAMLError as error:
@@ -43,7 +51,7 @@ def _value(node: yaml.Node, path: str) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, path) for item in node.value]
     assert isinstance(node, yaml.ScalarNode)
-    if node.style is not None:
+    if node.style is not None and not _NUMBER_OR_BOOLEAN.fullmatch(node.value):
         return node.value
     return None if node.tag.endswith(":null") else Text(node.value.strip())
 

@@ -1,6 +1,7 @@
 """Picks the subcommand, and turns a user's mistake into one message and exit status 2."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -23,6 +24,9 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write any character, whatever the locale can show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         configure_logging()
         _run(sys.argv[1:] if argv is None else argv)

@@ -67,10 +67,22 @@ def test_keyword_flag_and_yaml_agree(resolve, from_flags, yaml_file):
         YAML.encode("utf-32"),
         YAML.replace("\n", "\r"),
         "---\n" + YAML.replace("\n", "  \n\n") + "...\n",
-        YAML.replace(": 3", ': "3"').replace(": no", ': "False"').replace("0.2k", "0200"),
+        YAML.replace(": 3", ': "3"').replace(": no", ': "False"').replace("1e6", "'1e6'"),
+        YAML.replace("0.2k", "0200"),
         YAML.replace("enable-prefix-caching: no", "no-enable-prefix-caching: yes\nrevision:"),
     ],
-    ids=["bom", "windows", "utf-16-le", "utf-16-be", "utf-32", "cr", "spaced", "quoted", "negated"],
+    ids=[
+        "bom",
+        "windows",
+        "utf-16-le",
+        "utf-16-be",
+        "utf-32",
+        "cr",
+        "spaced",
+        "quoted",
+        "leading-zero",
+        "negated",
+    ],
 )
 def test_yaml_as_people_save_it(resolve, yaml_file, content):
     assert resolve(config=yaml_file(content)) == resolve(**KEYWORDS)
@@ -103,6 +115,7 @@ def test_the_file_may_be_a_pipe(resolve):
         ("\ncc: '{\"mod\": 3}'", r":2: unknown compilation_config key 'mod'"),
         ("seed: 1\nseed: 2", r":2: seed is set twice"),
         ("block-size: 8\nblock_size: 16", r":1 and .*:2"),
+        ("seed: 1\nblock-size:\xa08", r":2: a no-break space"),
         ("cc:\n\tmode: 3", r":2: not valid YAML: a tab"),
         ("seed: 1\ncc: [1, 2\n", r":3: not valid YAML"),
         ("# flags\n--seed 1", r":2: expected lines of the form"),
@@ -190,7 +203,6 @@ def test_the_ways_that_vllm_scripts_pass_arguments_on(resolve, tiny_llama):
     args = EngineArgs(tiny_llama, device="cpu", **KEYWORDS)
     assert EngineArgs(**dataclasses.asdict(args)).create_engine_config() == expected
     assert EngineArgs(**vars(args)).create_engine_config() == expected
-    assert EngineArgs(**args.engine_keywords()).create_engine_config() == expected
     parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
     parser.set_defaults(model=tiny_llama, device="cpu")
     assert EngineArgs(**vars(parser.parse_args(FLAGS.split()))).create_engine_config() == expected
