@@ -38,7 +38,7 @@ class EngineArgs(_Fields):
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._source = "keyword"
         self._files: dict[str, dict[str, Any]] = {}
-        vars(self).update(dict.fromkeys(["config", *self.schema().keywords]), model=model, **options)
+        self.__dict__.update(dict.fromkeys(["config", *self.schema().keywords]), model=model, **options)
         self.explicit_settings().build(CompilationConfig)
 
     @classmethod

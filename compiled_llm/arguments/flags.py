@@ -89,7 +89,7 @@ class _SetOption(argparse.Action):
     def _read(self, text: Any, spelling: str | None, earlier: Any) -> Any:
         field = self.field
         if is_switch(field):
-            return spelling not in map(flag, negations(field))
+            return spelling not in [flag(name) for name in negations(field)]
         if takes_json(field):
             return merge(earlier, given_fields(field, text))
         if self.nargs == "+":

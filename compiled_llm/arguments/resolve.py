@@ -8,6 +8,7 @@ from compilation.option_types import ConfigError
 from compiled_llm import environment
 from compiled_llm.arguments.resolve_compilation import resolve_compilation, resolve_mode
 from compiled_llm.arguments.resolve_graphs import resolve_graphs
+from compiled_llm.arguments.schema import merge
 from compiled_llm.arguments.settings import Settings
 from compiled_llm.plugins import Plugin
 from model_executor import platforms
@@ -46,6 +47,7 @@ def _apply_plugin_options(settings: Settings, plugins: list[Plugin]) -> None:
                     settings.extend(name, setting.value, source)
                 else:
                     settings.fill(name, setting.value, source)
+                    settings.refine(name, merge(setting.value, settings[name]))
 
 
 def _resolve_model(settings: Settings) -> ModelSpec:

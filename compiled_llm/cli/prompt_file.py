@@ -47,7 +47,7 @@ def read_prompts(path: str) -> list[PromptLine]:
 
 
 def _read_records(lines: dict[str, str]) -> list[PromptLine]:
-    prompts = []
+    prompts: list[PromptLine] = []
     unread: dict[str, str] = {}
     for location, line in lines.items():
         record = _parse(location, line)
