@@ -43,6 +43,7 @@ class Tokenizer:
         # A tokenizer that was saved after training may still carry these.
         self._backend.no_truncation()
         self._backend.no_padding()
+        # None if the settings name none, as GPT-2's do not. The model's own config has the id then.
         self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
 
     @cached_property

@@ -1,0 +1,141 @@
+"""The scheduler and block manager under any order of arrivals, aborts and steps, in both loops."""
+
+import collections
+
+import pytest
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from compiled_llm.engine.metrics import Stats
+from compiled_llm.engine.scheduler import Scheduler
+from compiled_llm.engine.sequence import Sequence, Status, TokenRules
+from kv.block_manager import BlockManager
+from tests.fake_runner import FakeRunner, greedy_continuation
+
+VOCAB, BLOCK, STOP = 6, 2, 5
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    def __init__(self, overlaps, seen):
+        super().__init__()
+        self.overlaps, self.seen = overlaps, seen
+        self.sequences = []
+        self.scored = collections.defaultdict(list)
+        self.in_flight = None
+        self.scheduler = None
+
+    @initialize(
+        num_blocks=st.integers(8, 12),
+        seqs=st.integers(1, 5),
+        budget=st.integers(1, 14),
+        chunked=st.booleans(),
+    )
+    def start(self, num_blocks, seqs, budget, chunked):
+        self.max_num_seqs, self.budget = seqs, budget
+        self.blocks = BlockManager(num_blocks, BLOCK)
+        self.scheduler = Scheduler(self.blocks, Stats(), seqs, budget, chunked)
+        self.runner = FakeRunner(num_blocks, BLOCK, VOCAB, self.overlaps)
+
+    @rule(
+        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        max_tokens=st.integers(1, 9),
+        n=st.integers(1, 3),
+        priority=st.integers(0, 2),
+        salt=st.sampled_from([b"", b"", b"other", None]),
+        stops=st.booleans(),
+        waits=st.booleans(),
+        num_prompt_logprobs=st.sampled_from([None, None, 1]),
+    )
+    def add(self, prompt, max_tokens, n, priority, salt, stops, waits, num_prompt_logprobs):
+        # Neutral penalties change no token, but make the sequence wait for each one.
+        rules = TokenRules(
+            max_tokens, stop_token_ids=frozenset([STOP] * stops), penalties=(1, 0, 0) if waits else None
+        )
+        first, *others = (
+            Sequence(len(self.sequences) + i, prompt[:], rules, priority, salt) for i in range(n)
+        )
+        self.sequences += [first, *others]
+        first.followers, first.num_prompt_logprobs = others, num_prompt_logprobs
+        self.scheduler.add(first)
+
+    @rule(index=st.integers(0, 100))
+    def abort(self, index):
+        if unfinished := self.unfinished():
+            sequence = unfinished[index % len(unfinished)]
+            self.seen["abort in flight"] += sequence.num_in_flight
+            self.scheduler.finish(sequence, "abort")
+
+    @rule(count=st.integers(1, 4))
+    def steps(self, count):
+        for _ in range(count):
+            self.step()
+
+    def step(self):
+        running = [sequence for sequence in self.sequences if sequence.status is Status.RUNNING]
+        step = self.scheduler.schedule()
+        for victim in (sequence for sequence in running if sequence.status is Status.WAITING):
+            self.seen["preemption"] += 1
+            self.seen["preemption in flight"] += victim.num_in_flight
+        self.check_step(step)
+        due = (step, self.runner.submit(step)) if step.sequences else None
+        assert due or self.in_flight or not self.unfinished(), "nothing will ever run"
+        if self.overlaps:
+            due, self.in_flight = self.in_flight, due
+        if due:
+            result = due[1].result()
+            for sequence in self.scheduler.update(due[0], result):
+                self.scored[sequence] += result.prompt_logprobs.get(sequence.sequence_id, [])
+                self.seen["stop in flight"] += sequence.finish_reason == "stop" and sequence.num_in_flight
+
+    def check_step(self, step):
+        assert sum(item.num_tokens for item in step.sequences) <= self.budget
+        assert len({item.sequence_id for item in step.sequences}) == len(step.sequences) <= self.max_num_seqs
+        for item in step.sequences:
+            for block_id in item.block_ids[item.start // BLOCK :]:
+                assert self.blocks.pool.ref_count(block_id) == 1, "a write to a shared block"
+                assert block_id not in self.blocks.pool.prefix_cache, "a write to a cached block"
+
+    def unfinished(self):
+        return [sequence for sequence in self.sequences if sequence.status is not Status.FINISHED]
+
+    @invariant()
+    def references_match_the_tables(self):
+        running = [sequence for sequence in self.sequences if sequence.status is Status.RUNNING]
+        held = collections.Counter(
+            block_id for each in running for block_id in self.blocks.block_ids(each.sequence_id, 1000)
+        )
+        pool = self.blocks.pool
+        assert all(pool.ref_count(block_id) == held[block_id] for block_id in range(pool.num_blocks))
+        assert self.scheduler.num_waiting == len(self.unfinished()) - len(running)
+
+    def teardown(self):
+        if self.scheduler is None:
+            return
+        for _ in range(5000):
+            if self.unfinished():
+                self.step()
+        assert not self.unfinished()
+        pool = self.blocks.pool
+        assert sorted(pool.allocate() for _ in range(pool.num_blocks)) == list(range(pool.num_blocks))
+        for sequence in self.sequences:
+            self.seen["hit"] += sequence.num_cached_tokens > 0
+            prompt, rules = sequence.token_ids[: sequence.num_prompt_tokens], sequence.rules
+            expected = prompt + greedy_continuation(prompt, rules.max_tokens, VOCAB, rules.stop_token_ids)
+            if sequence.finish_reason == "abort":
+                assert sequence.token_ids == expected[: len(sequence.token_ids)]
+                continue
+            assert sequence.token_ids == expected
+            if sequence.num_prompt_logprobs is not None:
+                assert [entry.token_id for entry in self.scored[sequence]] == prompt[1:]
+
+
+@pytest.mark.parametrize("overlaps", [False, True], ids=["in_turn", "overlapped"])
+def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(overlaps):
+    seen = collections.Counter()
+    run_state_machine_as_test(
+        seed(0)(lambda: SchedulerMachine(overlaps, seen)),
+        settings=settings(max_examples=120, stateful_step_count=30, deadline=None, database=None),
+    )
+    in_flight = {"abort in flight", "preemption in flight", "stop in flight"} if overlaps else set()
+    assert set(+seen) == {"preemption", "hit"} | in_flight

@@ -1,0 +1,28 @@
+import subprocess
+import sys
+
+import pytest
+
+
+def run_script(folder, source):
+    (folder / "script.py").write_text(source)
+    return subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True)
+
+
+def test_the_exports_and_the_tokenizer_need_neither_torch_nor_transformers(tmp_path, tiny_llama):
+    result = run_script(
+        tmp_path,
+        "import sys\n"
+        "from compiled_llm import *\n"
+        "from compiled_llm.tokenizer import Tokenizer\n"
+        f"Tokenizer({tiny_llama!r}).encode('a')\n"
+        "print(LLM is CompiledLLM, {'torch', 'transformers'} & set(sys.modules))\n",
+    )
+    assert result.stdout == "True set()\n", result.stderr
+
+
+@pytest.mark.parametrize("file", ["kv.py", "compilation/__init__.py", "model_executor.py"])
+def test_a_users_file_that_shadows_a_package_is_named(tmp_path, file):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
+    assert f"ImportError: {tmp_path / file} shadows" in run_script(tmp_path, "import compiled_llm").stderr

@@ -1,0 +1,78 @@
+"""A runner with no model. Its logits depend on all that it reads through the block table."""
+
+import zlib
+from array import array
+
+import numpy as np
+import torch
+
+from model_executor.sampling import Sampler
+
+
+def logits_after(context, vocab_size):
+    rng = np.random.default_rng(zlib.crc32(array("i", context).tobytes()))
+    return 2 * rng.standard_normal(vocab_size, dtype=np.float32)
+
+
+def greedy_continuation(prompt, count, vocab_size, stop_ids=()):
+    """What any correct engine generates, computed with no cache."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(logits_after(tokens, vocab_size).argmax()))
+        if tokens[-1] in stop_ids:
+            break
+    return tokens[len(prompt) :]
+
+
+class FakeRunner:
+    def __init__(self, num_blocks, block_size, vocab_size, overlaps=False, logprobs_mode="raw_logprobs"):
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self.vocab_size, self.overlaps = vocab_size, overlaps
+        # Replace it to script the model.
+        self.logits_after = lambda context: logits_after(context, vocab_size)
+        self.steps = []
+        self.closed = False
+        # Like real keys and values, a slot depends on every token up to its own.
+        self.slots = {}
+        self._sampler = Sampler(vocab_size, "cpu", 0, logprobs_mode)
+        self._last_sampled = {}
+
+    def submit(self, step):
+        assert step.sequences
+        self.steps.append(step)
+        contexts = []
+        for item in step.sequences:
+            assert self.overlaps or item.token_ids is not None
+            token_ids = [self._last_sampled[item.sequence_id]] if item.token_ids is None else item.token_ids
+            assert token_ids and all(0 <= token_id < self.vocab_size for token_id in token_ids)
+            assert all(0 <= block_id < self.num_blocks for block_id in item.block_ids)
+            context = self._read(item)
+            for token_id in token_ids:
+                context = (*context, token_id)
+                self.slots[self._slot(item, len(context) - 1)] = context
+                contexts.append(context)
+
+        def logits_of(rows):
+            return torch.from_numpy(np.stack([self.logits_after(contexts[row]) for row in rows]))
+
+        sampled = self._sampler.run(step, logits_of)
+        sampling = [item.sequence_id for item in step.sequences if item.samples]
+        self._last_sampled = dict(zip(sampling, sampled.token_ids.tolist(), strict=True))
+        return sampled
+
+    def compile_report(self):
+        return {"steps": len(self.steps)}
+
+    def close(self):
+        self.closed = True
+
+    def _read(self, item):
+        context = ()
+        for position in range(item.start):
+            stored = self.slots[self._slot(item, position)]
+            assert stored[:-1] == context, "the block table leads to another sequence's tokens"
+            context = stored
+        return context
+
+    def _slot(self, item, position):
+        return item.block_ids[position // self.block_size], position % self.block_size

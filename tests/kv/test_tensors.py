@@ -1,0 +1,30 @@
+import psutil
+import pytest
+import torch
+
+from kv.layout import CacheLayout
+from kv.tensors import allocate_caches
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("heads_first", "key_order", "value_order"),
+    [(False, (0, 1, 2, 3), (0, 1, 2, 3)), (True, (0, 2, 3, 1), (0, 2, 1, 3))],
+)
+def test_shape_and_order_in_memory(device, heads_first, key_order, value_order):
+    layout = CacheLayout(2, 3, 5, 4, "bfloat16", heads_first)
+    caches = allocate_caches(layout, 7, device)
+    for keys, values in caches:
+        assert keys.shape == values.shape == (7, 4, 3, 5)
+        assert keys.permute(key_order).is_contiguous() and values.permute(value_order).is_contiguous()
+        assert (keys.dtype, keys.device.type, keys._base) == (torch.bfloat16, device, None)
+    assert sum(each.untyped_storage().nbytes() for pair in caches for each in pair) == 7 * layout.block_bytes
+
+
+def test_untouched_blocks_are_zero_and_not_resident():
+    layout = CacheLayout(1, 8, 128, 16, "float32", True)
+    before = psutil.Process().memory_info().rss
+    ((keys, values),) = allocate_caches(layout, 2**31 // layout.block_bytes, "cpu")
+    keys[-1] = 1
+    assert keys[-1].all() and not keys[0].any() and not values[-1].any()
+    assert psutil.Process().memory_info().rss - before < 2**26
