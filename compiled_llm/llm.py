@@ -10,6 +10,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from compilation.options import suggest
+from compilation.report import CompileReport
 from compiled_llm.chat import Conversation, render_conversation
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine.metrics import Metric
@@ -130,7 +131,7 @@ class CompiledLLM:
         conversations: Any = messages if several else [messages]
         return [render_conversation(tokenizer, conversation, **options) for conversation in conversations]
 
-    def compile_report(self) -> Any:
+    def compile_report(self) -> CompileReport:
         """What compilation and graph capture did, and what has been replayed since."""
         return self._engine.runner.compile_report()
 

@@ -1,11 +1,11 @@
 """How much memory there is, and how many blocks to make of it."""
 
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from kv.cgroups import enclosing_cgroups
 from kv.config import CacheConfig
 from kv.layout import CacheLayout
 
@@ -55,36 +55,14 @@ def host_memory_available(root: Path = Path("/")) -> int:
     `root` is the directory that holds `proc` and `sys`.
     """
     available = psutil.virtual_memory().available
-    for directory, files in _enclosing_cgroups(root):
+    for directory, is_v2 in enclosing_cgroups(root, "memory"):
+        files = _CGROUP_V2 if is_v2 else _CGROUP_V1
         # A hierarchy's root, and a group without the memory controller, have no such files.
         if (directory / files.limit).exists() and (directory / files.usage).exists():
             limit = (directory / files.limit).read_text().strip()
             if limit != "max":
                 available = min(available, int(limit) - _unreclaimable_bytes(directory, files))
     return max(available, 0)
-
-
-def _enclosing_cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
-    membership = root / "proc/self/cgroup"
-    if not membership.exists():
-        return
-    for line in membership.read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
-        if not controllers:
-            mount, files = root / "sys/fs/cgroup", _CGROUP_V2
-        elif "memory" in controllers.split(","):
-            mount, files = root / "sys/fs/cgroup/memory", _CGROUP_V1
-        else:
-            continue
-        # A container may mount one of the enclosing groups as the root, so that only a tail of the name
-        # exists below it. The longest tail that exists is this process's group.
-        parts = PurePosixPath(name).parts[1:]
-        yield mount, files
-        for first in range(len(parts)):
-            if mount.joinpath(*parts[first:]).is_dir():
-                for last in range(first, len(parts)):
-                    yield mount.joinpath(*parts[first : last + 1]), files
-                break
 
 
 def _unreclaimable_bytes(directory: Path, files: _CgroupFiles) -> int:

@@ -100,14 +100,15 @@ def paged_attention(
         blocks = table[: -(-length // block_size)].long()
         keys = key_cache[blocks].flatten(0, 1)[:length].float()
         values = value_cache[blocks].flatten(0, 1)[:length].float()
-        grouped = query[start:end].float().unflatten(1, (kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
-        if softcap:
-            scores = torch.tanh(scores / softcap) * softcap
         key_positions = torch.arange(length, device=query.device)
-        age = key_positions[length - (end - start) :, None] - key_positions
-        scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
-        out[start:end] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)
+        for rows in torch.arange(start, end, device=query.device).split(256):  # bounds the scores' memory
+            grouped = query[rows].float().unflatten(1, (kv_heads, -1))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
+            if softcap:
+                scores = torch.tanh(scores / softcap) * softcap
+            age = (rows + length - end)[:, None] - key_positions
+            scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
+            out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2).to(out.dtype)
 
 
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int) -> Tensor:

@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
+from compilation.report import CompileReport
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
@@ -34,7 +35,7 @@ class Runner(Protocol):
 
     def submit(self, step: Step) -> SubmittedStep: ...
 
-    def compile_report(self) -> Any: ...
+    def compile_report(self) -> CompileReport: ...
 
     def close(self) -> None: ...
 

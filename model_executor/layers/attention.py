@@ -38,7 +38,7 @@ class SelfAttention(nn.Module):
         assert layer.rope is not None
         self.head_dim = spec.head_dim
         query_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        self.sizes = [query_size, kv_size, kv_size]
+        self.heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
         merged = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = Linear(spec.hidden_size, merged, context, bias=spec.qkv_bias)
         self.rotary = RotaryEmbedding(layer.rope, context)
@@ -48,8 +48,7 @@ class SelfAttention(nn.Module):
         self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps, context) if spec.qk_norm else None
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        query, key, value = self.qkv_proj(x).split(self.sizes, dim=-1)
-        query, key = query.unflatten(-1, (-1, self.head_dim)), key.unflatten(-1, (-1, self.head_dim))
+        query, key, value = self.qkv_proj(x).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = self.rotary(query, batch.positions), self.rotary(key, batch.positions)

@@ -17,12 +17,13 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 class SafetensorsWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model = checkpoint.name
-        self.files: dict[str, Path] = {}
+        self._files: dict[str, Path] = {}
+        self.names = self._files.keys()
         matrix_dtypes = set()
         for path in _weight_files(checkpoint):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
-                    self.files[name] = path
+                    self._files[name] = path
                     header = file.get_slice(name)
                     if len(header.get_shape()) == 2:
                         matrix_dtypes.add(_DTYPES.get(header.get_dtype(), torch.float32))
@@ -30,25 +31,27 @@ class SafetensorsWeights:
         self.dtype = matrix_dtypes.pop() if len(matrix_dtypes) == 1 else torch.float32
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self.files:
+        if name not in self._files:
             raise CheckpointError(f"the weights of {self._model!r} lack the tensor {name}")
         # One mapping per tensor: a mapping that stayed open would keep a second copy of the model resident.
-        with _opened(self.files[name]) as file:
+        with _opened(self._files[name]) as file:
             tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise CheckpointError(
-                f"{name} in {self.files[name]} has the shape {list(tensor.shape)}, "
+                f"{name} in {self._files[name]} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
         if tensor.dtype not in _DTYPES.values():
             raise CheckpointError(
-                f"{name} in {self.files[name]} is {tensor.dtype}; only 16-bit and 32-bit floats are supported"
+                f"{name} in {self._files[name]} is {tensor.dtype}; only 16-bit and 32-bit floats are supported"
             )
         return tensor
 
 
 class RandomWeights:
     """For `load_format="dummy"`. Scaled so that activations stay near 1, as a trained model's do."""
+
+    names = ()
 
     def __init__(self, dtype: torch.dtype, device: torch.device, seed: int) -> None:
         self.dtype = dtype

@@ -35,3 +35,8 @@ class CausalLM(nn.Module):
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
         """What the checkpoint calls our tensor `name`, given all the names that it stores."""
         return name if name in stored or name.startswith("lm_head.") else f"model.{name}"
+
+    def needs(self, stored_name: str) -> bool:
+        """False for a tensor of the checkpoint that is right to leave unread."""
+        tied_head = self.spec.tie_embeddings and stored_name.endswith("lm_head.weight")
+        return not tied_head and not stored_name.endswith("inv_freq")

@@ -1,0 +1,185 @@
+"""Mode 3 on a cache miss: trace, run the passes, split, and compile each distinct piece."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, fx
+from tqdm import tqdm
+
+from compilation import torch_internals
+from compilation.cache.dependencies import find_dependencies
+from compilation.config import CompilationConfig
+from compilation.dump import Dump
+from compilation.errors import CompilationError, UnprovenGuardError
+from compilation.inductor import compile_piece, inductor_settings, storable_code
+from compilation.passes import GraphPass, PassContext
+from compilation.piece_code import PieceCode
+from compilation.program import InputName, StoredProgram, Variant
+from compilation.report import CompileReport
+from compilation.shapes import SymbolicSizes
+from compilation.splitting import Piece, SplitGraph, split_graph
+from compilation.tracing import Traceable, lower, trace
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class ProgramBuilder:
+    target: Traceable
+    config: CompilationConfig
+    passes: Sequence[GraphPass]
+    context: PassContext
+    dump: Dump
+    report: CompileReport
+    # Packages whose source or version the cache key holds.
+    keyed_packages: Collection[str]
+
+    def build(self, folder: Path) -> None:
+        _check_ops_exist(self.config.splitting_ops or ())
+        logger.info("Tracing the model.")
+        with self.report.timing("trace"):
+            use_inductor = self.config.backend == "inductor"
+            settings = inductor_settings(self.config, self.context.device) if use_inductor else None
+            traced = trace(self.target, self.dump)
+        with torch_internals.sizes_may_be_one():
+            with self.report.timing("trace"):
+                sizes = SymbolicSizes(self.target.hints())
+                module, inputs = lower(self.target, traced, sizes)
+                sizes.prove_guards("the model")
+                self.dump.graph("aten_graph", module)
+            with self.report.timing("passes"):
+                matches = {
+                    graph_pass.name: self._run_pass(graph_pass, module, sizes) for graph_pass in self.passes
+                }
+                dependencies = find_dependencies(module.graph, traced.source_files, self.keyed_packages)
+                constants = _lift_constants(module)
+                inputs += [InputName("constant", name) for name in constants]
+                split = split_graph(module.graph, self.config.splitting_ops or ())
+                self._dump_split(split, inputs)
+            with self.report.timing("compile"):
+                code = list(self._compile(split, sizes, settings, folder, constants))
+        split_ops = [index for index, piece in enumerate(split.pieces) if piece.is_split_op]
+        StoredProgram(
+            inputs=inputs,
+            calls=split.calls,
+            output=split.output,
+            token_argument=self.target.dims.index(self.target.tokens),
+            code=code,
+            ungraphed=sorted({*split_ops, *self._pieces_of_other_dims(split, sizes)}),
+            split_ops=split_ops,
+            pass_matches=matches,
+            dependencies=dependencies,
+        ).save(folder, constants)
+
+    def _run_pass(self, graph_pass: GraphPass, module: fx.GraphModule, sizes: SymbolicSizes) -> int:
+        try:
+            matches = graph_pass.apply(module, self.context)
+            module.graph.lint()
+        except Exception as error:
+            raise CompilationError(
+                f"The pass {graph_pass.name} failed: {type(error).__name__}: {error}"
+            ) from error
+        sizes.prove_guards(f"the pass {graph_pass.name}")
+        self.dump.graph(f"after_{graph_pass.name}", module)
+        return matches
+
+    def _ranges(self) -> list[tuple[int, int]]:
+        tokens = self.target.tokens
+        ends = sorted({end for end in self.config.compile_ranges_endpoints or () if end < tokens.high})
+        starts = [tokens.low, *(end + 1 for end in ends)]
+        return [
+            *((size, size) for size in self.config.static_sizes()),
+            *zip(starts, [*ends, tokens.high], strict=True),
+        ]
+
+    def _compile(
+        self,
+        split: SplitGraph,
+        traced_sizes: SymbolicSizes,
+        settings: dict[str, object] | None,
+        folder: Path,
+        constants: dict[str, Tensor],
+    ) -> Iterator[list[Variant]]:
+        ranges = self._ranges()
+        total = 0 if settings is None else len(ranges) * sum(not piece.is_split_op for piece in split.pieces)
+        quiet = not total or not logger.isEnabledFor(logging.INFO)
+        with tqdm(total=total, desc="Compiling pieces", unit="piece", disable=quiet) as progress:
+            for index, piece in enumerate(split.pieces):
+                if settings is None or piece.is_split_op:
+                    source = f"{piece.source()}\n\ndef call(inputs):\n    return forward(None, *inputs)\n"
+                    yield [Variant(1, self.target.tokens.high, PieceCode("python", source))]
+                    continue
+                variants = []
+                for bounds in ranges:
+                    for low, high, output in self._compile_range(piece, traced_sizes, *bounds, settings):
+                        self.dump.text(f"piece_{index}_tokens_{low}_to_{high}_inductor", output.source)
+                        code = storable_code(output, self.context.device, folder, constants)
+                        variants.append(Variant(low, high, code))
+                    progress.update()
+                yield variants
+
+    def _compile_range(
+        self, piece: Piece, traced_sizes: SymbolicSizes, low: int, high: int, settings: Mapping[str, object]
+    ) -> Iterator[tuple[int, int, torch_internals.InductorOutput]]:
+        hints = self.target.hints()
+        hint = min(max(hints.pop(self.target.tokens), low), high)
+        tokens = dataclasses.replace(self.target.tokens, low=low, high=high)
+        sizes = SymbolicSizes({tokens: hint, **hints})
+        output = compile_piece(piece, traced_sizes, sizes, settings)
+        self.report.compilations += 1
+        try:
+            sizes.prove_guards("Inductor")
+        except UnprovenGuardError:
+            # Its rules for strides often set the size 1 apart, which then gets code of its own.
+            if low != 1 or high == 1:
+                raise
+            sizes.prove_guards("Inductor", narrowed=dataclasses.replace(tokens, low=2))
+            yield from self._compile_range(piece, traced_sizes, 1, 1, settings)
+            low = 2
+        yield low, high, output
+
+    def _pieces_of_other_dims(self, split: SplitGraph, sizes: SymbolicSizes) -> Iterator[int]:
+        """A piecewise graph is chosen by the token count alone, so it cannot hold a size that varies beside it."""
+        varying = {symbol for symbol, dim in sizes.dims.items() if dim != self.target.tokens and dim.per_step}
+        for index, piece in enumerate(split.pieces):
+            for value in piece.input_values():
+                numbers = value.shape if isinstance(value, Tensor) else [value]
+                if any(torch_internals.expression(number).free_symbols & varying for number in numbers):
+                    yield index
+
+    def _dump_split(self, split: SplitGraph, inputs: Sequence[InputName]) -> None:
+        lines = [f"v{number} = {kind}[{key!r}]" for number, (kind, key) in enumerate(inputs)]
+        for piece, arguments, results in split.calls:
+            assigned = "".join(f"v{number}, " for number in results)
+            lines.append(
+                f"{assigned and assigned + '= '}piece_{piece}({', '.join(f'v{n}' for n in arguments)})"
+            )
+        self.dump.text("split_graph", "\n".join([*lines, f"output = v{split.output}\n"]))
+        for index, piece_graph in enumerate(piece.graph for piece in split.pieces):
+            self.dump.text(f"piece_{index}", piece_graph.python_code("self", verbose=True).src)
+
+
+def _lift_constants(module: fx.GraphModule) -> dict[str, Tensor]:
+    """Makes them the graph's last inputs."""
+    graph, constants = module.graph, {}
+    for node in graph.find_nodes(op="get_attr"):
+        value = getattr(module, node.target)
+        if not isinstance(value, Tensor):
+            raise CompilationError("Mode 3 cannot compile a model with control-flow ops; use mode 1 or 2.")
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            placeholder = graph.placeholder(f"constant_{len(constants)}")
+        placeholder.meta = node.meta
+        node.replace_all_uses_with(placeholder)
+        graph.erase_node(node)
+        constants[placeholder.name] = value
+    return constants
+
+
+def _check_ops_exist(names: Collection[str]) -> None:
+    for name in names:
+        namespace, _, op = name.partition("::")
+        if not hasattr(getattr(torch.ops, namespace), op):
+            raise CompilationError(f"splitting_ops: there is no op {name}")

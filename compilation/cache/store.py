@@ -1,0 +1,184 @@
+"""The compile cache. Whatever goes wrong with it costs a warning and a rebuild, and nothing more."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from compilation.cache.entry import Entry, UnusableEntryError, checksum
+from compilation.config import CompilationConfig
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Only folders with such a name are ours to delete; the user may have chosen a folder that holds more.
+_ENTRY_NAME = re.compile(r"(program|kernels|launcher)-[0-9a-f]{32}(\.partial)?")
+
+
+class CompileCache:
+    def __init__(self, config: CompilationConfig) -> None:
+        self.root = Path(config.cache_dir).expanduser() if config.enable_cache and config.cache_dir else None
+        self.max_bytes = config.cache_max_bytes
+        # Why each kind of entry that this engine needed had to be built.
+        self.misses: dict[str, str] = {}
+
+    def fetch(
+        self, kind: str, factors: Mapping[str, Any], build: Callable[[Path], None], load: Callable[[Path], T]
+    ) -> T:
+        """Loads the entry for `factors`, after building it if need be.
+
+        `build` fills an empty folder with files. `load` must not need the folder once it has returned, and may
+        raise UnusableEntryError.
+        """
+        flat = dict(_flattened(factors))
+        entry = self._entry(kind, flat)
+        if entry is None:
+            self.misses[kind] = "the cache is not in use"
+            with _built(build) as folder:
+                return load(folder)
+        with contextlib.suppress(UnusableEntryError):
+            return _load_entry(entry, flat, load)
+        with _locked(entry) as writable:
+            try:
+                return _load_entry(entry, flat, load)  # another process may have built it meanwhile
+            except UnusableEntryError as problem:
+                self._explain_miss(entry, flat, problem)
+            with _built(build) as folder:
+                loaded = load(folder)
+                if writable:
+                    self._store(entry, folder, flat)
+                return loaded
+
+    def entries(self) -> list[Entry]:
+        """Most recently used first."""
+        found = []
+        with contextlib.suppress(OSError):
+            for path in self.root.iterdir() if self.root else ():
+                with contextlib.suppress(OSError):  # another process may be pruning
+                    if _ENTRY_NAME.fullmatch(path.name):
+                        found.append((Entry(path).last_used(), path))
+        return [Entry(path) for _, path in sorted(found, reverse=True)]
+
+    def prune(self, max_bytes: int, keep: Entry | None = None) -> list[Entry]:
+        """Removes the least recently used entries until the rest fit, and returns them."""
+        removed, total = [], 0
+        for entry in self.entries():
+            # An entry whose lock is taken is being built.
+            with contextlib.suppress(FileNotFoundError, Timeout):
+                total += entry.size()
+                if entry != keep and (total > max_bytes or entry.folder.suffix == ".partial"):
+                    with _lock(entry).acquire(blocking=False):
+                        entry.remove()
+                    removed.append(entry)
+        return removed
+
+    def _entry(self, kind: str, factors: Mapping[str, str]) -> Entry | None:
+        if self.root is None:
+            return None
+        with contextlib.suppress(OSError):
+            if self.root.stat().st_mode & stat.S_IWOTH:
+                logger.warning(
+                    "Not using the compile cache %s: it holds executable code, and every user can write to it. "
+                    "Run chmod o-w on it, or set another cache_dir.",
+                    self.root,
+                )
+                return None
+        return Entry(self.root / f"{kind}-{checksum(json.dumps(factors, sort_keys=True).encode())}")
+
+    def _explain_miss(self, entry: Entry, factors: Mapping[str, str], problem: UnusableEntryError) -> None:
+        if os.path.exists(entry.folder):
+            self.misses[entry.kind] = str(problem)
+            logger.warning("Rebuilding the compile cache's entry %s: %s.", entry.folder, problem)
+            return
+        others = [other.factors() for other in self.entries() if other.kind == entry.kind]
+        nearest = min((_differences(factors, other) for other in others if other), key=len, default=None)
+        reason = (
+            f"the nearest entry differs in {', '.join(nearest[:8])}" if nearest else "there is no entry yet"
+        )
+        self.misses[entry.kind] = reason
+        logger.info("Compile cache miss for the %s: %s.", entry.kind, reason)
+
+    def _store(self, entry: Entry, built: Path, factors: Mapping[str, str]) -> None:
+        try:
+            entry.publish(built, factors)
+            self.prune(self.max_bytes, keep=entry)
+        except OSError as error:
+            _warn_unwritable(entry, error)
+
+
+def _load_entry(entry: Entry, factors: Mapping[str, str], load: Callable[[Path], T]) -> T:
+    entry.verify(factors)
+    try:
+        loaded = load(entry.folder)
+    except OSError as error:
+        raise UnusableEntryError(f"it cannot be loaded ({error})") from error
+    with contextlib.suppress(OSError):  # the cache may be mounted read-only
+        os.utime(entry.folder)
+    return loaded
+
+
+@contextlib.contextmanager
+def _built(build: Callable[[Path], None]) -> Iterator[Path]:
+    """Builds outside the cache, so that a full or read-only one cannot fail the build."""
+    with tempfile.TemporaryDirectory(prefix="compiled-llm-") as folder:
+        build(Path(folder))
+        yield Path(folder)
+
+
+def _lock(entry: Entry) -> FileLock:
+    """The kernel releases it when its holder dies."""
+    return FileLock(entry.folder.parent / "locks" / f"{entry.folder.stem}.lock")
+
+
+@contextlib.contextmanager
+def _locked(entry: Entry) -> Iterator[bool]:
+    """Yields whether the entry can be written."""
+    lock = _lock(entry)
+    try:
+        entry.folder.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            logger.info("Waiting for another process that is building %s.", entry.folder)
+            lock.acquire()
+    except OSError as error:
+        _warn_unwritable(entry, error)
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+def _warn_unwritable(entry: Entry, error: OSError) -> None:
+    logger.warning(
+        "Cannot store the %s in the compile cache %s (%s), so the next start will compile again.",
+        entry.kind,
+        entry.folder.parent,
+        error,
+    )
+
+
+def _flattened(factors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in factors.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", json.dumps(value, sort_keys=True)
+
+
+def _differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    def described(name: str) -> str:
+        now, then = ours.get(name, "unset"), theirs.get(name, "unset")
+        return f"{name} ({then} there, {now} here)" if len(now) + len(then) < 60 else name
+
+    return [
+        described(name) for name in sorted(ours.keys() | theirs.keys()) if ours.get(name) != theirs.get(name)
+    ]

@@ -1,0 +1,41 @@
+"""The memory that launch lists share."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class _Block:
+    memory: Tensor
+    buffer: memoryview
+    # Dies with the last tensor that uses the block.
+    loan: "weakref.ref[memoryview] | None" = None
+
+
+class MemoryPool:
+    """Lends a block again once its tensor is gone, but never frees one: recorded launches still point there."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []  # smallest first
+        self._by_address: dict[int, _Block] = {}
+
+    def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        size = max(1, last + 1) * dtype.itemsize
+        for block in self._blocks:
+            if len(block.buffer) >= size and (block.loan is None or block.loan() is None):
+                break
+        else:
+            memory = torch.zeros(size, dtype=torch.uint8)
+            block = self._by_address[memory.data_ptr()] = _Block(memory, memory.numpy().data)
+            self._blocks = sorted([*self._blocks, block], key=lambda block: len(block.buffer))
+        loan = block.buffer[:size]
+        block.loan = weakref.ref(loan)
+        return torch.frombuffer(loan, dtype=dtype).as_strided(shape, strides)
+
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._by_address

@@ -1,0 +1,66 @@
+"""Builds C++ sources into a shared library, through the compile cache."""
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from compilation.cache.factors import host_factors, source_checksum
+from compilation.cache.store import CompileCache
+from compilation.errors import CompilationError, CompilerNotFoundError
+
+# No -ffast-math: it would let the compiler reorder sums differently for each tile size.
+_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fopenmp",
+]
+
+
+def find_compiler() -> list[str]:
+    """The one that Inductor takes too."""
+    command = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
+    if shutil.which(command[0]) is None:
+        raise CompilerNotFoundError(
+            f"Compiling needs a C++ compiler, and {command[0]} was not found. Install one (on Debian or Ubuntu: "
+            "apt install g++) or name it in CXX; -O0 (optimization_level=0) runs without."
+        )
+    return command
+
+
+def load_library(
+    kind: str, sources: Sequence[Path], cache: CompileCache, target: str = "native"
+) -> ctypes.CDLL:
+    """`sources` are .cpp files and their headers; `target` is a processor, by the compiler's name for it."""
+    flags = [*_FLAGS, f"-march={target}" if platform.machine() == "x86_64" else f"-mcpu={target}"]
+    factors = {"source": source_checksum(sources), "flags": flags, **host_factors()}
+
+    def build(folder: Path) -> None:
+        command = [*find_compiler(), *flags]
+        objects = {source: folder / f"{source.stem}.o" for source in sources if source.suffix == ".cpp"}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(_run, ([*command, "-c", source, "-o", path] for source, path in objects.items())))
+        _run([*command, "-shared", *objects.values(), "-o", folder / "library.so"])
+        for path in objects.values():
+            path.unlink()
+
+    return cache.fetch(kind, factors, build, lambda folder: ctypes.CDLL(str(folder / "library.so")))
+
+
+def _run(command: Sequence[str | Path]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise CompilationError(
+            "The C++ compiler failed; it must support C++17 and OpenMP. Name another in CXX, or use -O0.\n"
+            f"{shlex.join(map(str, command))}\n{result.stderr[-2000:]}"
+        )

@@ -1,0 +1,32 @@
+"""What a pass is, and what it is told."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from compilation.ops import OpSet
+
+
+@dataclass(frozen=True)
+class PassContext:
+    ops: OpSet
+    device: torch.device
+    # Of the activations.
+    dtype: torch.dtype
+
+    def example(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor to trace a pattern with. It holds no data."""
+        return torch.empty(shape, dtype=dtype or self.dtype, device="meta")
+
+
+class GraphPass:
+    """Gets ATen and custom ops in program order, writes included. `node.meta["val"]` is a fake of each value."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def apply(self, module: fx.GraphModule, context: PassContext) -> int:
+        """Rewrites `module.graph` in place, and returns the number of places that it changed."""
+        raise NotImplementedError

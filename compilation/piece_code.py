@@ -1,0 +1,72 @@
+"""A piece's code as it is stored, and how to make it callable again."""
+
+import ctypes
+import linecache
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from compilation import torch_internals
+from compilation.cache.entry import checksum
+from compilation.native.launch import Launcher, NativeKernel, empty_strided
+
+
+@dataclass(frozen=True)
+class PieceCode:
+    """`source` defines `call`, which takes a list of inputs and returns a tuple of outputs."""
+
+    # An Inductor module runs only with Inductor imported; Python runs with torch alone.
+    kind: Literal["python", "inductor_module"]
+    source: str
+    # By the names that the source uses: [library file, signature], and keys of the program's constants.
+    kernels: dict[str, list[str]] = field(default_factory=dict)
+    constants: dict[str, str] = field(default_factory=dict)
+
+
+class _ExternKernels:
+    """Spares a warm start the import of Inductor, for the usual ones."""
+
+    mm, addmm, bmm, baddbmm = map(staticmethod, (torch.mm, torch.addmm, torch.bmm, torch.baddbmm))
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return torch_internals.extern_kernel(name)
+
+
+# What Python source may use without defining it.
+PROVIDED_NAMES = {
+    "torch": torch,
+    "device": torch.device,
+    "math": math,
+    "operator": operator,
+    "inf": math.inf,
+    "nan": math.nan,
+    "empty_strided_cpu": empty_strided,
+    "extern_kernels": _ExternKernels(),
+}
+
+
+@dataclass(frozen=True)
+class PieceLoader:
+    folder: Path
+    constants: Mapping[str, Tensor]
+    launcher: Callable[[], Launcher]
+
+    def load(self, code: PieceCode) -> Callable[[list[Any]], Any]:
+        constants = {name: self.constants[key] for name, key in code.constants.items()}
+        if code.kind == "inductor_module":
+            return torch_internals.load_with_inductor(code.source, constants).call
+        namespace: dict[str, Any] = {**PROVIDED_NAMES, **constants}
+        for name, (file, signature) in code.kernels.items():
+            namespace[name] = NativeKernel(
+                self.launcher(), ctypes.CDLL(str(self.folder / file)), "kernel", signature
+            )
+        filename = f"<compiled piece {checksum(code.source.encode())[:8]}>"
+        linecache.cache[filename] = (len(code.source), None, code.source.splitlines(keepends=True), filename)
+        exec(compile(code.source, filename, "exec"), namespace)
+        return namespace["call"]

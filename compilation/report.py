@@ -1,0 +1,42 @@
+"""What an engine compiled and captured, and how that has been used since."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass
+class BucketReport:
+    # "piecewise", "full", or "full_decode", which holds the output projection too.
+    kind: str
+    size: int
+    replays: int = 0
+    padded_tokens: int = 0
+
+
+@dataclass
+class CompileReport:
+    cache_hit: bool = False
+    cache_miss_reason: str | None = None
+    # Compilations that this engine ran: one for each distinct piece and size range.
+    compilations: int = 0
+    pass_matches: dict[str, int] = field(default_factory=dict)
+    pieces: int = 0
+    distinct_pieces: int = 0
+    buckets: list[BucketReport] = field(default_factory=list)
+    ungraphed_steps: int = 0
+    # Ops that a launch list on CPU calls from Python, between its native stretches.
+    unrecorded_ops: list[str] = field(default_factory=list)
+    startup_seconds: dict[str, float] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.startup_seconds[phase] = self.startup_seconds.get(phase, 0.0) + time.perf_counter() - start
+
+    def describe_startup(self) -> str:
+        phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in self.startup_seconds.items())
+        cache = "; compile cache hit" if self.cache_hit else ""
+        return f"{sum(self.startup_seconds.values()):.1f} s ({phases}){cache}"

@@ -1,0 +1,142 @@
+"""One Dynamo trace of a whole module, in a form that runs without Dynamo."""
+
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from compilation import torch_internals
+from compilation.dump import Dump
+from compilation.errors import CompilationError
+from compilation.program import InputName, bind_inputs, module_state
+from compilation.shapes import Dim, SymbolicSizes, prove_guards
+
+
+@dataclass(frozen=True)
+class Traceable:
+    """A module that takes tensors and returns one. Each argument's first size is dynamic."""
+
+    module: nn.Module
+    examples: Sequence[Tensor]
+    dims: Sequence[Dim]
+    # The dim by which sizes are compiled and graphs captured.
+    tokens: Dim
+
+    def hints(self) -> dict[Dim, int]:
+        return {dim: len(example) for dim, example in zip(self.dims, self.examples, strict=True)}
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: fx.GraphModule
+    inputs: list[InputName]
+    source_files: set[Path]
+    # What `backend` made of the graph, if there was one.
+    compiled: Callable[..., Any] | None
+
+
+def entry_point(module: nn.Module) -> Callable[..., Tensor]:
+    """With a code object of its own, since Dynamo keeps its cache and its recompile limit there."""
+
+    def forward(*tensors: Tensor) -> Tensor:
+        return module(*tensors)
+
+    return types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+
+
+def trace(target: Traceable, dump: Dump, backend: Callable[..., Any] | None = None) -> Trace:
+    traces = []
+    marker = torch.empty(0)
+
+    def capture(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        dump.graph("traced_graph", graph)
+        names, dims = _name_inputs(target, graph, inputs)
+        fake_mode = torch_internals.tracing_fake_mode()
+        files = {Path(code.co_filename) for code in torch_internals.traced_code()}
+        outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+        compiled = backend(graph, inputs) if backend else None
+        prove_guards(fake_mode, dims, "the model")
+        traces.append(Trace(graph, names, files, compiled))
+        return lambda *_: [marker] * outputs if outputs == 1 else _refuse_side_effects()
+
+    for example in target.examples:
+        torch_internals.mark_dynamic(example)
+    try:
+        with torch.no_grad(), torch_internals.dynamo_settings(dump.bytecode):
+            compile_once = torch.compile(
+                entry_point(target.module), backend=capture, fullgraph=True, dynamic=False
+            )
+            result = compile_once(*target.examples)
+    except torch_internals.compiler_errors() as error:
+        cause = getattr(error, "inner_exception", error)
+        if isinstance(cause, CompilationError):
+            raise cause from None
+        raise CompilationError(
+            f"The model cannot be traced as one graph; -O0 runs it eagerly.\n{error}"
+        ) from error
+    if not traces:
+        raise CompilationError("torch.compile is turned off in this environment; turn it on, or use -O0.")
+    if result is not marker:
+        _refuse_side_effects()
+    return traces[0]
+
+
+def _refuse_side_effects() -> None:
+    raise CompilationError(
+        "To be compiled, a forward pass must return one tensor and store none in Python objects."
+    )
+
+
+def _name_inputs(
+    target: Traceable, graph: fx.GraphModule, inputs: Sequence[Any]
+) -> tuple[list[InputName], dict[Any, Dim]]:
+    """Says where each input of the graph comes from, and which dim each of Dynamo's symbols stands for."""
+    known = {id(tensor): InputName("state", name) for name, tensor in module_state(target.module).items()}
+    known |= {id(tensor): InputName("argument", index) for index, tensor in enumerate(target.examples)}
+    nodes = graph.graph.find_nodes(op="placeholder")
+    arguments = {}
+    for node, value in zip(nodes, inputs, strict=True):
+        name = known.get(id(value))
+        if (
+            name
+            and name.kind == "argument"
+            and isinstance(size := node.meta["example_value"].shape[0], torch.SymInt)
+        ):
+            arguments[torch_internals.expression(size)] = int(name.key)
+    names = []
+    for node, value in zip(nodes, inputs, strict=True):
+        if isinstance(value, torch.SymInt) and torch_internals.expression(value) in arguments:
+            names.append(InputName("size", arguments[torch_internals.expression(value)]))
+        elif id(value) in known:
+            names.append(known[id(value)])
+        else:
+            raise CompilationError(f"The model reads {node.name}, which is no argument, parameter or buffer.")
+    return names, {symbol: target.dims[index] for symbol, index in arguments.items()}
+
+
+def lower(target: Traceable, traced: Trace, sizes: SymbolicSizes) -> tuple[fx.GraphModule, list[InputName]]:
+    """The same graph in ATen ops, with one symbol for each dim. Those sizes are its first inputs."""
+    size_inputs = {dim: InputName("size", target.dims.index(dim)) for dim in sizes.sizes}
+    tensor_inputs = [name for name in traced.inputs if name.kind != "size"]
+    state = module_state(target.module)
+    fakes = [
+        sizes.fake(tensor, target.dims[int(name.key)] if name.kind == "argument" else None)
+        for name, tensor in zip(
+            tensor_inputs, bind_inputs(tensor_inputs, state, target.examples), strict=True
+        )
+    ]
+    names = [*size_inputs.values(), *tensor_inputs]
+    positions = {name: index for index, name in enumerate(names)}
+    order = [
+        positions[size_inputs[target.dims[int(name.key)]] if name.kind == "size" else name]
+        for name in traced.inputs
+    ]
+
+    def run(*inputs: Any) -> Any:
+        return fx.Interpreter(traced.graph).run(*(inputs[index] for index in order))
+
+    return torch_internals.to_aten(run, [*sizes.sizes.values(), *fakes], sizes.fake_mode), names

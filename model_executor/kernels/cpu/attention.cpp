@@ -1,0 +1,272 @@
+// Paged attention for prefill, decode and mixed batches.
+//
+// Keys are stored [block][head][D][block_size], so a vector holds one feature of many keys and scores need no
+// horizontal sums. Values are [block][head][block_size][D]. Keys are taken in partitions that are fixed by
+// absolute position and merged in order, so a row's result does not depend on its batch or on the threads.
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <utility>
+
+#include "vec.h"
+
+namespace {
+
+constexpr int PARTITION = 128, RUNS = PARTITION / LANES;  // a run is LANES consecutive keys
+constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8;
+constexpr int TASK_ROWS = 48;  // query rows (tokens x heads of one group) that share a pass over the keys
+
+struct Problem {
+  const float* query;
+  i64 token_stride, head_stride;
+  const void *keys, *values;
+  const int32_t* block_tables;
+  i64 table_stride;
+  float* out;
+  i64 heads, kv_heads, head_dim, block_size, window;
+  float scale, softcap;
+
+  i64 group() const { return heads / kv_heads; }
+  i64 padded_dim() const { return round_up(head_dim, LANES); }
+  // A row's state: the weighted sum of values, then the largest score and the sum of weights.
+  i64 state_stride() const { return padded_dim() + LANES; }
+  i64 first_visible(i64 position) const { return window ? std::max<i64>(0, position + 1 - window) : 0; }
+};
+
+struct Task {
+  i64 sequence, kv_head, first_token, tokens, first_position, first_partition, partitions;
+  float* states = nullptr;  // where a task that was split by partition leaves its result
+};
+
+template <class T> struct Runs {
+  const T *keys[RUNS + TILE_VECTORS], *values[RUNS + TILE_VECTORS];
+  i64 first_key, count, key_stride, value_stride;
+};
+
+template <class T, int ROWS>
+void score_tile(const float* query, i64 query_stride, i64 head_dim, const Runs<T>& runs, float* scores) {
+  for (i64 run = 0; run * LANES < runs.count; run += TILE_VECTORS) {
+    Floats sums[ROWS][TILE_VECTORS] = {};
+    for (i64 d = 0; d < head_dim; d++) {
+      Floats keys[TILE_VECTORS];
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        keys[v] = load(runs.keys[run + v] + d * runs.key_stride);
+        // Few rows mean decode, which waits on memory.
+        if (ROWS < TILE_ROWS) __builtin_prefetch(runs.values[run + v] + d * LANES, 0, 2);
+      }
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        Floats feature = splat(query[r * query_stride + d]);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += feature * keys[v];
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(scores + r * PARTITION + (run + v) * LANES, sums[r][v]);
+  }
+}
+
+template <class T, int ROWS, int VECTORS>
+INLINE void value_columns(const float* weights, const Runs<T>& runs, i64 d, float* states, i64 state_stride) {
+  Floats sums[ROWS][VECTORS] = {};
+  for (i64 first = 0; first < runs.count; first += LANES) {
+    const T* row = runs.values[first / LANES] + d;
+    const i64 end = std::min(first + LANES, runs.count);
+    _Pragma("GCC unroll 1") for (i64 key = first; key < end; key++, row += runs.value_stride) {
+      Floats values[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) values[v] = load(row + v * LANES);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        Floats weight = splat(weights[r * PARTITION + key]);
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += weight * values[v];
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < ROWS; r++)
+    UNROLL for (int v = 0; v < VECTORS; v++) store(states + r * state_stride + d + v * LANES, sums[r][v]);
+}
+
+template <class T, int ROWS>
+void value_tile(const float* weights, i64 padded_dim, const Runs<T>& runs, float* states, i64 state_stride) {
+  i64 d = 0;
+  for (; d + TILE_VECTORS * LANES <= padded_dim; d += TILE_VECTORS * LANES)
+    value_columns<T, ROWS, TILE_VECTORS>(weights, runs, d, states, state_stride);
+  for (; d < padded_dim; d += LANES) value_columns<T, ROWS, 1>(weights, runs, d, states, state_stride);
+}
+
+template <class T, size_t... I> constexpr auto tile_table(std::index_sequence<I...>) {
+  return std::array{std::pair{&score_tile<T, I + 1>, &value_tile<T, I + 1>}...};
+}
+
+// Points at the keys first_key to end_key. Sizes that whole vectors do not divide go through a padded copy.
+template <class T> Runs<T> find_runs(const Problem& p, const Task& task, i64 first_key, i64 end_key) {
+  const int32_t* table = p.block_tables + task.sequence * p.table_stride;
+  auto head_of = [&](i64 key) { return (table[key / p.block_size] * p.kv_heads + task.kv_head) * p.block_size * p.head_dim; };
+  auto key_at = [&](i64 key) { return static_cast<const T*>(p.keys) + head_of(key) + key % p.block_size; };
+  auto value_at = [&](i64 key) { return static_cast<const T*>(p.values) + head_of(key) + key % p.block_size * p.head_dim; };
+  Runs<T> runs{{}, {}, first_key, end_key - first_key, p.block_size, p.padded_dim()};
+  const i64 used = ceil_div(runs.count, LANES);
+  if (p.block_size % LANES == 0 && p.head_dim % LANES == 0) {
+    for (i64 run = 0; run < used; run++) {
+      runs.keys[run] = key_at(first_key + run * LANES);
+      runs.values[run] = value_at(first_key + run * LANES);
+    }
+  } else {
+    static thread_local Scratch scratch;
+    T* keys = scratch.get<T>(2 * PARTITION * runs.value_stride);
+    T* values = keys + PARTITION * runs.value_stride;
+    std::fill_n(keys, 2 * PARTITION * runs.value_stride, T{});
+    for (i64 i = 0; i < runs.count; i++) {
+      const T* key = key_at(first_key + i);
+      for (i64 d = 0; d < p.head_dim; d++) keys[d * PARTITION + i] = key[d * p.block_size];
+      std::copy_n(value_at(first_key + i), p.head_dim, values + i * runs.value_stride);
+    }
+    for (i64 run = 0; run < used; run++) {
+      runs.keys[run] = keys + run * LANES;
+      runs.values[run] = values + run * LANES * runs.value_stride;
+    }
+    runs.key_stride = PARTITION;
+  }
+  // A tile that overhangs the last run reads it again; softmax never looks at those scores.
+  std::fill_n(runs.keys + used, TILE_VECTORS, runs.keys[used - 1]);
+  std::fill_n(runs.values + used, TILE_VECTORS, runs.values[used - 1]);
+  return runs;
+}
+
+// Turns a row's scores into weights in place. Keys outside first..last get exactly 0, whatever they hold.
+INLINE void softmax(float* scores, i64 count, i64 first, i64 last, float softcap, float* statistics) {
+  Floats largest = splat(-INFINITY), total = {};
+  for (i64 i = 0; i < count; i += LANES) {
+    Floats score = load(scores + i);
+    if (softcap != 0) score = tanh(score / softcap) * softcap;
+    if (i < first || i + LANES - 1 > last) {
+      const Ints key = lane_numbers() + int32_t(i);
+      score = (key >= int32_t(first)) & (key <= int32_t(last)) ? score : splat(-INFINITY);
+    }
+    store(scores + i, score);
+    largest = max(largest, score);
+  }
+  statistics[0] = std::max(max_of(largest), -1e30f);  // finite, even if no key here is visible
+  for (i64 i = 0; i < count; i += LANES) {
+    const Floats weight = exp(load(scores + i) - statistics[0]);
+    store(scores + i, weight);
+    total += weight;
+  }
+  statistics[1] = sum_of(total);
+}
+
+template <class T>
+void attend_partition(const Problem& p, const Task& task, i64 partition, const float* query, float* states) {
+  static constexpr auto tiles = tile_table<T>(std::make_index_sequence<TILE_ROWS>());
+  const i64 first_key = std::max(partition * PARTITION, p.first_visible(task.first_position) / LANES * LANES);
+  const i64 end_key = std::min((partition + 1) * PARTITION, task.first_position + task.tokens);
+  const Runs<T> runs = find_runs<T>(p, task, first_key, end_key);
+  const i64 group = p.group(), rows = task.tokens * group, dim = p.padded_dim(), stride = p.state_stride();
+  alignas(64) float scores[TILE_ROWS * PARTITION];
+  i64 position = task.first_position, head = 0;
+  for (i64 row = 0; row < rows; row += TILE_ROWS) {
+    const i64 tile_rows = std::min<i64>(TILE_ROWS, rows - row);
+    tiles[tile_rows - 1].first(query + row * dim, dim, p.head_dim, runs, scores);
+    for (i64 r = 0; r < tile_rows; r++) {
+      softmax(scores + r * PARTITION, runs.count, p.first_visible(position) - first_key, position - first_key, p.softcap,
+              states + (row + r) * stride + dim);
+      if (++head == group) head = 0, position++;
+    }
+    tiles[tile_rows - 1].second(scores, dim, runs, states + row * stride, stride);
+  }
+}
+
+// Not inlined: split and whole tasks must round alike.
+__attribute__((noinline)) void merge(const Problem& p, i64 rows, float* states, const float* next) {
+  const i64 dim = p.padded_dim();
+  for (i64 row = 0; row < rows; row++, states += p.state_stride(), next += p.state_stride()) {
+    const float largest = std::max(states[dim], next[dim]);
+    const Floats old_share = exp(splat(states[dim] - largest)), new_share = exp(splat(next[dim] - largest));
+    for (i64 d = 0; d < dim; d += LANES) store(states + d, load(states + d) * old_share + load(next + d) * new_share);
+    states[dim] = largest;
+    states[dim + 1] = states[dim + 1] * old_share[0] + next[dim + 1] * new_share[0];
+  }
+}
+
+void write_rows(const Problem& p, const Task& task, const float* states) {
+  for (i64 token = task.first_token; token < task.first_token + task.tokens; token++) {
+    float* out = p.out + (token * p.heads + task.kv_head * p.group()) * p.head_dim;
+    for (i64 head = p.group(); head > 0; head--, out += p.head_dim, states += p.state_stride()) {
+      const float scale = 1 / states[p.padded_dim() + 1];
+      for (i64 d = 0; d < p.head_dim; d += LANES) store(out + d, load(states + d) * scale, p.head_dim - d);
+    }
+  }
+}
+
+template <class T> void run_task(const Problem& p, const Task& task) {
+  static thread_local Scratch scratch;
+  const i64 group = p.group(), rows = task.tokens * group, dim = p.padded_dim(), size = rows * p.state_stride();
+  float* query = scratch.get<float>(rows * dim + 2 * size);
+  float *states = task.states ? task.states : query + rows * dim, *next = query + rows * dim + size;
+  float* scaled = query;
+  for (i64 token = task.first_token; token < task.first_token + task.tokens; token++)
+    for (i64 head = task.kv_head * group; head < (task.kv_head + 1) * group; head++, scaled += dim) {
+      const float* row = p.query + token * p.token_stride + head * p.head_stride;
+      for (i64 d = 0; d < dim; d += LANES) store(scaled + d, load(row + d, p.head_dim - d) * p.scale);
+    }
+  for (i64 i = 0; i < task.partitions; i++) {
+    attend_partition<T>(p, task, task.first_partition + i, query, i ? next : states);
+    if (i) merge(p, rows, states, next);
+  }
+  if (!task.states) write_rows(p, task, states);
+}
+
+}  // namespace
+
+extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_stride, const void* keys,
+                                const void* values, i64 dtype, const int32_t* block_tables, i64 table_stride,
+                                const int32_t* query_starts, const int32_t* seq_lens, float* out, i64 tokens,
+                                i64 sequences, i64 heads, i64 kv_heads, i64 head_dim, i64 block_size, i64 window,
+                                i64 threads, float scale, float softcap) {
+  const Problem p{query, token_stride, head_stride, keys,       values, block_tables, table_stride, out,
+                  heads, kv_heads,     head_dim,    block_size, window, scale,        softcap};
+  // Padding rows are zeroed: stale bytes there could be denormals, which slow every later matmul.
+  auto zero_rows = [&](i64 first, i64 end) { std::fill(out + first * heads * head_dim, out + end * heads * head_dim, 0.f); };
+  zero_rows(query_starts[sequences], tokens);
+
+  static thread_local std::vector<Task> task_storage, split_storage;
+  static thread_local Scratch split_states;
+  std::vector<Task>&whole = task_storage, &split = split_storage;  // the workers must see this thread's
+  whole.clear();
+  split.clear();
+  const i64 task_tokens = std::max<i64>(1, TASK_ROWS / p.group());
+  i64 split_size = 0;
+  for (i64 s = 0; s < sequences; s++) {
+    const i64 start = query_starts[s], end = query_starts[s + 1];
+    if (seq_lens[s] == 0) {
+      zero_rows(start, end);
+      continue;
+    }
+    // Last tokens first: they see the most keys, and short tasks balance the threads at the end.
+    for (i64 stop = end; stop > start; stop -= task_tokens) {
+      const i64 count = std::min(task_tokens, stop - start), position = seq_lens[s] - (end - stop) - count;
+      const i64 first = p.first_visible(position) / PARTITION, partitions = ceil_div(position + count, PARTITION) - first;
+      for (i64 head = 0; head < kv_heads; head++) whole.push_back({s, head, stop - count, count, position, first, partitions});
+      split_size += kv_heads * partitions * count * p.group() * p.state_stride();
+    }
+  }
+  if (threads > 1 && i64(whole.size()) < 4 * threads) {
+    float* states = split_states.get<float>(split_size);
+    for (Task& task : whole) {
+      task.states = states;
+      for (i64 i = 0; i < task.partitions; i++, states += task.tokens * p.group() * p.state_stride())
+        split.push_back({task.sequence, task.kv_head, task.first_token, task.tokens, task.first_position,
+                         task.first_partition + i, 1, states});
+    }
+  }
+
+  const std::vector<Task>& tasks = split.empty() ? whole : split;
+  std::atomic<size_t> taken{0};
+#pragma omp parallel num_threads(threads)
+  for (size_t i; (i = taken++) < tasks.size();)
+    with_dtype(dtype, [&](auto type) { run_task<decltype(type)>(p, tasks[i]); });
+
+  if (split.empty()) return;
+  for (const Task& task : whole) {
+    const i64 rows = task.tokens * p.group();
+    for (i64 i = 1; i < task.partitions; i++) merge(p, rows, task.states, task.states + i * rows * p.state_stride());
+    write_rows(p, task, task.states);
+  }
+}

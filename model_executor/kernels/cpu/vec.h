@@ -1,0 +1,173 @@
+// One vector type for AVX-512, AVX2, SSE and NEON, through the compiler's vector extensions.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+#if defined(__F16C__)
+#include <immintrin.h>
+#endif
+#if defined(_OPENMP)
+#include <omp.h>
+#else
+inline int omp_get_thread_num() { return 0; }
+inline int omp_get_num_threads() { return 1; }
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+using i64 = int64_t;
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, REGISTERS = 32;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, REGISTERS = 32;
+#else
+constexpr int LANES = 4, REGISTERS = 16;
+#endif
+
+typedef float Floats __attribute__((vector_size(LANES * 4)));
+typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
+typedef uint16_t Shorts __attribute__((vector_size(LANES * 2)));
+
+struct Half { uint16_t bits; };
+struct BFloat { uint16_t bits; };
+
+// The codes that ops.py passes.
+enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16 };
+enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH };
+
+template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
+  if (dtype == FLOAT32) body(float{});
+  else if (dtype == FLOAT16) body(Half{});
+  else body(BFloat{});
+}
+
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+template <class V> INLINE V read(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+// NaN passes through, so that a fault upstream stays visible.
+INLINE Floats clamp(Floats x, float low, float high) { return x < low ? splat(low) : x > high ? splat(high) : x; }
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const BFloat* from) { return (Floats)(__builtin_convertvector(read<Shorts>(from), Words) << 16); }
+INLINE Floats load(const Half* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__) && defined(__F16C__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(__aarch64__)
+  typedef __fp16 Halves __attribute__((vector_size(LANES * 2)));
+  return __builtin_convertvector(read<Halves>(from), Floats);
+#else
+  Words bits = __builtin_convertvector(read<Shorts>(from), Words);
+  Floats magnitude = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias from 15 to 127
+  Words finite_or_not = (Words)magnitude | ((Words)(magnitude >= 65536.f) & 0x7f800000);
+  return (Floats)(finite_or_not | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+INLINE void store(BFloat* to, Floats v) {
+  Words bits = (Words)v;
+  Shorts nearest_even = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Shorts);
+  std::memcpy(to, &nearest_even, sizeof nearest_even);
+}
+INLINE void store(Half* to, Floats v) {
+  v = clamp(v, -65504.f, 65504.f);
+#if defined(__AVX512F__)
+  __m256i narrow = _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__) && defined(__F16C__)
+  __m128i narrow = _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  typedef __fp16 Halves __attribute__((vector_size(LANES * 2)));
+  Halves narrow = __builtin_convertvector(v, Halves);
+#else
+  Words bits = (Words)((Floats)((Words)v & 0x7fffffff) * 0x1p-112f);
+  Words rounded = (bits + 0xfff + (bits >> 13 & 1)) >> 13 & 0x7fff;
+  Shorts narrow = __builtin_convertvector(rounded | ((Words)v >> 16 & 0x8000), Shorts);
+#endif
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+// `left` elements remain in the row; a load fills the lanes past them with zeros.
+INLINE Floats load(const float* from, i64 left) {
+  if (left >= LANES) return load(from);
+  float lanes[LANES] = {};
+  std::memcpy(lanes, from, left * sizeof(float));
+  return load(lanes);
+}
+template <class T> INLINE void store(T* to, Floats v, i64 left) {
+  if (left >= LANES) return store(to, v);
+  T lanes[LANES];
+  store(lanes, v);
+  std::memcpy(to, lanes, left * sizeof(T));
+}
+
+INLINE Ints lane_numbers() {
+  Ints numbers;
+  UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+template <class Combine> INLINE float reduce(Floats v, Combine combine) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[LANES / 4];
+  std::memcpy(parts, &v, sizeof v);
+  UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] = combine(parts[0], parts[i]);
+  return combine(combine(parts[0][0], parts[0][1]), combine(parts[0][2], parts[0][3]));
+}
+INLINE float sum_of(Floats v) { return reduce(v, [](auto a, auto b) { return a + b; }); }
+INLINE float max_of(Floats v) { return reduce(v, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// For x up to 88; within 2 ulp. exp(0) is exactly 1, and anything under -87 gives exactly 0.
+INLINE Floats exp(Floats x) {
+  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  Floats shifted = x * 1.44269504f + ROUNDER;
+  Floats n = shifted - ROUNDER;
+  Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
+  Floats series = splat(1.f / 5040);
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(x < -87.f ? splat(87.f) : -x)); }
+
+INLINE Floats tanh(Floats x) {
+  // Near zero the sigmoid form cancels its own digits.
+  Floats square = x * x;
+  Floats series = x + x * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
+  return square < 0.0625f ? series : 2.f * sigmoid(2.f * x) - 1.f;
+}
+
+INLINE Floats activate(Floats x, i64 activation) {
+  return x * sigmoid(activation == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x));
+}
+
+// Grows to the largest request and is kept, so that a step allocates nothing.
+class Scratch {
+ public:
+  template <class T> T* get(i64 count) {
+    size_t lines = ceil_div(count * sizeof(T), sizeof(Line));
+    if (lines > memory_.size()) memory_.resize(lines);
+    return reinterpret_cast<T*>(memory_.data());
+  }
+
+ private:
+  struct alignas(64) Line { char bytes[64]; };
+  std::vector<Line> memory_;
+};

@@ -1,0 +1,134 @@
+"""From a config to a model with its weights."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from compilation.cache.store import CompileCache
+from compilation.ops import OpSet
+from compilation.report import CompileReport
+from kv.layout import CacheLayout
+from model_executor.attention.backends import get_attention_backend
+from model_executor.checkpoint import Checkpoint
+from model_executor.config import RunnerConfig
+from model_executor.kernels import cpu
+from model_executor.layers.context import BuildContext, WeightedLayer, Weights
+from model_executor.loader.memory import HugePageAllocator
+from model_executor.loader.weights import RandomWeights, SafetensorsWeights
+from model_executor.models.base import CausalLM
+from model_executor.models.registry import model_class, read_spec
+from model_executor.models.spec import ModelSpec
+from model_executor.platforms import detect_platform
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: torch.dtype
+    activations: torch.dtype
+    cache: torch.dtype
+
+
+def choose_precision(config: RunnerConfig, stored: torch.dtype) -> Precision:
+    """`stored` is the type of the checkpoint's matrices."""
+    asked = None if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
+    if config.device.device == "cpu" and config.kernel.kernel_backend != "triton":
+        # Widening in registers is exact, so 16-bit weights give the fp32 result at half the bytes.
+        weights = stored if asked in (None, torch.float32) else asked
+        return Precision(weights, torch.float32, cache=asked or torch.float16)
+    automatic = detect_platform(config.device.device).auto_dtype(str(stored).removeprefix("torch."))
+    dtype = asked or getattr(torch, automatic)
+    return Precision(dtype, dtype, dtype)
+
+
+def load_ops(config: RunnerConfig, cache: CompileCache) -> OpSet:
+    backend = config.kernel.kernel_backend or "reference"
+    attention = get_attention_backend(config.attention.attention_backend or "reference")
+    if attention.module:
+        importlib.import_module(attention.module)
+    if backend == "triton":
+        importlib.import_module("model_executor.kernels.triton")
+    if "cpu" in (backend, attention.name):
+        cpu.load(cache)
+    panel_width = cpu.panel_width() if backend == "cpu" else None
+    return OpSet(backend, attention.name, config.compilation.enabled_custom_ops(), panel_width)
+
+
+def cache_layout(config: RunnerConfig, spec: ModelSpec, dtype: torch.dtype) -> CacheLayout:
+    attention = get_attention_backend(config.attention.attention_backend or "reference")
+    kernels = config.kernel.kernel_backend
+    # The references take any layout; the other kernels write just one.
+    heads_first = attention.heads_first if kernels == "reference" else kernels == "cpu"
+    if attention.module and attention.heads_first != heads_first:
+        raise ValueError(
+            f"attention_backend {attention.name} cannot read the cache layout that kernel_backend {kernels} "
+            "writes; set kernel_backend to reference."
+        )
+    assert config.cache.block_size is not None
+    name = str(dtype).removeprefix("torch.")
+    return CacheLayout(
+        len(spec.layers), spec.num_kv_heads, spec.head_dim, config.cache.block_size, name, heads_first
+    )
+
+
+def load_model(
+    config: RunnerConfig, device: torch.device, cache: CompileCache, report: CompileReport
+) -> tuple[CausalLM, BuildContext, CacheLayout]:
+    options = config.model
+    assert options.max_model_len is not None
+    checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
+    spec = read_spec(checkpoint, options.hf_overrides)
+    source: SafetensorsWeights | RandomWeights
+    with report.timing("load weights"):
+        if config.load.load_format == "dummy":
+            source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device, options.seed)
+        else:
+            source = SafetensorsWeights(checkpoint)
+    with report.timing("kernels"):
+        ops = load_ops(config, cache)
+    with report.timing("load weights"):
+        precision = choose_precision(config, source.dtype)
+        layout = cache_layout(config, spec, precision.cache)
+        allocate = HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device)
+        context = BuildContext(
+            ops, device, precision.activations, precision.weights, options.max_model_len, allocate
+        )
+        model = model_class(spec.architecture)(spec, context)
+        load_weights(model, source)
+    return model, context, layout
+
+
+def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def load_weights(model: CausalLM, source: SafetensorsWeights | RandomWeights) -> None:
+    renamed = _Renamed(model, source, source.names)
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, WeightedLayer)]
+    quiet = not logger.isEnabledFor(logging.INFO)
+    for name, layer in tqdm(layers, desc="Loading weights", unit="layer", delay=2, disable=quiet):
+        layer.load(renamed, name)
+    if unused := sorted(name for name in source.names if name not in renamed.used and model.needs(name)):
+        logger.warning(
+            "The checkpoint holds %d tensors that config.json gives no use, such as %s.",
+            len(unused),
+            unused[0],
+        )
+
+
+class _Renamed:
+    def __init__(self, model: CausalLM, source: Weights, stored: Collection[str]) -> None:
+        self._model, self._source, self._stored = model, source, stored
+        self.used: set[str] = set()
+
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        name = self._model.checkpoint_name(name, self._stored)
+        self.used.add(name)
+        return self._source.get(name, shape)

@@ -1,0 +1,88 @@
+"""Hands a model to the compiler: which sizes vary, and what its code depends on."""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+from compilation.compiler import Compiler, Forward
+from compilation.config import code_shaping_values
+from compilation.passes import PassContext
+from compilation.shapes import Dim
+from compilation.tracing import Traceable
+from kv.layout import CacheLayout
+from kv.tensors import allocate_caches
+from model_executor.config import RunnerConfig
+from model_executor.layers.batch import Batch
+from model_executor.layers.context import BuildContext
+from model_executor.models.base import CausalLM
+
+# Inductor tunes dynamic code for the size that it was traced at.
+_TRACED_TOKENS = 67
+# Inductor assumes this of a tensor that is written in place, so a smaller pool gets a block that it never uses.
+MIN_BLOCKS = 2
+
+
+class FlatModel(nn.Module):
+    """Takes the fields of a batch, then each layer's keys and values."""
+
+    def __init__(self, model: CausalLM) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        batch, caches = Batch(*tensors[:6]), tensors[6:]
+        return self.model(batch, list(zip(caches[::2], caches[1::2], strict=True)))
+
+
+def traceable(model: CausalLM, config: RunnerConfig, layout: CacheLayout, device: torch.device) -> Traceable:
+    """Its example step is all padding, so it is safe to run."""
+    assert config.model.max_model_len is not None
+    most_tokens = config.max_num_batched_tokens
+    tokens, seqs = Dim("tokens", 1, most_tokens), Dim("sequences", 1, most_tokens)
+    num_tokens, num_seqs = min(_TRACED_TOKENS, most_tokens), min(3, most_tokens)
+
+    def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    batch = Batch(
+        token_ids=zeros(num_tokens, dtype=torch.int64),
+        positions=zeros(num_tokens, dtype=torch.int64),
+        slots=zeros(num_tokens, dtype=torch.int64) - 1,
+        block_tables=zeros(num_seqs, -(-config.model.max_model_len // layout.block_size)),
+        query_starts=zeros(num_seqs + 1),
+        seq_lens=zeros(num_seqs),
+    )
+    caches = [tensor for pair in allocate_caches(layout, 5, device) for tensor in pair]
+    # The pool's size is no part of the code: it is measured with the compiled model, and differs between starts.
+    blocks = Dim("blocks", MIN_BLOCKS, 2**31 - 1, per_step=False)
+    dims = [
+        tokens,
+        tokens,
+        tokens,
+        seqs,
+        Dim("query_starts", 2, most_tokens + 1),
+        seqs,
+        *[blocks] * len(caches),
+    ]
+    return Traceable(FlatModel(model), [*batch, *caches], dims, tokens)
+
+
+def compile_model(
+    compiler: Compiler, model: CausalLM, context: BuildContext, config: RunnerConfig, layout: CacheLayout
+) -> Forward:
+    spec = dataclasses.asdict(model.spec)
+    del spec["checkpoint_dtype"]  # only a claim; the types in use follow
+    factors = {
+        **code_shaping_values(config),
+        "architecture": {**spec, "class": type(model).__qualname__},
+        "dtypes": [str(context.weight_dtype), str(context.activation_dtype), layout.dtype],
+        "panel_width": context.ops.panel_width,
+        "heads_first": layout.heads_first,
+    }
+    return compiler.compile(
+        traceable(model, config, layout, context.device),
+        PassContext(context.ops, context.device, context.activation_dtype),
+        factors,
+        packages=["model_executor", "kv"],
+    )

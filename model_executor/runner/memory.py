@@ -1,0 +1,46 @@
+"""How many bytes the KV cache may take."""
+
+from collections.abc import Callable
+
+import torch
+
+from kv.sizing import host_memory_available
+
+# The driver keeps each graph's nodes in device memory. An estimate, on the generous side.
+_GRAPH_BYTES_PER_LAYER = 256 << 10
+# For the allocator's rounding, and for what CUDA libraries take on their first use.
+_HEADROOM_BYTES = 256 << 20
+
+
+def host_budget() -> int:
+    """Half, since the pool is only touched as it fills, and other programs may have grown by then."""
+    return host_memory_available() // 2
+
+
+class GpuBudget:
+    """Made before anything is loaded, so that it can tell this engine's memory from other people's."""
+
+    def __init__(self, utilization: float) -> None:
+        torch.cuda.empty_cache()
+        self._free_at_start, total = torch.cuda.mem_get_info()
+        self._allowed = min(int(total * utilization), self._free_at_start)
+
+    def measure(
+        self, largest_step: Callable[[], None], largest_graph: Callable[[], None] | None, graph_layers: int
+    ) -> int:
+        """`graph_layers` is the number of graphs to come, times the model's layers."""
+        reserved = _peak_bytes(largest_step)
+        if largest_graph is not None:  # graphs have a pool of their own
+            reserved += _peak_bytes(largest_graph) + graph_layers * _GRAPH_BYTES_PER_LAYER
+        torch.cuda.empty_cache()
+        in_use = max(0, self._free_at_start - torch.cuda.mem_get_info()[0])
+        return self._allowed - in_use - reserved - _HEADROOM_BYTES
+
+
+def _peak_bytes(run: Callable[[], None]) -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    run()
+    torch.cuda.synchronize()
+    return torch.cuda.max_memory_reserved() - before

@@ -1,0 +1,172 @@
+"""Loads, compiles and captures a model at start-up, then turns each step into sampled tokens."""
+
+import copy
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compilation.cache.store import CompileCache
+from compilation.compiler import Compiler
+from compilation.graphs.backend import GraphBackend
+from compilation.graphs.cuda import CudaGraphBackend
+from compilation.graphs.dispatcher import Bucket, GraphDispatcher
+from compilation.graphs.launch_list import LaunchListBackend
+from compilation.report import CompileReport
+from kv.layout import CacheLayout
+from kv.sizing import count_blocks
+from kv.tensors import allocate_caches
+from model_executor.config import RunnerConfig
+from model_executor.loader.build import load_model
+from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
+from model_executor.runner.inputs import InputBuffers
+from model_executor.runner.memory import GpuBudget, host_budget
+from model_executor.runner.threads import limit_threads
+from model_executor.sampling.sampler import Sampled, Sampler
+from model_executor.sampling.transfer import upload
+from model_executor.step import SamplingSpec, ScheduledSequence, Step
+
+logger = logging.getLogger(__name__)
+
+
+def graph_backend(device: torch.device) -> GraphBackend:
+    return CudaGraphBackend() if device.type == "cuda" else LaunchListBackend()
+
+
+class ModelRunner:
+    def __init__(self, config: RunnerConfig) -> None:
+        self._config = config
+        self._device = torch.device(config.device.device)
+        self._report = CompileReport()
+        self.overlaps = config.async_scheduling
+        # The previous step's tokens, and each sequence's index among them.
+        self._in_flight: tuple[Tensor, dict[int, int]] | None = None
+        try:
+            # Buffers made in a caller's inference mode could not be written outside it.
+            with torch.inference_mode(False), torch.no_grad():
+                self._start()
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"The GPU ran out of memory at start-up: {str(error).partition('. ')[2][:200]}... Lower "
+                "gpu_memory_utilization, kv_cache_memory_bytes or max_num_batched_tokens, or use a smaller model."
+            ) from error
+        logger.info("Started in %s.", self._report.describe_startup())
+
+    def submit(self, step: Step) -> Sampled:
+        """On a GPU this only queues the work."""
+        sequences = step.sequences
+        num_tokens = sum(sequence.num_tokens for sequence in sequences)
+        bucket = self._graphs.select(num_tokens, decode_only=num_tokens == len(sequences))
+        arguments = [*self._inputs.fill(sequences, bucket), *self._caches]
+        if self._in_flight is not None:
+            self._inputs.fill_in_flight(sequences, *self._in_flight)
+        if bucket is None:
+            self._report.ungraphed_steps += 1
+            output = self._forward(*arguments)
+        else:
+            output = self._graphs.replay(bucket, arguments, num_tokens)
+
+        def logits_of(rows: Sequence[int]) -> Tensor:
+            selected = self._rows(output, rows)
+            return selected if bucket and bucket.kind == "full_decode" else self._model.logits(selected)
+
+        sampled = self._sampler.run(step, logits_of)
+        if self.overlaps:
+            sampling = (sequence.sequence_id for sequence in sequences if sequence.samples)
+            self._in_flight = (
+                sampled.token_ids,
+                {sequence_id: index for index, sequence_id in enumerate(sampling)},
+            )
+        return sampled
+
+    def compile_report(self) -> CompileReport:
+        return copy.deepcopy(self._report)
+
+    def close(self) -> None:
+        for name in ("_graphs", "_forward", "_model", "_caches", "_inputs"):
+            vars(self).pop(name, None)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _rows(self, tensor: Tensor, rows: Sequence[int]) -> Tensor:
+        if rows[-1] - rows[0] + 1 == len(rows):  # they ascend
+            return tensor[rows[0] : rows[-1] + 1]
+        return tensor.index_select(0, upload(rows, np.int64, self._device))
+
+    def _start(self) -> None:
+        config, device, report = self._config, self._device, self._report
+        gpu_budget = GpuBudget(config.cache.gpu_memory_utilization) if device.type == "cuda" else None
+        if device.type == "cpu":
+            limit_threads()
+        cache = CompileCache(config.compilation)
+        compiler = Compiler(config.compilation, cache, report)
+        self._model, context, layout = load_model(config, device, cache, report)
+        self.vocab_size = self._model.spec.vocab_size
+        self._sampler = Sampler(self.vocab_size, device, config.model.seed, config.model.logprobs_mode)
+        self._forward = compile_model(compiler, self._model, context, config, layout)
+        self._graphs = GraphDispatcher(config.compilation, config.max_num_seqs, report)
+
+        max_blocks = -(-context.max_model_len // layout.block_size)
+        decode_sizes = [bucket.size for bucket in self._graphs.buckets if bucket.kind == "full_decode"]
+        self._inputs = InputBuffers(
+            config.max_num_batched_tokens,
+            config.max_num_seqs,
+            max([config.max_num_seqs, *decode_sizes]),
+            max_blocks,
+            layout.block_size,
+            device,
+        )
+        with report.timing("allocate cache"):
+            budget = host_budget() if gpu_budget is None else self._profile(gpu_budget, layout)
+            self.num_blocks = count_blocks(config.cache, layout, budget, config.max_num_seqs * max_blocks)
+            self._allocate_caches(layout, self.num_blocks)
+        if self._graphs.buckets:
+            with report.timing("capture"):
+                self._graphs.capture(graph_backend(device), self._forward, self._decode, self._padding_step)
+
+    def _decode(self, *arguments: Tensor) -> Tensor:
+        """When every row is sampled, the output projection can be in the graph."""
+        return self._model.logits(self._forward(*arguments))
+
+    def _padding_step(self, bucket: Bucket) -> list[Tensor]:
+        return [*self._inputs.fill([], bucket), *self._caches]
+
+    def _allocate_caches(self, layout: CacheLayout, num_blocks: int) -> None:
+        self._caches = [
+            tensor
+            for pair in allocate_caches(layout, max(num_blocks, MIN_BLOCKS), self._device)
+            for tensor in pair
+        ]
+
+    def _profile(self, budget: GpuBudget, layout: CacheLayout) -> int:
+        """Also launches every variant of every kernel once, so that none is compiled after start-up."""
+        config, buckets = self._config, self._graphs.buckets
+        self._allocate_caches(layout, 1)
+        most_tokens = config.max_num_batched_tokens
+        ends = [
+            1,
+            2,
+            most_tokens,
+            *config.compilation.static_sizes(),
+            *(config.compilation.compile_ranges_endpoints or ()),
+        ]
+        for size in sorted({min(end, most_tokens) for end in ends}):
+            self._forward(*self._padding_step(Bucket("piecewise", size)))
+        for size in sorted({1, config.max_num_seqs}):
+            self._forward(*self._padding_step(Bucket("full_decode", size)))
+
+        def largest_step() -> None:
+            hidden = self._forward(*self._padding_step(Bucket("piecewise", most_tokens)))
+            hardest = SamplingSpec(temperature=1.0, top_k=2, top_p=0.5, seed=0, num_logprobs=1)
+            step = Step([ScheduledSequence(n, 0, [0], [], True, hardest) for n in range(config.max_num_seqs)])
+            self._sampler.run(step, lambda rows: self._model.logits(self._rows(hidden, rows)).zero_())
+
+        def largest_graph() -> None:
+            hidden = self._forward(*self._padding_step(Bucket("piecewise", buckets[0].size)))
+            self._model.logits(hidden[: config.max_num_seqs])
+
+        return budget.measure(
+            largest_step, largest_graph if buckets else None, len(buckets) * layout.num_layers
+        )

@@ -1,0 +1,79 @@
+"""Compares an engine with Transformers in fp32, over the whole vocabulary at every generated position."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+from compiled_llm import SamplingParams
+from model_executor.sampling import Sampler
+
+LOGPROB_TOLERANCE = 2e-3
+KL_TOLERANCE = 1e-4
+
+
+@dataclass
+class Generated:
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: torch.Tensor
+    cached_tokens: int
+
+
+def random_prompts(lengths, vocab_size=301, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
+
+
+def generate(llm, prompts, max_tokens=6):
+    """Greedy. Reads the logits on their way to the sampler, as `logprobs=-1` is slow on a real vocabulary."""
+    seen = defaultdict(dict)
+    sample = Sampler._sample
+
+    def spy(self, logits, sequences):
+        for row, sequence in zip(logits.log_softmax(-1).cpu(), sequences, strict=True):
+            seen[sequence.sequence_id][sequence.start + sequence.num_tokens] = row
+        return sample(self, logits, sequences)
+
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False)
+    with mock.patch.object(Sampler, "_sample", spy):
+        outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+    return [
+        Generated(
+            prompt, list(output.outputs[0].token_ids), torch.stack([*rows.values()]), output.num_cached_tokens
+        )
+        for prompt, output, (_, rows) in zip(prompts, outputs, sorted(seen.items()), strict=True)
+    ]
+
+
+@functools.lru_cache(maxsize=2)
+def transformers_model(name, dtype=torch.float32):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def expected_logprobs(name, generated, dtype=torch.float32):
+    ids = torch.tensor([generated.prompt + generated.tokens[:-1]])
+    logits = transformers_model(name, dtype)(ids).logits[0, len(generated.prompt) - 1 :]
+    return logits.float().log_softmax(-1)
+
+
+def assert_float32_promise(name, results):
+    for generated in results:
+        expected = expected_logprobs(name, generated)
+        torch.testing.assert_close(generated.logprobs, expected, rtol=0, atol=LOGPROB_TOLERANCE)
+        assert generated.tokens == expected.argmax(-1).tolist()
+
+
+def mean_kl(expected, actual):
+    expected, actual = (torch.cat(rows).double().log_softmax(-1) for rows in (expected, actual))
+    return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+
+
+def assert_auto_promise(name, results):
+    expected = [expected_logprobs(name, generated) for generated in results]
+    assert mean_kl(expected, [generated.logprobs for generated in results]) < KL_TOLERANCE
