@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from compilation.options import config, option
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
 from compiled_llm.cli.sampling import SamplingOptions
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import Prompt, RequestError
@@ -40,6 +40,7 @@ def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.llm import CompiledLLM
 
     args = read_engine_arguments(namespace, ChatArgs)
+    silence_stats(args)
     options, sampling = args.build(ChatOptions), args.build(SamplingOptions)
     template = read_text(options.chat_template) if options.chat_template else None
     opening = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from compilation.options import config, option
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
 from compiled_llm.cli.prompt_file import PromptLine, read_prompts
 from compiled_llm.cli.sampling import SamplingOptions, as_list
 from compiled_llm.engine_args import EngineArgs
@@ -45,6 +45,7 @@ def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.llm import CompiledLLM
 
     args = read_engine_arguments(namespace, GenerateArgs)
+    silence_stats(args)
     options, sampling = args.build(GenerateOptions), args.build(SamplingOptions)
     lines = _gather_prompts(options)
     with CompiledLLM.from_engine_args(args) as llm:

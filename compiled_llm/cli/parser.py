@@ -43,3 +43,9 @@ def read_engine_arguments(namespace: argparse.Namespace, args_class: type[Args])
     if not args.explicit_settings().is_explicit("model"):
         raise ValueError("no model is given; name one on the Hugging Face hub, or a local folder")
     return args
+
+
+def silence_stats(args: EngineArgs) -> None:
+    """For a command that streams text, which a log line would break up. --no-disable-log-stats still wins."""
+    if not args.explicit_settings().is_explicit("disable_log_stats"):
+        args.disable_log_stats = True

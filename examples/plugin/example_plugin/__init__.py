@@ -29,5 +29,8 @@ def engine_options(options: ExampleOptions) -> dict[str, Any]:
 
 def register(plugin: Plugin) -> None:
     plugin.add_model("SharpLlamaForCausalLM", "example_plugin.model:SharpLlama")
-    plugin.add_attention_backend(AttentionBackend("sdpa", "example_plugin.attention"))
+    # heads_first is the layout in which the CPU kernels write the cache.
+    plugin.add_attention_backend(
+        AttentionBackend("sdpa", "example_plugin.attention", heads_first=True, devices=("cpu",))
+    )
     plugin.add_options(ExampleOptions, engine_options)

@@ -90,6 +90,16 @@ def test_mistakes_show_before_the_model_loads(run, monkeypatch, flags, message):
     assert message in run("generate", *flags, terminal=True, status=2).err
 
 
+@pytest.mark.parametrize("command", ["generate", "chat"])
+@pytest.mark.parametrize(("flags", "silent"), [([], True), (["--no-disable-log-stats"], False)])
+def test_stats_stay_out_of_streamed_text_unless_asked_for(run, monkeypatch, command, flags, silent):
+    def report(args):
+        raise ValueError(args.create_engine_config().observability_config)
+
+    monkeypatch.setattr(CompiledLLM, "from_engine_args", report)
+    assert f"disable_log_stats={silent}" in run(command, *flags, stdin="Hi", status=2).err
+
+
 def test_chat_keeps_the_conversation_until_reset(run, llm):
     opening = [("system", "Be brief"), ("user", "Hi")]
     first = reply(llm, *opening)
