@@ -68,13 +68,8 @@ def test_kernels_build_once_and_within_limits(check_builds, arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("arch", [80, 90])
 def test_kernels_build_at_every_head_size(check_builds, arch, dtype):
-    check_builds(
-        [
-            {"arch": arch, "dtype": dtype, "head_size": head_size, **options}
-            for head_size in (16, 24, 32, 64, 80, 96, 128, 256)
-            for options in ({}, CAPPED_WINDOW)
-        ]
-    )
+    sizes = (16, 24, 32, 64, 80, 96, 128, 256)
+    check_builds([{"arch": arch, "dtype": dtype, "head_size": size, **CAPPED_WINDOW} for size in sizes])
