@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+OTHER_TORCH := 2.11 2.14
+
+.PHONY: demo lint test test-full test-gpu smoke peers
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/compiled-llm generate $(MODEL) --prompt 'The capital of France is' --max-tokens 32 --temperature 0
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-full: lint smoke
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[eval]'
+	$(BIN)/pytest -m 'not gpu'
+
+# The oldest and newest torch that we support, each in an environment of its own.
+smoke: $(OTHER_TORCH:%=smoke-%)
+
+smoke-%:
+	$(PYTHON) -m venv .venv-torch$*
+	.venv-torch$*/bin/pip install --quiet 'torch==$*.*' pytest -e .
+	.venv-torch$*/bin/pytest tests/test_smoke.py
+
+# Installs nothing: it is for a machine that has its own torch, and perhaps no network.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device")'
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu tests/gpu
+	HF_HUB_OFFLINE=1 $(PYTHON) -m tests.gpu.benchmark
+
+peers: $(VENV)/installed
+	$(BIN)/python -m compiled_llm.bench.install_peers .peers
