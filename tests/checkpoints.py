@@ -1,6 +1,12 @@
 """Small random checkpoints, written by Transformers itself."""
 
+import copy
+import json
+import shutil
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 # No size is a multiple of a kernel's tile.
@@ -17,6 +23,14 @@ TINY = {
     "eos_token_id": 257,
     "pad_token_id": None,
 }
+TINY_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 2,
+}
 CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -27,10 +41,25 @@ def save_tiny(folder, model_type="llama", dtype=torch.bfloat16, seed=0, shard_si
     """Every parameter is random, norms and biases too, so that leaving one out changes the output."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**TINY, **overrides}))
+    values = copy.deepcopy({**TINY, **overrides})  # Transformers edits the dicts that it is given
+    if model_type == "gemma3":
+        values = {"text_config": values, "vision_config": dict(TINY_VISION), "mm_tokens_per_image": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **values))
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
+    return str(folder)
+
+
+def edited_copy(source, folder, config=None, tensors=None):
+    """`config` and `tensors` each take the checkpoint's dict and return the one to save."""
+    folder = Path(shutil.copytree(source, folder, dirs_exist_ok=True))
+    if config:
+        path = folder / "config.json"
+        path.write_text(json.dumps(config(json.loads(path.read_text()))))
+    if tensors:
+        edited = tensors(load_file(Path(source) / "model.safetensors"))
+        save_file(edited, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
 
 

@@ -23,11 +23,16 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return rms_norm(total, weight, eps), total
 
 
+def activate(x: Tensor, activation: str) -> Tensor:
+    """`activation` is "silu" or "gelu_tanh". Not an op, but a part of several."""
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+
+
 def gated_activation(x: Tensor, activation: str) -> Tensor:
-    """x is [T, gate | up]; activation is "silu" or "gelu_tanh"."""
+    """x is [T, gate | up]."""
     half = x.shape[-1] // 2
     gate, up = x[..., :half], x[..., half:]
-    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+    return activate(gate, activation) * up
 
 
 def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
@@ -121,3 +126,32 @@ def packed_gated_linear(
 ) -> Tensor:
     """The weight has two parts, gate and up."""
     return gated_activation(packed_linear(x, weight, bias, part_features), activation)
+
+
+def mixture_of_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int,
+    renormalize: bool,
+    activation: str,
+) -> Tensor:
+    """For each row of x [T, H], sums the gated MLPs of the `top_k` experts with the largest logits [T, E].
+
+    A tie goes to the lower index. An expert counts by its softmax share: among the chosen with `renormalize`,
+    else among all. gate_up is [E, gate | up, H] and down is [E, H, I], or each is a stack of packed weights.
+    """
+    chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    shares = router_logits.float().softmax(-1).gather(1, chosen)
+    if renormalize:
+        shares = shares / shares.sum(-1, keepdim=True)
+    out = x.new_zeros(x.shape, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        first, second = gate_up[expert], down[expert]
+        if second.ndim > 2:
+            first, second = unpack_weight(first, second.shape[2]), unpack_weight(second, x.shape[1])
+        rows, ranks = torch.where(chosen == expert)
+        inner = gated_activation(F.linear(x[rows].float(), first.float()), activation)
+        out[rows] += F.linear(inner, second.float()) * shares[rows, ranks, None]
+    return out.to(x.dtype)

@@ -40,6 +40,7 @@ _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
     "paged_attention": (_no_result, ("out",)),
     "packed_linear": (lambda x, weight, _, features: x.new_empty(x.shape[0], weight.shape[0] * features), ()),
     "packed_gated_linear": (lambda x, _w, _b, features, _a: x.new_empty(x.shape[0], features), ()),
+    "mixture_of_experts": (_like_first, ()),
 }
 
 # Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import Dynamo.

@@ -39,13 +39,14 @@ class SelfAttention(nn.Module):
         self.head_dim = spec.head_dim
         query_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         self.heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-        merged = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv_proj = Linear(spec.hidden_size, merged, context, bias=spec.qkv_bias)
+        parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
+        outputs = sum(parts.values()) if spec.stored_merged else parts
+        self.qkv_proj = Linear(spec.hidden_size, outputs, context, bias=spec.qkv_bias)
         self.rotary = RotaryEmbedding(layer.rope, context)
         self.attention = PagedAttention(spec, layer, context)
         self.o_proj = Linear(query_size, spec.hidden_size, context, bias=spec.output_bias)
-        self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps, context) if spec.qk_norm else None
-        self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps, context) if spec.qk_norm else None
+        self.q_norm = RMSNorm(spec.head_dim, spec, context) if spec.qk_norm else None
+        self.k_norm = RMSNorm(spec.head_dim, spec, context) if spec.qk_norm else None
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         query, key, value = self.qkv_proj(x).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)

@@ -29,6 +29,8 @@ class Weights(Protocol):
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The checkpoint's tensor, which must have this shape."""
 
+    def __contains__(self, name: str) -> bool: ...
+
 
 class WeightedLayer(nn.Module):
     def load(self, weights: Weights, name: str) -> None:

@@ -33,10 +33,8 @@ class Linear(WeightedLayer):
         self.in_features = in_features
         self.out_features = out_features if isinstance(out_features, int) else sum(out_features.values())
         self.part_features = self.out_features // parts
-        width = context.ops.panel_width
-        self.packed_linear = context.ops.kernel("packed_linear") if width else None
-        plain_shape = (self.out_features, in_features)
-        shape = packed_shape(parts, self.part_features, in_features, width) if width else plain_shape
+        self.packed_linear = context.ops.kernel("packed_linear") if context.ops.panel_width else None
+        shape = matrix_shape(parts, self.part_features, in_features, context)
         self.weight = context.parameter(shape, context.weight_dtype)
         self.bias = context.parameter([self.out_features], context.activation_dtype) if bias else None
 
@@ -54,17 +52,34 @@ class Linear(WeightedLayer):
         sources = {parent + sibling: size for sibling, size in self.merged.items()} or {
             name: self.out_features
         }
-        matrices = [
-            weights.get(f"{source}.weight", (size, self.in_features)) for source, size in sources.items()
-        ]
-        self.set_weight(torch.cat(matrices) if len(matrices) > 1 else matrices[0])
+        matrices = [self.read_matrix(weights, f"{source}.weight", size) for source, size in sources.items()]
+        store_matrix(torch.cat(matrices) if len(matrices) > 1 else matrices[0], self.weight)
         if self.bias is not None:
             self.bias.copy_(
                 torch.cat([weights.get(f"{source}.bias", (size,)) for source, size in sources.items()])
             )
 
-    def set_weight(self, matrix: Tensor) -> None:
-        if self.packed_linear is None:
-            self.weight.copy_(matrix)
-        else:
-            pack_weight(matrix, self.weight)
+    def read_matrix(self, weights: Weights, name: str, out_features: int) -> Tensor:
+        return weights.get(name, (out_features, self.in_features))
+
+
+class TransposedLinear(Linear):
+    """For a checkpoint that stores its matrices as [inputs, outputs]."""
+
+    def read_matrix(self, weights: Weights, name: str, out_features: int) -> Tensor:
+        return weights.get(name, (self.in_features, out_features)).T
+
+
+def matrix_shape(parts: int, part_features: int, in_features: int, context: BuildContext) -> tuple[int, ...]:
+    """The shape in which this engine's kernels want a weight."""
+    if width := context.ops.panel_width:
+        return packed_shape(parts, part_features, in_features, width)
+    return parts * part_features, in_features
+
+
+def store_matrix(matrix: Tensor, weight: Tensor) -> None:
+    """Writes [outputs, inputs] into a weight of `matrix_shape`."""
+    if weight.ndim == 2:
+        weight.copy_(matrix)
+    else:
+        pack_weight(matrix, weight)

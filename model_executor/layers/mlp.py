@@ -11,9 +11,8 @@ class GatedMLP(nn.Module):
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
         hidden, inner, bias = spec.hidden_size, spec.intermediate_size, spec.mlp_bias
-        self.gate_up_proj = Linear(
-            hidden, {"gate_proj": inner, "up_proj": inner}, context, bias=bias, parts=2
-        )
+        outputs = 2 * inner if spec.stored_merged else {"gate_proj": inner, "up_proj": inner}
+        self.gate_up_proj = Linear(hidden, outputs, context, bias=bias, parts=2)
         self.down_proj = Linear(inner, hidden, context, bias=bias)
         self.activation = spec.activation
         self.gate = context.ops.gate_op(spec.activation)

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,7 @@ from model_executor.attention.backends import get_attention_backend
 from model_executor.checkpoint import Checkpoint
 from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
-from model_executor.layers.context import BuildContext, WeightedLayer, Weights
+from model_executor.layers.context import BuildContext, WeightedLayer
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights
 from model_executor.models.base import CausalLM
@@ -110,7 +110,7 @@ def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) ->
 
 
 def load_weights(model: CausalLM, source: SafetensorsWeights | RandomWeights) -> None:
-    renamed = _Renamed(model, source, source.names)
+    renamed = _Renamed(model, source)
     layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, WeightedLayer)]
     quiet = not logger.isEnabledFor(logging.INFO)
     for name, layer in tqdm(layers, desc="Loading weights", unit="layer", delay=2, disable=quiet):
@@ -124,11 +124,14 @@ def load_weights(model: CausalLM, source: SafetensorsWeights | RandomWeights) ->
 
 
 class _Renamed:
-    def __init__(self, model: CausalLM, source: Weights, stored: Collection[str]) -> None:
-        self._model, self._source, self._stored = model, source, stored
+    def __init__(self, model: CausalLM, source: SafetensorsWeights | RandomWeights) -> None:
+        self._model, self._source = model, source
         self.used: set[str] = set()
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        name = self._model.checkpoint_name(name, self._stored)
+        name = self._model.checkpoint_name(name, self._source.names)
         self.used.add(name)
         return self._source.get(name, shape)
+
+    def __contains__(self, name: str) -> bool:
+        return self._model.checkpoint_name(name, self._source.names) in self._source.names

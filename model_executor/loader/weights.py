@@ -25,7 +25,7 @@ class SafetensorsWeights:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     self._files[name] = path
                     header = file.get_slice(name)
-                    if len(header.get_shape()) == 2:
+                    if len(header.get_shape()) in (2, 3):  # a matrix, or a stack of experts' matrices
                         matrix_dtypes.add(_DTYPES.get(header.get_dtype(), torch.float32))
         # The narrowest type that holds every matrix exactly; config.json can be wrong about it.
         self.dtype = matrix_dtypes.pop() if len(matrix_dtypes) == 1 else torch.float32
@@ -43,7 +43,7 @@ class SafetensorsWeights:
             )
         if tensor.dtype not in _DTYPES.values():
             raise CheckpointError(
-                f"{name} in {self._files[name]} is {tensor.dtype}; only 16-bit and 32-bit floats are supported"
+                f"{name} in {self._files[name]} is {tensor.dtype}; only 16- and 32-bit floats are supported"
             )
         return tensor
 
@@ -73,10 +73,11 @@ def _weight_files(checkpoint: Checkpoint) -> list[Path]:
             f"{checkpoint.name!r} has no model.safetensors or model.safetensors.index.json. Pickled weights "
             "(.bin, .pt) can run code and are not loaded; save the model again as safetensors"
         )
-    if not isinstance(index.get("weight_map"), dict):
-        raise CheckpointError(f"model.safetensors.index.json of {checkpoint.name!r} has no weight_map")
+    shards = index.get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise CheckpointError(f"model.safetensors.index.json of {checkpoint.name!r} has no valid weight_map")
     paths = []
-    for shard in sorted(set(index["weight_map"].values())):
+    for shard in sorted(set(shards.values())):
         path = checkpoint.file(shard)
         if path is None:
             raise CheckpointError(

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
 from model_executor.layers.linear import Linear
-from model_executor.models.spec import HFConfig, ModelSpec
+from model_executor.models.hf_config import HFConfig
+from model_executor.models.spec import ModelSpec
 
 
 class CausalLM(nn.Module):
     lm_head: Linear
+    # What a checkpoint may put before our tensors' names, the usual one first.
+    checkpoint_prefixes: tuple[str, ...] = ("model.",)
 
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
@@ -34,7 +37,10 @@ class CausalLM(nn.Module):
 
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
         """What the checkpoint calls our tensor `name`, given all the names that it stores."""
-        return name if name in stored or name.startswith("lm_head.") else f"model.{name}"
+        for prefix in ("", *self.checkpoint_prefixes):
+            if prefix + name in stored:
+                return prefix + name
+        return name if name.startswith("lm_head.") else self.checkpoint_prefixes[0] + name
 
     def needs(self, stored_name: str) -> bool:
         """False for a tensor of the checkpoint that is right to leave unread."""

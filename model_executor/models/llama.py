@@ -1,24 +1,31 @@
 """Llama, over the flat tokens of a step."""
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from model_executor.layers.attention import SelfAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
 from model_executor.layers.embedding import embedding_and_head
+from model_executor.layers.experts import MixtureOfExperts
 from model_executor.layers.mlp import GatedMLP
 from model_executor.layers.norm import RMSNorm
 from model_executor.models.base import CausalLM
-from model_executor.models.spec import HFConfig, LayerSpec, ModelSpec
+from model_executor.models.hf_config import HFConfig
+from model_executor.models.rope_config import context_length, read_rope
+from model_executor.models.spec import LayerSpec, ModelSpec
 
 
 class LlamaLayer(nn.Module):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps, context)
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec, context)
         self.self_attn = SelfAttention(spec, layer, context)
-        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps, context)
-        self.mlp = GatedMLP(spec, context)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec, context)
+        self.mlp = (
+            MixtureOfExperts(spec, layer.experts, context) if layer.experts else GatedMLP(spec, context)
+        )
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), batch, cache)
@@ -26,14 +33,19 @@ class LlamaLayer(nn.Module):
 
 
 class Llama(CausalLM):
+    layer_class = LlamaLayer
+
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__(spec, context)
         self.embed_tokens, self.lm_head = embedding_and_head(spec, context)
-        self.layers = nn.ModuleList(LlamaLayer(spec, layer, context) for layer in spec.layers)
-        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, context)
+        self.layers = nn.ModuleList(self.layer_class(spec, layer, context) for layer in spec.layers)
+        self.norm = RMSNorm(spec.hidden_size, spec, context)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embed_tokens(token_ids)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        x = self.embed_tokens(batch.token_ids)
+        x = self.embed(batch.token_ids)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, batch, cache)
         return self.norm(x)
@@ -41,24 +53,30 @@ class Llama(CausalLM):
     @staticmethod
     def parse_spec(config: HFConfig) -> ModelSpec:
         config = config.with_defaults(max_position_embeddings=2048)
-        hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
-        head_dim = config.size("head_dim", hidden_size // num_heads)
-        return ModelSpec(
-            architecture=config.architecture,
-            checkpoint_dtype=config.dtype(),
-            vocab_size=config.size("vocab_size"),
-            hidden_size=hidden_size,
-            intermediate_size=config.size("intermediate_size"),
-            num_heads=num_heads,
-            num_kv_heads=config.size("num_key_value_heads", num_heads),
-            head_dim=head_dim,
-            max_position_embeddings=config.size("max_position_embeddings"),
-            layers=(LayerSpec(config.rope(head_dim)),) * config.size("num_hidden_layers"),
-            norm_eps=config.number("rms_norm_eps", 1e-6),
-            activation=config.activation("hidden_act", "silu"),
-            tie_embeddings=config.get("tie_word_embeddings", False),
-            attention_scale=head_dim**-0.5,
-            qkv_bias=config.get("attention_bias", False),
-            output_bias=config.get("attention_bias", False),
-            mlp_bias=config.get("mlp_bias", False),
-        )
+        spec = decoder_spec(config, windows=[0] * config.size("num_hidden_layers"))
+        return replace(spec, mlp_bias=config.flag("mlp_bias"))
+
+
+def decoder_spec(config: HFConfig, windows: list[int], *, partial_rope: bool = False) -> ModelSpec:
+    """Reads the keys that Llama's relatives share with it. `windows` has each layer's, or 0."""
+    hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
+    head_dim = config.size("head_dim", hidden_size // num_heads)
+    rope = read_rope(config, head_dim, may_be_partial=partial_rope)
+    return ModelSpec(
+        architecture=config.architecture,
+        checkpoint_dtype=config.dtype(),
+        vocab_size=config.size("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=config.size("intermediate_size"),
+        num_heads=num_heads,
+        num_kv_heads=config.size("num_key_value_heads", num_heads),
+        head_dim=head_dim,
+        max_position_embeddings=context_length(config, rope),
+        layers=tuple(LayerSpec(rope, window) for window in windows),
+        norm_eps=config.number("rms_norm_eps", 1e-6, zero=True),
+        activation=config.activation("hidden_act", "silu"),
+        tie_embeddings=config.flag("tie_word_embeddings"),
+        attention_scale=head_dim**-0.5,
+        qkv_bias=config.flag("attention_bias"),
+        output_bias=config.flag("attention_bias"),
+    )

@@ -5,13 +5,23 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.models.spec import HFConfig, ModelSpec
+from model_executor.models.hf_config import HFConfig
+from model_executor.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from model_executor.models.base import CausalLM
 
 _MODELS = {
+    "Gemma2ForCausalLM": "model_executor.models.gemma2:Gemma2",
+    "Gemma3ForCausalLM": "model_executor.models.gemma3:Gemma3",
+    "Gemma3ForConditionalGeneration": "model_executor.models.gemma3:Gemma3Multimodal",
+    "GPT2LMHeadModel": "model_executor.models.gpt2:GPT2",
     "LlamaForCausalLM": "model_executor.models.llama:Llama",
+    "MistralForCausalLM": "model_executor.models.mistral:Mistral",
+    "Phi3ForCausalLM": "model_executor.models.phi3:Phi3",
+    "Qwen2ForCausalLM": "model_executor.models.qwen:Qwen2",
+    "Qwen3ForCausalLM": "model_executor.models.qwen:Qwen3",
+    "Qwen3MoeForCausalLM": "model_executor.models.qwen3_moe:Qwen3Moe",
 }
 
 
@@ -29,15 +39,16 @@ def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = N
     if values is None:
         raise CheckpointError(f"{checkpoint.name!r} has no config.json")
     values = _overridden(values, hf_overrides or {})
-    named = values.get("architectures") or []
+    config = HFConfig(values, checkpoint.name)
+    named = config.items("architectures", str)
     architecture = next((name for name in named if name in _MODELS), None)
     if architecture is None:
-        problem = f"the architecture {', '.join(map(str, named))}" if named else "no architecture"
+        problem = f"the architecture {', '.join(named)}" if named else "no architecture"
         remote = " Remote code is never run." if "auto_map" in values else ""
         raise CheckpointError(
-            f"{checkpoint.name!r} names {problem}; the supported ones are {', '.join(sorted(_MODELS))}.{remote}"
+            f"{checkpoint.name!r} names {problem}; these are supported: {', '.join(sorted(_MODELS))}.{remote}"
         )
-    if quantization := values.get("quantization_config"):
+    if quantization := config.section("quantization_config").values:
         raise CheckpointError(
             f"{checkpoint.name!r} is quantized ({quantization.get('quant_method', 'unknown method')}), "
             "which is not supported; use a 16-bit or 32-bit checkpoint"

@@ -16,6 +16,7 @@ _SIGNATURES = {
     "rotary_embedding": _HEADS + "pppiiiii",
     "write_kv_cache": 2 * _HEADS + _CACHE + "pii",
     "rope_and_cache": 3 * _HEADS + _CACHE + "ppppppiiiif",
+    "mixture_of_experts": "pipipipiip" + "iiiiiiii",
 }
 
 # The library holds no engine's state, so all engines of a process share it.

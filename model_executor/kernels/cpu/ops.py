@@ -7,6 +7,7 @@ from torch import Tensor
 
 from compilation.native.launch import empty_strided
 from compilation.ops import register_kernel
+from compilation.ops.packing import packed_shape
 from model_executor.kernels.cpu.library import kernels, panel_width
 
 # The codes of vec.h.
@@ -46,6 +47,14 @@ def _cache(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, int, int, int,
     return keys, values, _DTYPES[keys.dtype], kv_heads, head_dim, block_size
 
 
+def _require_packed(weight: Tensor, parts: int, features: int, depth: int, *stacked: int) -> None:
+    width = panel_width()
+    if weight.shape != (*stacked, *packed_shape(parts, features, depth, width)) or not weight.is_contiguous():
+        raise ValueError(
+            f"the weight {list(weight.shape)} is not packed for {depth} inputs in panels of {width}"
+        )
+
+
 @register_kernel("packed_gated_linear", "cpu", recordable=True)
 @register_kernel("packed_linear", "cpu", recordable=True)
 def packed_linear(
@@ -53,11 +62,7 @@ def packed_linear(
 ) -> Tensor:
     rows, depth = x.shape
     parts = 2 if activation else weight.shape[0]
-    width = panel_width()
-    if weight.shape != (parts, -(-part_features // width), depth, width) or not weight.is_contiguous():
-        raise ValueError(
-            f"the weight {list(weight.shape)} is not packed for {depth} inputs in panels of {width}"
-        )
+    _require_packed(weight, parts, part_features, depth)
     out = _result(rows, part_features if activation else parts * part_features)
     kernels["packed_linear"](
         *_rows(x, 2), weight, _DTYPES[weight.dtype], _dense(bias, torch.float32, parts * part_features), out,
@@ -158,8 +163,33 @@ def rope_and_cache(
     out = _result(tokens, heads, head_dim)
     kernels["rope_and_cache"](
         *_rows(query, 3), *_rows(key, 3), *_rows(value, 3), *_cache(key_cache, value_cache),
-        _dense(slots, torch.int64, tokens), _dense(positions, torch.int64, tokens), _dense(cos_sin, torch.float32),
-        _dense(query_norm, torch.float32, head_dim), _dense(key_norm, torch.float32, head_dim), out,
+        _dense(slots, torch.int64, tokens), _dense(positions, torch.int64, tokens),
+        _dense(cos_sin, torch.float32), _dense(query_norm, torch.float32, head_dim),
+        _dense(key_norm, torch.float32, head_dim), out,
         tokens, heads, cos_sin.shape[1], torch.get_num_threads(), eps,
+    )  # fmt: skip
+    return out
+
+
+@register_kernel("mixture_of_experts", "cpu", recordable=True)
+def mixture_of_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int,
+    renormalize: bool,
+    activation: str,
+) -> Tensor:
+    (tokens, hidden), experts, inner = x.shape, router_logits.shape[1], down.shape[-2]
+    _require_packed(gate_up, 2, inner, hidden, experts)
+    _require_packed(down, 1, hidden, inner, experts)
+    if router_logits.shape[0] != tokens or not 0 < top_k <= experts:
+        raise ValueError(f"logits {list(router_logits.shape)} cannot route {tokens} rows to {top_k} experts")
+    out = _result(tokens, hidden)
+    kernels["mixture_of_experts"](
+        *_rows(x, 2), *_rows(router_logits, 2), gate_up, gate_up.nbytes // experts,
+        _dense(down, gate_up.dtype), down.nbytes // experts, _DTYPES[down.dtype], out,
+        tokens, hidden, inner, experts, top_k, renormalize, _ACTIVATIONS[activation], torch.get_num_threads(),
     )  # fmt: skip
     return out

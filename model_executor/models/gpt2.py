@@ -1,0 +1,98 @@
+"""GPT-2: learned positions, LayerNorm, and an MLP without a gate."""
+
+from torch import Tensor, nn
+
+from compilation.ops.reference import activate
+from model_executor.checkpoint import CheckpointError
+from model_executor.layers.attention import PagedAttention
+from model_executor.layers.batch import Batch, LayerCache
+from model_executor.layers.context import BuildContext
+from model_executor.layers.embedding import Embedding, embedding_and_head
+from model_executor.layers.linear import TransposedLinear
+from model_executor.layers.norm import LayerNorm
+from model_executor.models.base import CausalLM
+from model_executor.models.hf_config import HFConfig
+from model_executor.models.spec import LayerSpec, ModelSpec
+
+
+class GPT2Attention(nn.Module):
+    def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
+        super().__init__()
+        self.num_heads, self.head_dim = spec.num_heads, spec.head_dim
+        self.c_attn = TransposedLinear(spec.hidden_size, 3 * spec.hidden_size, context, bias=True)
+        self.attention = PagedAttention(spec, layer, context)
+        self.c_proj = TransposedLinear(spec.hidden_size, spec.hidden_size, context, bias=True)
+
+    def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        query, key, value = self.c_attn(x).unflatten(1, (-1, self.head_dim)).split(self.num_heads, dim=1)
+        return self.c_proj(self.attention(query, key, value, batch, cache))
+
+
+class GPT2MLP(nn.Module):
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        super().__init__()
+        self.activation = spec.activation
+        self.c_fc = TransposedLinear(spec.hidden_size, spec.intermediate_size, context, bias=True)
+        self.c_proj = TransposedLinear(spec.intermediate_size, spec.hidden_size, context, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(activate(self.c_fc(x), self.activation))
+
+
+class GPT2Layer(nn.Module):
+    def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
+        super().__init__()
+        self.ln_1 = LayerNorm(spec.hidden_size, spec, context)
+        self.attn = GPT2Attention(spec, layer, context)
+        self.ln_2 = LayerNorm(spec.hidden_size, spec, context)
+        self.mlp = GPT2MLP(spec, context)
+
+    def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        x = x + self.attn(self.ln_1(x), batch, cache)
+        return x + self.mlp(self.ln_2(x))
+
+
+class GPT2(CausalLM):
+    checkpoint_prefixes = ("transformer.",)
+
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        super().__init__(spec, context)
+        self.wte, self.lm_head = embedding_and_head(spec, context, "wte")
+        self.wpe = Embedding(spec.max_position_embeddings, spec.hidden_size, context)
+        self.h = nn.ModuleList(GPT2Layer(spec, layer, context) for layer in spec.layers)
+        self.ln_f = LayerNorm(spec.hidden_size, spec, context)
+
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        x = self.wte(batch.token_ids) + self.wpe(batch.positions)
+        for layer, cache in zip(self.h, caches, strict=True):
+            x = layer(x, batch, cache)
+        return self.ln_f(x)
+
+    def needs(self, stored_name: str) -> bool:
+        causal_mask = stored_name.endswith((".attn.bias", ".attn.masked_bias"))
+        return not causal_mask and super().needs(stored_name)
+
+    @staticmethod
+    def parse_spec(config: HFConfig) -> ModelSpec:
+        config.refuse("add_cross_attention", "cross-attention")
+        config.refuse("scale_attn_by_inverse_layer_idx", "scaling attention by the layer's index")
+        hidden_size, num_heads = config.size("n_embd", 768), config.size("n_head", 12)
+        head_dim, left_over = divmod(hidden_size, num_heads)
+        if left_over:
+            raise CheckpointError(f"config.json: n_head {num_heads} does not divide n_embd {hidden_size}")
+        return ModelSpec(
+            architecture=config.architecture,
+            checkpoint_dtype=config.dtype(),
+            vocab_size=config.size("vocab_size", 50257),
+            hidden_size=hidden_size,
+            intermediate_size=config.size("n_inner", 4 * hidden_size),
+            num_heads=num_heads,
+            num_kv_heads=num_heads,
+            head_dim=head_dim,
+            max_position_embeddings=config.size("n_positions", 1024),
+            layers=(LayerSpec(rope=None),) * config.size("n_layer", 12),
+            norm_eps=config.number("layer_norm_epsilon", 1e-5, zero=True),
+            activation=config.activation("activation_function", "gelu_new"),
+            tie_embeddings=config.flag("tie_word_embeddings", True),
+            attention_scale=head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0,
+        )
