@@ -66,6 +66,10 @@ def launch_every_kernel(target, tokens, sequences, head_size, window=0, softcap=
         target.kernel("rope_and_cache")(
             query, key, value, positions, cos_sin, *caches, slots, norm, norm, EPS
         )
+    # The sizes of Qwen3-30B-A3B. Nothing runs, so the weights are never touched and take no memory.
+    experts = hidden.new_empty(128, 2 * 768, 2048), hidden.new_empty(128, 2048, 768)
+    routed = target.randn(tokens, 2048), target.randn(tokens, 128)
+    target.kernel("mixture_of_experts")(*routed, *experts, 8, True, "silu")
     shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
     metadata = [integers(torch.int32, tokens, *shape) for shape in shapes]
     out = query.new_empty(query.shape)

@@ -10,6 +10,12 @@ from model_executor.kernels.triton.layout import ELEMENTS_PER_PROGRAM, ceil_div
 
 
 @triton.jit
+def activate(x, SILU: tl.constexpr):
+    # GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and the first constant is 2 * sqrt(2 / pi).
+    return x * tl.sigmoid(x if SILU else 1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
 def _gated_activation_kernel(
     x, out, token_stride, WIDTH: tl.constexpr, SILU: tl.constexpr, TILE: tl.constexpr
 ):
@@ -19,9 +25,7 @@ def _gated_activation_kernel(
     source = x + token * token_stride + features
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-    # GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and the first constant is 2 * sqrt(2 / pi).
-    logit = gate if SILU else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    tl.store(out + token * WIDTH + features, gate * tl.sigmoid(logit) * up, inside)
+    tl.store(out + token * WIDTH + features, activate(gate, SILU) * up, inside)
 
 
 @register_kernel("gated_activation", "triton")

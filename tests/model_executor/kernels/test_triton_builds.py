@@ -15,14 +15,17 @@ SHARED_MEMORY_LIMIT = 99 * 1024
 SPILL_LIMIT = 128
 KERNELS = {
     "_add_rms_norm_kernel",
+    "_expert_matmul_kernel",
     "_gated_activation_kernel",
     "_rms_norm_kernel",
     "_rope_and_cache_kernel",
     "_rotary_embedding_kernel",
+    "_route_kernel",
     "_write_kv_cache_kernel",
     "attention_kernel",
     "merge_splits_kernel",
 }
+MATMULS = {"_expert_matmul_kernel", "attention_kernel"}
 CAPPED_WINDOW = {"window": 4096, "softcap": 50.0}
 
 
@@ -47,10 +50,8 @@ def check_builds(tmp_path, pytestconfig):
                 assert kernel["spilled_bytes"] <= SPILL_LIMIT, context
                 assert not kernel["after_warm_up"], context
                 # In fp32, tensor cores would mean tf32, which keeps only 10 bits.
-                is_16_bit_attention = (
-                    kernel["name"] == "attention_kernel" and configuration["dtype"] != "float32"
-                )
-                assert kernel["uses_tensor_cores"] == is_16_bit_attention, context
+                is_16_bit_matmul = kernel["name"] in MATMULS and configuration["dtype"] != "float32"
+                assert kernel["uses_tensor_cores"] == is_16_bit_matmul, context
 
     return check
 
