@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compilation.config import CompilationConfig, CompilationMode, CUDAGraphMode, PassConfig
+    from compiled_llm.async_llm import AsyncLLM
     from compiled_llm.config import EngineConfig
+    from compiled_llm.engine.step_thread import EngineDeadError
     from compiled_llm.engine_args import AsyncEngineArgs, EngineArgs
     from compiled_llm.inputs import RequestError, TextPrompt, TokensPrompt
     from compiled_llm.llm import LLM, CompiledLLM
     from compiled_llm.outputs import CompletionOutput, Logprob, RequestOutput
-    from compiled_llm.sampling_params import SamplingParams
+    from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
+    from compiled_llm.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
+    "AsyncLLM",
     "CUDAGraphMode",
     "CompilationConfig",
     "CompilationMode",
@@ -25,11 +29,14 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "EngineConfig",
+    "EngineDeadError",
     "Logprob",
     "PassConfig",
     "RequestError",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]
@@ -37,12 +44,15 @@ __all__ = [
 # Names are imported on first use, so that `--help` and other light paths pay only for what they touch.
 _EXPORTS = {
     "compilation.config": ("CompilationConfig", "CompilationMode", "CUDAGraphMode", "PassConfig"),
+    "compiled_llm.async_llm": ("AsyncLLM",),
     "compiled_llm.config": ("EngineConfig",),
+    "compiled_llm.engine.step_thread": ("EngineDeadError",),
     "compiled_llm.engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "compiled_llm.inputs": ("RequestError", "TextPrompt", "TokensPrompt"),
     "compiled_llm.llm": ("LLM", "CompiledLLM"),
     "compiled_llm.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
-    "compiled_llm.sampling_params": ("SamplingParams",),
+    "compiled_llm.sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "compiled_llm.structured_outputs": ("StructuredOutputsParams",),
 }
 
 

@@ -11,7 +11,7 @@ from compilation.options import MASK
 from compiled_llm.arguments.flags import add_flags
 from compiled_llm.arguments.schema import Schema
 from compiled_llm.arguments.settings import Settings
-from compiled_llm.config import EngineConfig, FrontendConfig
+from compiled_llm.config import EngineConfig, FrontendConfig, ServerConfig
 from compiled_llm.logs import configure_logging
 from compiled_llm.plugins import load_plugins
 
@@ -119,7 +119,7 @@ class EngineArgs(_Fields):
 
 
 class AsyncEngineArgs(EngineArgs):
-    """For a server: smaller default steps on a GPU, and the options of FrontendConfig."""
+    """For a server: smaller default steps on a GPU, and the options of ServerConfig and FrontendConfig."""
 
-    extra_configs = (FrontendConfig,)
+    extra_configs: ClassVar[tuple[type, ...]] = (ServerConfig, FrontendConfig)
     serving = True

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "COMPILED_LLM_"
 VARIABLES = {
+    "COMPILED_LLM_API_KEY": "The server's key, unless `api_key` is set. It does not show in `ps`.",
     "COMPILED_LLM_CACHE_ROOT": "Folder of the compile cache, unless `cache_dir` is set.",
     "COMPILED_LLM_DISABLE_COMPILE_CACHE": "1 turns the compile cache off.",
     "COMPILED_LLM_DEBUG_DUMP_PATH": "Overrides `debug_dump_path`.",

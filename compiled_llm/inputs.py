@@ -7,6 +7,11 @@ from typing import Any, NotRequired, TypedDict
 class RequestError(ValueError):
     """A request is refused. The engine and its other requests are unaffected."""
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        # The parameter at fault, where it is not the first that the message names.
+        self.param = param
+
 
 class TextPrompt(TypedDict):
     prompt: str

@@ -1,16 +1,27 @@
 """How a request picks its tokens, and when it ends."""
 
 import dataclasses
+import enum
 import math
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 from compilation.options import suggest
 from compiled_llm.inputs import RequestError, as_token_ids, is_integer
+from compiled_llm.structured_outputs import StructuredOutputsParams, as_structured_outputs
 
 _LOWEST_TEMPERATURE = 0.01
 _LARGEST_BIAS = 100.0
+
+
+class RequestOutputKind(enum.Enum):
+    """What `AsyncLLM.generate` yields: all so far, what is new, or one output at the end."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -39,6 +50,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __new__(cls, **values: Any) -> Self:
         for name in values:
@@ -53,6 +66,9 @@ class SamplingParams:
         self._check_distribution()
         self._check_ending()
         self._check_token_filters()
+        self._check_structure()
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise RequestError(f"output_kind must be a RequestOutputKind; got {self.output_kind!r}")
         for name in ("logprobs", "prompt_logprobs"):
             self._check_integer(name, -1, optional=True)
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
@@ -102,6 +118,14 @@ class SamplingParams:
         if self.logit_bias is not None:
             self.logit_bias = _as_bias(self.logit_bias)
 
+    def _check_structure(self) -> None:
+        if self.structured_outputs is None:
+            return
+        self.structured_outputs = as_structured_outputs(self.structured_outputs)
+        for name in ("ignore_eos", "min_tokens", "bad_words", "allowed_token_ids"):
+            if getattr(self, name):
+                raise RequestError(f"{name} cannot go with structured output: it may leave no token to pick")
+
     def _check_integer(self, name: str, low: int, high: float = math.inf, optional: bool = False) -> None:
         value = getattr(self, name)
         if value is None and optional:
@@ -132,7 +156,14 @@ def _check_name(name: str) -> None:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and _fits_float(value)
+
+
+def _fits_float(value: numbers.Real) -> bool:
+    try:
+        return not math.isnan(value)
+    except OverflowError:
+        return False
 
 
 def _as_strings(name: str, value: Any) -> list[str]:
@@ -146,6 +177,6 @@ def _as_bias(value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping) or not all(map(_is_number, value.values())):
         raise RequestError(f"logit_bias must map token ids to numbers; got {value!r:.80}")
     # Keys that came through JSON are strings.
-    keys = [int(key) if isinstance(key, str) and key.removeprefix("-").isdecimal() else key for key in value]
+    keys = [int(key) if isinstance(key, str) and re.fullmatch(r"-?\d{1,18}", key) else key for key in value]
     amounts = [min(max(float(amount), -_LARGEST_BIAS), _LARGEST_BIAS) for amount in value.values()]
     return dict(zip(as_token_ids("the keys of logit_bias", keys), amounts, strict=True))

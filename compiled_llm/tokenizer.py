@@ -1,5 +1,6 @@
 """Text to token ids and back. Transformers takes seconds to import, so it is loaded only where needed."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,11 @@ from tokenizers import AddedToken, pre_tokenizers
 
 from compiled_llm.inputs import RequestError
 from model_executor.checkpoint import Checkpoint, CheckpointError
+
+_LONG_TEXT = 10_000
+# Byte-level vocabularies write a printable byte as itself, and the others, in order, from U+0100 on.
+_UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_BYTE_OF_SYMBOL = dict(enumerate(_UNPRINTABLE, 256))
 
 
 class Tokenizer:
@@ -60,11 +66,33 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
+        if len(text) > _LONG_TEXT:
+            # Only the batch methods release the GIL, which an engine on another thread needs for each step.
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         """An id that the tokenizer lacks has no text; an output layer is often wider than its tokenizer."""
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._backend.get_vocab_size()
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Exact even for a token that holds only a part of a character."""
+        text, token = self.decode([token_id]), self._backend.id_to_token(token_id) or ""
+        if "\ufffd" not in text or "\ufffd" in token:
+            return text.encode()
+        if match := re.fullmatch("<0x(..)>", token):
+            return bytes.fromhex(match[1])
+        return token.translate(_BYTE_OF_SYMBOL).encode("latin-1", "replace")
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
 
 def _content(token: str | dict[str, Any] | None) -> str | None:

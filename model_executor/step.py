@@ -28,6 +28,8 @@ class SamplingSpec:
     allowed_token_ids: list[int] | None = None
     banned_token_ids: list[int] | None = None
     penalties: Penalties | None = None
+    # A bit for each token, lowest first, set if the sequence's grammar allows it.
+    token_mask: bytes | None = None
 
 
 @dataclass(frozen=True, slots=True)

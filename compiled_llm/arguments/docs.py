@@ -10,7 +10,7 @@ from compilation.option_types import describe
 from compiled_llm import environment
 from compiled_llm.arguments.flags import help_text, spellings
 from compiled_llm.arguments.schema import Field, Schema, leaves
-from compiled_llm.config import FrontendConfig
+from compiled_llm.config import FrontendConfig, ServerConfig
 
 MARKER = "<!-- Generated from here on: python -m compiled_llm.arguments.docs docs/configuration.md -->"
 
@@ -22,7 +22,7 @@ def updated(page: str) -> str:
         "## Options",
         "*Key* marks what is in the compile-cache key.",
     ]
-    for config, fields in Schema([FrontendConfig]).groups.items():
+    for config, fields in Schema([ServerConfig, FrontendConfig]).groups.items():
         parts += [f"### {config.__name__}", inspect.getdoc(config) or ""]
         parts.append(_option_table("Flag", [(spellings(field), field) for field in fields]))
         if config is CompilationConfig:

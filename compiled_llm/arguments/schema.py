@@ -8,7 +8,7 @@ from compilation.config import CompilationConfig
 from compilation.option_types import ConfigError, alternatives
 from compilation.options import options_of, suggest
 from compiled_llm.arguments.vllm_options import UNSUPPORTED
-from compiled_llm.config import EngineConfig
+from compiled_llm.config import EngineConfig, FrontendConfig, ServerConfig
 
 Field = dataclasses.Field[Any]
 
@@ -94,6 +94,8 @@ def explain_missing(name: str) -> str | None:
     key = name.replace("-", "_")
     if key in UNSUPPORTED:
         return f"{name} is an option of vLLM that this engine does not have; remove it"
+    if key in options_of(ServerConfig) | options_of(FrontendConfig):
+        return f"{name} is an option of `compiled-llm serve` and AsyncEngineArgs; it has no use here"
     if key == "level":
         return "there is no option 'level'; use optimization_level (-O) or compilation_config.mode"
     for path, field in leaves(CompilationConfig):

@@ -1,14 +1,14 @@
 """Options of vLLM that this engine lacks, so that a message can say so instead of guessing at a typo."""
 
 _ENGINE = """
-    additional_config allowed_local_media_path calculate_kv_scales chat_template code_revision config_format
+    additional_config allowed_local_media_path calculate_kv_scales code_revision config_format
     convert cpu_offload_gb disable_cascade_attn disable_custom_all_reduce disable_sliding_window
     distributed_executor_backend enable_expert_parallel enable_lora enable_prompt_embeds enable_sleep_mode
     guided_decoding_backend hf_config_path ignore_patterns kv_cache_dtype kv_events_config kv_transfer_config
     limit_mm_per_prompt logits_processors long_prefill_token_threshold max_cpu_loras max_lora_rank max_loras
     max_num_partial_prefills max_seq_len_to_capture mm_processor_kwargs model_impl model_loader_extra_config
     otlp_traces_endpoint override_generation_config pooler_config prefix_caching_hash_algo quantization
-    reasoning_parser runner scheduler_cls served_model_name speculative_config structured_outputs_config
+    runner scheduler_cls speculative_config structured_outputs_config
     swap_space task tokenizer_mode tokenizer_revision use_tqdm_on_load worker_cls worker_extension_cls
 """
 _COMPILATION = """

@@ -12,7 +12,7 @@ from compiled_llm.outputs import FinishReason, RequestMetrics
 
 logger = logging.getLogger(__name__)
 
-_PREFIX = "compiled_llm:"
+PREFIX = "compiled_llm:"
 _LOG_INTERVAL_SECONDS = 10.0
 _SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2, 5)]
 _TOKENS = [float(step * 10**power) for power in range(6) for step in (1, 2, 5)]
@@ -96,16 +96,16 @@ class Stats:
 
     def snapshot(self, load: Load, labels: dict[str, str]) -> list[Metric]:
         metrics: list[Metric] = [
-            Gauge(_PREFIX + name, labels, value) for name, value in load._asdict().items()
+            Gauge(PREFIX + name, labels, value) for name, value in load._asdict().items()
         ]
-        metrics += (Counter(_PREFIX + name, labels, getattr(self, name)) for name in _COUNTERS)
+        metrics += (Counter(PREFIX + name, labels, getattr(self, name)) for name in _COUNTERS)
         for reason in get_args(FinishReason):
             count = self.finish_reasons[reason]
-            metrics.append(Counter(_PREFIX + "request_success", labels | {"finished_reason": reason}, count))
+            metrics.append(Counter(PREFIX + "request_success", labels | {"finished_reason": reason}, count))
         for name, counts in self._bucket_counts.items():
             bounds = [*map(str, _HISTOGRAM_BOUNDS[name]), "+Inf"]
             buckets = dict(zip(bounds, itertools.accumulate(counts), strict=True))
-            metrics.append(Histogram(_PREFIX + name, labels, sum(counts), self._sums[name], buckets))
+            metrics.append(Histogram(PREFIX + name, labels, sum(counts), self._sums[name], buckets))
         return metrics
 
     def restart_log_interval(self) -> None:

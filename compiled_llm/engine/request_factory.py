@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Mapping
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from compilation.options import suggest
 from compiled_llm.config import EngineConfig
@@ -14,6 +15,9 @@ from compiled_llm.inputs import Prompt, RequestError, as_token_ids, is_integer
 from compiled_llm.sampling_params import SamplingParams
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.step import SamplingSpec
+
+if TYPE_CHECKING:
+    from compiled_llm.engine.grammar import GrammarCompiler
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids")
 
@@ -63,11 +67,22 @@ class RequestFactory:
             Sequence(next(self._sequence_ids), token_ids[:], _for_output(rules, index), int(priority), salt)
             for index in range(params.n)
         ]
+        if params.structured_outputs is not None:
+            grammar = self.grammars.compile(params.structured_outputs)
+            for sequence in sequences:
+                sequence.grammar = grammar.copy()
         sequences[0].num_prompt_logprobs = num_prompt_logprobs
         sequences[0].followers = sequences[1:]
         tokenizer = self._tokenizer if params.detokenize else None
         completions = [Completion(index, each, params, tokenizer) for index, each in enumerate(sequences)]
         return Request(request_id, prompt_index, text, token_ids, completions, tokenizer)
+
+    @cached_property
+    def grammars(self) -> "GrammarCompiler":
+        from compiled_llm.engine.grammar import GrammarCompiler
+
+        tokenizer = self.tokenizer_for("structured_outputs")
+        return GrammarCompiler(tokenizer, self._vocab_size, self._eos_token_ids)
 
     def tokenizer_for(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -91,12 +106,12 @@ class RequestFactory:
             raise RequestError(f"a prompt needs text as 'prompt', or 'prompt_token_ids'; got {prompt!r:.80}")
         if not token_ids:
             raise RequestError("the prompt is empty; it needs at least one token")
-        self._check_ids("the prompt", token_ids)
+        self.check_ids("the prompt", token_ids)
         return text, token_ids
 
     def _token_rules(self, params: SamplingParams, num_prompt_tokens: int) -> TokenRules:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._check_ids(name, getattr(params, name) or ())
+            self.check_ids(name, getattr(params, name) or ())
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         rules = TokenRules(
             max_tokens=self._output_limit(params.max_tokens, num_prompt_tokens),
@@ -145,7 +160,7 @@ class RequestFactory:
             for spelling in sorted(spellings)
             if spelling.strip() or spelling in words
         ]
-        self._check_ids("bad_words", [token_id for word in encoded for token_id in word])
+        self.check_ids("bad_words", [token_id for word in encoded for token_id in word])
         return tuple(word for word in encoded if word)
 
     def _check_a_token_remains(self, rules: TokenRules) -> None:
@@ -171,7 +186,7 @@ class RequestFactory:
             )
         return count
 
-    def _check_ids(self, name: str, token_ids: Collection[int]) -> None:
+    def check_ids(self, name: str, token_ids: Collection[int]) -> None:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id < self._vocab_size:
                 raise RequestError(

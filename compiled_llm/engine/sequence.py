@@ -3,9 +3,13 @@
 import dataclasses
 import enum
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from compiled_llm.outputs import FinishReason
 from model_executor.step import Penalties, PromptLogprobsSpec, SamplingSpec
+
+if TYPE_CHECKING:
+    from compiled_llm.engine.grammar import Grammar
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,7 @@ class Sequence:
     num_prompt_logprobs: int | None = None
     # Siblings that stay out of the queue until this sequence has computed the prompt for them.
     followers: list["Sequence"] = field(default_factory=list)
+    grammar: "Grammar | None" = None
 
     status: Status = Status.WAITING
     finish_reason: FinishReason | None = None
@@ -81,7 +86,9 @@ class Sequence:
     def awaits_token(self) -> bool:
         """Whether nothing can be scheduled until the token in flight has arrived."""
         return self.num_in_flight > 0 and (
-            self.length - self.num_prompt_tokens >= self.rules.max_tokens or self.rules.reads_last_token
+            self.length - self.num_prompt_tokens >= self.rules.max_tokens
+            or self.rules.reads_last_token
+            or self.grammar is not None
         )
 
     @property
@@ -100,16 +107,21 @@ class Sequence:
             self.finish_reason, self.stop_reason = "stop", token_id
         elif self.num_output_tokens >= self.rules.max_tokens:
             self.finish_reason = "length"
+        elif self.grammar is not None and not self.grammar.advance(token_id):
+            self.finish_reason = "error"
 
     def next_sampling(self) -> SamplingSpec:
         rules = self.rules
         banned = [word[-1] for word in rules.bad_words if self._output_ends_with(word[:-1])]
         if self.length - self.num_prompt_tokens < rules.min_tokens:
             banned += rules.eos_token_ids | rules.stop_token_ids
-        if not banned and rules.penalties is None:
+        mask = None if self.grammar is None else self.grammar.mask
+        if not banned and rules.penalties is None and mask is None:
             return rules.sampling
         penalties = rules.penalties and Penalties(*rules.penalties, self.token_ids[:], self.num_prompt_tokens)
-        return dataclasses.replace(rules.sampling, banned_token_ids=banned, penalties=penalties)
+        return dataclasses.replace(
+            rules.sampling, banned_token_ids=banned, penalties=penalties, token_mask=mask
+        )
 
     def take_prompt_logprobs(self, start: int, end: int) -> PromptLogprobsSpec | None:
         """The unscored prompt tokens that positions `start` to `end` predict, which then count as scored."""

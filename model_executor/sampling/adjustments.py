@@ -1,4 +1,4 @@
-"""Bias, penalties and bans. The host lists the entries to change, and the device changes them in place."""
+"""Bias, penalties, bans and masks. The host says which entries change, and the device changes them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +15,7 @@ def adjust_logits(logits: Tensor, specs: Sequence[SamplingSpec]) -> None:
     penalties = {row: spec.penalties for row, spec in enumerate(specs) if spec.penalties}
     allowed = {row: spec.allowed_token_ids for row, spec in enumerate(specs) if spec.allowed_token_ids}
     banned = {row: spec.banned_token_ids for row, spec in enumerate(specs) if spec.banned_token_ids}
+    masks = {row: spec.token_mask for row, spec in enumerate(specs) if spec.token_mask}
     if biases:
         entries = _entries({row: list(bias) for row, bias in biases.items()}, logits.device)
         amounts = [amount for bias in biases.values() for amount in bias.values()]
@@ -29,6 +30,15 @@ def adjust_logits(logits: Tensor, specs: Sequence[SamplingSpec]) -> None:
     if banned:
         entries = _entries(banned, logits.device)
         logits[entries] = logits.new_full((1,), -torch.inf)
+    if masks:
+        _mask(logits, masks)
+
+
+def _mask(logits: Tensor, masks: dict[int, bytes]) -> None:
+    packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])
+    forbidden = np.unpackbits(~packed, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
+    for row, entries in zip(masks, upload(forbidden, np.bool_, logits.device), strict=True):
+        logits[row].masked_fill_(entries, -torch.inf)
 
 
 def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:

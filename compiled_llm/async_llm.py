@@ -1,0 +1,140 @@
+"""The API for asyncio programs."""
+
+import asyncio
+import dataclasses
+import logging
+import uuid
+from collections.abc import AsyncGenerator, Iterable
+from typing import Self
+
+from compilation.report import CompileReport
+from compiled_llm.config import EngineConfig, FrontendConfig
+from compiled_llm.engine.metrics import Metric
+from compiled_llm.engine.request import Request
+from compiled_llm.engine.request_factory import RequestFactory
+from compiled_llm.engine.startup import start_engine
+from compiled_llm.engine.step_thread import EngineDeadError, OutputStream, StepThread
+from compiled_llm.engine_args import EngineArgs
+from compiled_llm.inputs import Prompt, RequestError
+from compiled_llm.outputs import CompletionOutput, RequestOutput
+from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class _Call:
+    """A call of `generate`. It can be aborted while its prompt is tokenized, before it has a stream."""
+
+    stream: OutputStream | None = None
+    aborted: bool = False
+
+
+class AsyncLLM:
+    """An engine that steps on its own thread, and batches the requests of all callers."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        has_frontend = FrontendConfig in args.extra_configs
+        self._logs_requests = has_frontend and args.build(FrontendConfig).enable_log_requests
+        self._thread = StepThread(lambda: start_engine(args))
+        self._engine = self._thread.engine
+        self._calls: dict[str, _Call] = {}
+
+    @classmethod
+    def from_engine_args(cls, args: EngineArgs) -> Self:
+        return cls(args)
+
+    @property
+    def config(self) -> EngineConfig:
+        return self._engine.config
+
+    @property
+    def requests(self) -> RequestFactory:
+        """Makes requests for `submit`, on any thread."""
+        return self._engine.requests
+
+    @property
+    def errored(self) -> bool:
+        return self._thread.failed
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as the `output_kind` says. Closing or cancelling it aborts the request."""
+        params = self._engine.default_params if sampling_params is None else sampling_params
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        if request_id in self._calls:
+            raise RequestError(f"request_id {request_id!r} is in use by an unfinished request")
+        call = self._calls[request_id] = _Call()
+        try:
+            request = await asyncio.to_thread(self.requests.create, prompt, params, priority)
+            kind = params.output_kind
+            call.stream = self.submit(request_id, [request], streams=kind is not RequestOutputKind.FINAL_ONLY)
+            if call.aborted:
+                call.stream.abort()
+            so_far: dict[int, CompletionOutput] = {}
+            async for outputs in call.stream:
+                for output in outputs:
+                    output.request_id = request_id
+                    if kind is RequestOutputKind.CUMULATIVE:
+                        so_far |= {new.index: _joined(so_far.get(new.index), new) for new in output.outputs}
+                        output.outputs = [so_far[index] for index in sorted(so_far)]
+                    yield output
+        finally:
+            del self._calls[request_id]
+            if call.stream is not None:
+                call.stream.abort()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each request's last output has the finish reason "abort". One that has ended is left alone."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if call := self._calls.get(each):
+                call.aborted = True
+                if call.stream is not None:
+                    call.stream.abort()
+
+    def submit(self, name: str, requests: list[Request], streams: bool) -> OutputStream:
+        """Starts requests in the same step. The caller must read the stream to its end, or abort it."""
+        if self._logs_requests:
+            for request in requests:
+                logger.info("Request %r: %r", name, request.prompt or request.prompt_token_ids)
+        return self._thread.submit(requests, streams)
+
+    async def check_health(self) -> None:
+        if self._thread.end is not None:
+            raise EngineDeadError(self._thread.end)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._engine.default_params.clone()
+
+    def get_metrics(self) -> list[Metric]:
+        return self._engine.metrics()
+
+    def compile_report(self) -> CompileReport:
+        return self._engine.runner.compile_report()
+
+    def shutdown(self) -> None:
+        """Ends unfinished requests with an EngineDeadError, and gives back the engine's memory."""
+        self._thread.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def _joined(earlier: CompletionOutput | None, new: CompletionOutput) -> CompletionOutput:
+    if earlier is None:
+        return new
+    return dataclasses.replace(
+        new,
+        text=earlier.text + new.text,
+        token_ids=earlier.token_ids + new.token_ids,
+        logprobs=None if new.logprobs is None else (earlier.logprobs or []) + new.logprobs,
+    )

@@ -1,0 +1,113 @@
+import json
+import re
+import shutil
+
+import jsonschema
+import pytest
+import tokenizers
+
+from compiled_llm import RequestError, SamplingParams, StructuredOutputsParams
+from tests.compiled_llm.engine.helpers import EOS, greedy, is_idle, reference, script
+
+SHORT = {"type": "string", "maxLength": 6}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+
+
+def record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+SCHEMAS = [
+    {"type": "boolean"},
+    {"type": "null"},
+    {"const": {"a": [1, "é"]}},
+    {"enum": ["red", 3, None, 'a "quote"']},
+    {"type": "integer", "minimum": -40, "exclusiveMaximum": 17},
+    {"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 999},
+    {"type": "number", "minimum": 0.5, "maximum": 1.5},
+    {"type": "string", "minLength": 2, "maxLength": 5},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "string", "format": "date"},
+    {"type": "string", "format": "uuid"},
+    {"type": ["string", "null"], "maxLength": 3},
+    {"type": "array", "items": DIGIT, "minItems": 2, "maxItems": 5},
+    {"type": "array", "prefixItems": [DIGIT, SHORT], "items": False, "minItems": 2},
+    {"anyOf": [DIGIT, record(a=SHORT)]},
+    {"oneOf": [record(kind={"const": "cat"}, lives=DIGIT), record(kind={"const": "dog"})]},
+    {"allOf": [{"type": "integer", "minimum": 5}, {"maximum": 8}]},
+    record(name=SHORT, age=DIGIT),
+    record(a=DIGIT, b=SHORT) | {"required": ["b"]},
+    record(rows={"type": "array", "items": record(x=DIGIT), "maxItems": 3}),
+    record(**{"naïve key": {"$ref": "#/$defs/d"}}) | {"$defs": {"d": DIGIT}},
+    record(next={"anyOf": [{"type": "null"}, {"$ref": "#"}]}),
+]
+
+
+def shaped(n=3, **form):
+    return SamplingParams(n=n, seed=0, max_tokens=200, structured_outputs=StructuredOutputsParams(**form))
+
+
+def test_every_finished_reply_fits_its_schema_in_one_preempting_batch(make_llm):
+    llm = make_llm(num_gpu_blocks_override=56)
+    all_params = [greedy(), *(shaped(json=schema) for schema in SCHEMAS)]
+    free, *outputs = llm.generate([[1, 2, 3]] * len(all_params), all_params)
+    assert free.outputs[0].token_ids == reference([1, 2, 3])
+    for schema, output in zip(SCHEMAS, outputs, strict=True):
+        finished = [each.text for each in output.outputs if each.finish_reason == "stop"]
+        assert finished, schema
+        for text in finished:
+            jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+    assert is_idle(llm) and llm._engine.stats.num_preemptions
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ({"regex": r"[a-c]{2}/\d"}, r"[a-c]{2}/\d"),
+        ({"choice": ["a.b", "é😀", '"\\\n']}, 'a\\.b|é😀|"\\\\\n'),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
+        ({"grammar": 'root ::= "n=" [0-9]'}, "n=[0-9]"),
+        ({"json": '{"type": "boolean"}'}, "true|false"),
+    ],
+)
+def test_the_other_forms(make_llm, form, pattern):
+    (output,) = make_llm().generate("x", shaped(n=8, **form))
+    assert all(re.fullmatch(pattern, each.text) for each in output.outputs)
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_reasoning_tags_may_be_tokens_of_their_own(make_llm, tiny_llama, tmp_path, special):
+    path = str(shutil.copytree(tiny_llama, tmp_path / "model") / "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer.add_tokens([tokenizers.AddedToken(tag, special=special) for tag in ("<think>", "</think>")])
+    tokenizer.save(path)
+    llm = make_llm(tmp_path / "model")
+    script(llm, [1], [*tokenizer.encode("<think>hm</think>no").ids, EOS])
+    structure = {"choice": ["yes"], "reasoning": "optional"}
+    (output,) = llm.generate(
+        [1], SamplingParams(temperature=0, structured_outputs=structure, skip_special_tokens=False)
+    )
+    assert output.outputs[0].text == "<think>hm</think>yes"
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ({}, "exactly one"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+        ({"regexp": "a"}, "did you mean 'regex'"),
+        ({"choice": []}, "non-empty list"),
+        ({"json": "{"}, "not valid JSON"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be compiled"),
+        ({"grammar": "root ::= ("}, "cannot be read"),
+    ],
+)
+def test_a_bad_structure_is_refused(make_llm, form, message):
+    with pytest.raises(RequestError, match=message):
+        make_llm().generate("x", SamplingParams(structured_outputs=form))
