@@ -24,7 +24,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def decode(data: bytes, name: str) -> str:
     """The text, with every line ending in a bare newline and no byte order mark."""
-    encoding = _encoding_of(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -40,7 +40,7 @@ def decode(data: bytes, name: str) -> str:
     return text
 
 
-def _encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding

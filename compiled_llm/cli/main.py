@@ -19,7 +19,12 @@ PROGRAM = "compiled-llm"
 COMMANDS = {
     "generate": "Complete prompts given as flags, in a file or on stdin.",
     "chat": "Chat with a model in the terminal.",
+    "serve": "Serve a model over HTTP, with OpenAI's API.",
+    "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "config": "Print the resolved settings and where each came from, without loading weights.",
+    "compile": "Fill the compile cache ahead of time.",
+    "cache": "List, prune or clear the compile cache.",
+    "bench": "Time the engine: against its peers, level by level, at start-up, or as a server.",
 }
 
 
@@ -48,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> None:
     name = argv[0] if argv else ""
     if name in ("-h", "--help"):
-        listing = "\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
+        listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: {PROGRAM} COMMAND MODEL [flags]\n       {PROGRAM} --version\n\ncommands:\n{listing}")
         print(f"\n`{PROGRAM} COMMAND --help` lists the flags of a command.")
     elif name == "--version":
@@ -56,7 +61,7 @@ def _run(argv: Sequence[str]) -> None:
 
         print(version(PROGRAM))
     elif name in COMMANDS:
-        command = importlib.import_module(f"{__package__}.{name}")
+        command = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
         parser = Parser(prog=f"{PROGRAM} {name}", description=COMMANDS[name], allow_abbrev=False)
         command.add_arguments(parser)
         command.run(parser.parse_strictly(argv[1:]))

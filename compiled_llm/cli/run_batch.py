@@ -1,0 +1,69 @@
+"""compiled-llm run-batch"""
+
+import argparse
+import logging
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+from compilation.options import config, option
+from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.config import FrontendConfig
+from compiled_llm.engine_args import EngineArgs
+
+logger = logging.getLogger(__name__)
+
+
+@config
+class BatchOptions:
+    """The files, both JSON Lines."""
+
+    input_file: str | None = option(None, "The requests.", shapes_code=False, aliases=("i",))
+    output_file: str | None = option(None, "The results, as they finish.", shapes_code=False, aliases=("o",))
+    resume: bool = option(False, "Run only the lines that the output does not answer yet.", shapes_code=False)
+
+
+class BatchArgs(EngineArgs):
+    extra_configs = (BatchOptions, FrontendConfig)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_arguments(parser, BatchArgs)
+
+
+def run(namespace: argparse.Namespace) -> None:
+    import asyncio
+
+    from compiled_llm.engine.step_thread import EngineDeadError
+    from compiled_llm.server.batch import run_batch
+    from compiled_llm.server.batch_files import Results, open_input, read_lines
+    from compiled_llm.server.frontend import Frontend
+
+    args = read_engine_arguments(namespace, BatchArgs)
+    silence_stats(args)
+    options, max_length = args.build(BatchOptions), args.build(FrontendConfig).max_request_bytes
+    if options.input_file is None or options.output_file is None:
+        raise ValueError("name the requests with -i FILE and the results with -o FILE")
+    source, target = Path(options.input_file).expanduser(), Path(options.output_file).expanduser()
+    if source.resolve() == target.resolve():
+        raise ValueError(f"{source} is both the input and the output")
+
+    with open_input(source) as file, closing(Results(target, options.resume)) as results:
+        total = None
+        if file.seekable():
+            # This pass also finds out, before anything is written, if the output is that of another input.
+            answered = Counter(map(results.has, read_lines(file, max_length)))
+            total = answered.total()
+            file.seek(0)
+            if not answered[False]:
+                logger.info("Nothing to do: %s has %d requests, and none lacks a result.", source, total)
+                return
+        frontend = Frontend(args)
+        with frontend.llm:
+            try:
+                counts = asyncio.run(run_batch(frontend, read_lines(file, max_length), results, total))
+            except EngineDeadError as error:
+                raise SystemExit(f"{error}; --resume continues the batch") from None
+    level = logging.WARNING if counts["failed"] else logging.INFO
+    summary = ", ".join(f"{counts[kind]} {kind}" for kind in ("answered", "failed", "skipped"))
+    logger.log(level, "Lines: %s. The results are in %s.", summary, target)

@@ -1,0 +1,101 @@
+"""The HTTP side of a request: its key, its body, its client's presence, and the bytes of its reply."""
+
+import asyncio
+import hashlib
+import hmac
+import json
+from collections.abc import Coroutine
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from compiled_llm.engine.step_thread import OutputStream
+from compiled_llm.server.errors import ApiError, as_api_error
+from compiled_llm.server.protocol import Json
+from compiled_llm.server.replies import Reply
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        # Digests are compared, so that the time taken gives away not even the key's length.
+        self._digest = hashlib.sha256(key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(hashlib.sha256(key.strip().encode("latin-1")).digest(), self._digest)
+        if scope["path"] == "/health" or (matches and scheme.lower() == "bearer"):
+            await self._app(scope, receive, send)
+        else:
+            error = ApiError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
+            await error_response(error)(scope, receive, send)
+
+
+def json_response(body: Json, status: int = 200) -> Response:
+    return Response(_encode(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def error_response(error: Exception) -> Response:
+    failure = as_api_error(error)
+    return json_response(failure.body(), failure.status)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"the body is larger than {limit} bytes, the server's max_request_bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > limit:
+            raise too_large
+    return bytes(body)
+
+
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Cancels the work if the client leaves. The body must have been read."""
+
+    async def departure() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, leaving = asyncio.create_task(work), asyncio.create_task(departure())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def send_events(reply: Reply, stream: OutputStream, send: Send) -> None:
+    """Server-sent events, straight to the connection: this runs for every token, beside the model."""
+    try:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        async for outputs in stream:
+            events = "".join([_event(chunk) for output in outputs for chunk in reply.chunks(output)])
+            await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+        last = _event(reply.usage_chunk()) if reply.options.include_usage else ""
+    except Exception as error:
+        # The status has been sent, so the failure becomes an event.
+        last = _event(as_api_error(error).body())
+    finally:
+        stream.abort()
+    await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+
+
+def _event(data: Json) -> str:
+    return f"data: {_encode(data)}\n\n"
