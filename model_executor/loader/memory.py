@@ -28,4 +28,4 @@ class HugePageAllocator:
         taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         # set_ gives a tensor that owns its storage; the compiler treats a view as an alias of its base.
         storage = torch.frombuffer(taken, dtype=dtype).untyped_storage()
-        return torch.empty(0, dtype=dtype).set_(storage, 0, tuple(shape))
+        return torch.empty(0, dtype=dtype).set_(storage).resize_(tuple(shape))
