@@ -42,4 +42,4 @@ test-gpu:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m tests.gpu.benchmark
 
 peers: $(VENV)/installed
-	$(BIN)/python -m compiled_llm.bench.install_peers .peers
+	$(BIN)/python -m compiled_llm.bench.peers .peers

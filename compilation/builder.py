@@ -14,13 +14,14 @@ from compilation.cache.dependencies import find_dependencies
 from compilation.config import CompilationConfig
 from compilation.dump import Dump
 from compilation.errors import CompilationError, UnprovenGuardError
-from compilation.inductor import compile_piece, inductor_settings, storable_code
+from compilation.inductor import compile_piece, inductor_settings
 from compilation.passes import GraphPass, PassContext
 from compilation.piece_code import PieceCode
 from compilation.program import InputName, StoredProgram, Variant
 from compilation.report import CompileReport
 from compilation.shapes import SymbolicSizes
 from compilation.splitting import Piece, SplitGraph, split_graph
+from compilation.storable import CodeCollector
 from compilation.tracing import Traceable, lower, trace
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,9 @@ class ProgramBuilder:
                 split = split_graph(module.graph, self.config.splitting_ops or ())
                 self._dump_split(split, inputs)
             with self.report.timing("compile"):
-                code = list(self._compile(split, sizes, settings, folder, constants))
+                collector = CodeCollector(constants)
+                code = list(self._compile(split, sizes, settings, collector))
+                collector.build_kernels(folder, settings or {})
         split_ops = [index for index, piece in enumerate(split.pieces) if piece.is_split_op]
         StoredProgram(
             inputs=inputs,
@@ -72,7 +75,7 @@ class ProgramBuilder:
             split_ops=split_ops,
             pass_matches=matches,
             dependencies=dependencies,
-        ).save(folder, constants)
+        ).save(folder, collector.constants)
 
     def _run_pass(self, graph_pass: GraphPass, module: fx.GraphModule, sizes: SymbolicSizes) -> int:
         try:
@@ -100,8 +103,7 @@ class ProgramBuilder:
         split: SplitGraph,
         traced_sizes: SymbolicSizes,
         settings: dict[str, object] | None,
-        folder: Path,
-        constants: dict[str, Tensor],
+        collector: CodeCollector,
     ) -> Iterator[list[Variant]]:
         ranges = self._ranges()
         total = 0 if settings is None else len(ranges) * sum(not piece.is_split_op for piece in split.pieces)
@@ -116,8 +118,7 @@ class ProgramBuilder:
                 for bounds in ranges:
                     for low, high, output in self._compile_range(piece, traced_sizes, *bounds, settings):
                         self.dump.text(f"piece_{index}_tokens_{low}_to_{high}_inductor", output.source)
-                        code = storable_code(output, self.context.device, folder, constants)
-                        variants.append(Variant(low, high, code))
+                        variants.append(Variant(low, high, collector.add(output, self.context.device)))
                     progress.update()
                 yield variants
 

@@ -126,6 +126,7 @@ class Compiler:
             "a dump was asked for" if self._dump.folder else cache.misses.get("program")
         )
         report.cache_hit = report.cache_miss_reason is None
+        report.cache_stored = "program" not in cache.unstored
         report.pass_matches = stored.pass_matches
         report.pieces = sum(call.piece not in stored.split_ops for call in stored.calls)
         report.distinct_pieces = len(stored.code) - len(stored.split_ops)

@@ -1,32 +1,28 @@
-"""Compiles one piece with Inductor, into code that can be stored."""
+"""Compiles one piece with Inductor."""
 
-import ast
 import copy
 import pkgutil
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from compilation import torch_internals
-from compilation.cache.entry import checksum
 from compilation.config import CompilationConfig
 from compilation.errors import CompilationError
-from compilation.native.build import find_compiler
+from compilation.native.build import compiler_version
 from compilation.options import suggest
-from compilation.piece_code import PROVIDED_NAMES, PieceCode
 from compilation.shapes import SymbolicSizes
 from compilation.splitting import Piece
-
-_SCALAR_LETTERS = {"int64_t": "i", "uintptr_t": "i", "float": "f"}
 
 
 def inductor_settings(config: CompilationConfig, device: torch.device) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if device.type == "cpu":
-        find_compiler()
+        if compiler_version() >= 12:
+            # It knows every vector extension, so Inductor need not spend 6 s on a trial build for each.
+            settings["cpp.vec_isa_ok"] = True
         # The thread count is then no part of the code, nor of the cache key.
         settings["cpp.dynamic_threads"] = True
     known = torch_internals.inductor_options()
@@ -68,59 +64,3 @@ def compile_piece(
             "each other. Change splitting_ops, or use mode 2."
         )
     return output
-
-
-def storable_code(
-    output: torch_internals.InductorOutput, device: torch.device, folder: Path, constants: dict[str, Tensor]
-) -> PieceCode:
-    """Adds the piece's kernel libraries to `folder`, and its constants to `constants`."""
-    keys = {name: f"inductor_{len(constants) + index}" for index, name in enumerate(output.constants)}
-    constants.update({keys[name]: tensor for name, tensor in output.constants.items()})
-    if device.type != "cpu":
-        return PieceCode("inductor_module", output.source, constants=keys)
-    module = torch_internals.load_with_inductor(output.source, output.constants)
-    statements = ast.parse(output.source).body
-    kernels = {}
-    for statement in statements:
-        match statement:
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [types, *_])):
-                library = Path(getattr(module, name).__self__.__file__).read_bytes()
-                file = f"{checksum(library)}.so"
-                (folder / file).write_bytes(library)
-                kernels[name] = [file, "".join(map(_signature_letter, ast.literal_eval(types)))]
-    source = _needed_by_call(statements, {*PROVIDED_NAMES, *kernels, *keys})
-    if "async_compile" in source:
-        raise CompilationError(
-            "Inductor's output cannot be stored with this inductor_compile_config; use mode 2."
-        )
-    return PieceCode("python", source, kernels, keys)
-
-
-def _signature_letter(c_type: str) -> str:
-    return "p" if c_type.endswith("*") else _SCALAR_LETTERS[c_type.removeprefix("const ")]
-
-
-def _needed_by_call(statements: list[ast.stmt], provided: Collection[str]) -> str:
-    """Leaves out the imports of Inductor, and its benchmark harness."""
-    needed = {"call"}
-    kept: set[int] = set()
-    while more := [
-        index
-        for index, statement in enumerate(statements)
-        if index not in kept and _defined(statement) & needed
-    ]:
-        kept.update(more)
-        used = {
-            node.id for index in more for node in ast.walk(statements[index]) if isinstance(node, ast.Name)
-        }
-        needed |= used.difference(provided)
-    return "\n".join(ast.unparse(statements[index]) for index in sorted(kept))
-
-
-def _defined(statement: ast.stmt) -> set[str]:
-    match statement:
-        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
-            return {name}
-        case ast.Import(aliases) | ast.ImportFrom(names=aliases):
-            return {alias.asname or alias.name.partition(".")[0] for alias in aliases}
-    return set()

@@ -60,7 +60,7 @@ class PieceLoader:
     def load(self, code: PieceCode) -> Callable[[list[Any]], Any]:
         constants = {name: self.constants[key] for name, key in code.constants.items()}
         if code.kind == "inductor_module":
-            return torch_internals.load_with_inductor(code.source, constants).call
+            return torch_internals.load_with_inductor(code.source, constants)
         namespace: dict[str, Any] = {**PROVIDED_NAMES, **constants}
         for name, (file, signature) in code.kernels.items():
             namespace[name] = NativeKernel(

@@ -19,6 +19,8 @@ class BucketReport:
 class CompileReport:
     cache_hit: bool = False
     cache_miss_reason: str | None = None
+    # Whether the next start will find the program in the cache.
+    cache_stored: bool = False
     # Compilations that this engine ran: one for each distinct piece and size range.
     compilations: int = 0
     pass_matches: dict[str, int] = field(default_factory=dict)

@@ -5,10 +5,12 @@ Dynamo and Inductor take seconds to import and a warm start needs neither, so fu
 
 import contextlib
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -180,8 +182,9 @@ def dynamo_settings(on_bytecode: Callable[[CodeType, CodeType], None] | None = N
 
 def compiler_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo.exc import TorchDynamoException
+    from torch._inductor.exc import CppCompileError
 
-    return (TorchDynamoException,)
+    return TorchDynamoException, CppCompileError
 
 
 # Inductor
@@ -205,7 +208,7 @@ def inductor_options() -> set[str]:
 def compile_with_inductor(
     module: fx.GraphModule, inputs: Sequence[Any], fake_mode: Any, options: Mapping[str, Any]
 ) -> InductorOutput:
-    """Takes ownership of the module."""
+    """Takes ownership of the module. Its C++ kernels are left for `build_cpp_kernels`."""
     from torch._functorch import config as aot_config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
@@ -225,16 +228,47 @@ def compile_with_inductor(
         torch.no_grad(),
         torch._guards.tracing(torch._guards.TracingContext(fake_mode)),
         aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        _cpp_kernels_left_unbuilt(),
     ):
         compile_fx(module, inputs, inner_compile=compile_and_keep, config_patches={**options, **no_caches})
     (output,) = outputs
     return output
 
 
-def load_with_inductor(source: str, constants: Mapping[str, Tensor]) -> ModuleType:
+@contextlib.contextmanager
+def _cpp_kernels_left_unbuilt() -> Iterator[None]:
+    """Inductor would wait for each piece's kernels before it starts on the next piece."""
+    from unittest import mock
+
+    from torch._inductor.async_compile import AsyncCompile
+
+    build, thread = AsyncCompile.cpp_pybinding, threading.current_thread()
+
+    def skip(*args: Any, **kwargs: Any) -> Any:
+        return None if threading.current_thread() is thread else build(*args, **kwargs)
+
+    with mock.patch.object(AsyncCompile, "cpp_pybinding", skip):
+        yield
+
+
+def build_cpp_kernels(kernels: Sequence[tuple[list[str], str]], options: Mapping[str, Any]) -> list[Path]:
+    """Builds (argument types, source) pairs side by side, and returns their libraries."""
+    from torch._inductor import config
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    with config.patch(dict(options)), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        pending = [
+            CppPythonBindingsCodeCache.load_pybinding_async(*kernel, submit_fn=pool.submit)
+            for kernel in kernels
+        ]
+        return [Path(result().__self__.__file__) for result in pending]
+
+
+def load_with_inductor(source: str, constants: Mapping[str, Tensor]) -> Callable[[list[Any]], Any]:
+    """Into a module of its own, which no other engine shares."""
     from torch._inductor.codecache import PyCodeCache
 
-    return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=dict(constants) or None)
+    return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=dict(constants)).call
 
 
 def extern_kernel(name: str) -> Callable[..., Any]:

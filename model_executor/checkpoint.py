@@ -1,9 +1,12 @@
 """The files of a model, from a folder or the Hugging Face Hub."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 
 class CheckpointError(ValueError):
@@ -53,22 +56,25 @@ class Checkpoint:
             known = try_to_load_from_cache(self.name, filename, **self._hub_options)
             if known is not None:
                 return Path(known) if isinstance(known, str) else None
-            return Path(
-                hf_hub_download(self.name, filename, token=self._token, **self._downloaded_revision())
-            )
+            # From the commit of config.json, so that files of two commits never mix.
+            options = {
+                **self._hub_options,
+                "revision": self._downloaded_commit() or self._hub_options["revision"],
+            }
+            return Path(hf_hub_download(self.name, filename, token=self._token, **options))
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) and self._downloaded_commit():
+                logger.warning("The Hub is unreachable, so %r is taken to have no %s.", self.name, filename)
+                return None
             reason = str(error).strip().splitlines()[0]
             raise CheckpointError(
                 f"cannot get {filename} of {self.name!r}, which is not a folder, from the Hub: {reason}"
             ) from error
 
-    def _downloaded_revision(self) -> dict[str, Any]:
-        """Pins further downloads to the commit of config.json, so that files of two commits never mix."""
+    def _downloaded_commit(self) -> str | None:
         from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(self.name, "config.json", **self._hub_options)
-        if not isinstance(config, str):
-            return self._hub_options
-        return {**self._hub_options, "revision": Path(config).parent.name}
+        return Path(config).parent.name if isinstance(config, str) else None

@@ -150,6 +150,6 @@ class RunnerConfig:
     kernel: KernelConfig = field(metadata={"shapes_code": True})
     cache: CacheConfig = field(metadata={"shapes_code": True})
     compilation: CompilationConfig = field(metadata={"shapes_code": True})
-    max_num_seqs: int = field(metadata={"shapes_code": True})
+    max_num_seqs: int = field(metadata={"shapes_code": False})
     max_num_batched_tokens: int = field(metadata={"shapes_code": True})
     async_scheduling: bool = field(metadata={"shapes_code": False})

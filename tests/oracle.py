@@ -77,3 +77,10 @@ def mean_kl(expected, actual):
 def assert_auto_promise(name, results):
     expected = [expected_logprobs(name, generated) for generated in results]
     assert mean_kl(expected, [generated.logprobs for generated in results]) < KL_TOLERANCE
+
+
+def assert_half_precision_promise(name, results, dtype):
+    """No further from fp32 than Transformers is in that type."""
+    exact = [expected_logprobs(name, generated) for generated in results]
+    theirs = [expected_logprobs(name, generated, dtype) for generated in results]
+    assert mean_kl(exact, [generated.logprobs for generated in results]) <= mean_kl(exact, theirs)

@@ -29,6 +29,8 @@ class CompileCache:
         self.max_bytes = config.cache_max_bytes
         # Why each kind of entry that this engine needed had to be built.
         self.misses: dict[str, str] = {}
+        # The kinds that were built but could not be kept.
+        self.unstored: set[str] = set()
 
     def fetch(
         self, kind: str, factors: Mapping[str, Any], build: Callable[[Path], None], load: Callable[[Path], T]
@@ -42,6 +44,7 @@ class CompileCache:
         entry = self._entry(kind, flat)
         if entry is None:
             self.misses[kind] = "the cache is not in use"
+            self.unstored.add(kind)
             with _built(build) as folder:
                 return load(folder)
         with contextlib.suppress(UnusableEntryError):
@@ -51,10 +54,10 @@ class CompileCache:
                 return _load_entry(entry, flat, load)  # another process may have built it meanwhile
             except UnusableEntryError as problem:
                 self._explain_miss(entry, flat, problem)
-            with _built(build) as folder:
+            with _marked_unfinished(entry), _built(build) as folder:
                 loaded = load(folder)
-                if writable:
-                    self._store(entry, folder, flat)
+                if not (writable and self._store(entry, folder, flat)):
+                    self.unstored.add(kind)
                 return loaded
 
     def entries(self) -> list[Entry]:
@@ -106,12 +109,14 @@ class CompileCache:
         self.misses[entry.kind] = reason
         logger.info("Compile cache miss for the %s: %s.", entry.kind, reason)
 
-    def _store(self, entry: Entry, built: Path, factors: Mapping[str, str]) -> None:
+    def _store(self, entry: Entry, built: Path, factors: Mapping[str, str]) -> bool:
         try:
             entry.publish(built, factors)
             self.prune(self.max_bytes, keep=entry)
         except OSError as error:
             _warn_unwritable(entry, error)
+            return False
+        return True
 
 
 def _load_entry(entry: Entry, factors: Mapping[str, str], load: Callable[[Path], T]) -> T:
@@ -131,6 +136,21 @@ def _built(build: Callable[[Path], None]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="compiled-llm-") as folder:
         build(Path(folder))
         yield Path(folder)
+
+
+@contextlib.contextmanager
+def _marked_unfinished(entry: Entry) -> Iterator[None]:
+    """Only a process that is killed leaves its mark behind."""
+    mark = entry.folder.parent / "locks" / f"{entry.folder.name}.building"
+    if os.path.exists(mark):
+        logger.warning("An earlier build of %s did not finish; building it again.", entry.folder)
+    with contextlib.suppress(OSError):
+        mark.touch()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            mark.unlink()
 
 
 def _lock(entry: Entry) -> FileLock:

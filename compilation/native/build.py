@@ -38,6 +38,13 @@ def find_compiler() -> list[str]:
     return command
 
 
+def compiler_version() -> int:
+    """The major one."""
+    version = subprocess.run([*find_compiler(), "-dumpversion"], capture_output=True, text=True).stdout
+    major = version.strip().partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
 def load_library(
     kind: str, sources: Sequence[Path], cache: CompileCache, target: str = "native"
 ) -> ctypes.CDLL:

@@ -60,10 +60,11 @@ struct Cache {
       T* value_row = static_cast<T*>(values) + start + offset * head_dim;
       for (i64 d = 0; d < head_dim; d += LANES) {
         const i64 left = head_dim - d;
+        auto saturated = [&](const float* x) { return clamp(load(x + d, left), -largest(type), largest(type)); };
         T lanes[LANES];
-        store(lanes, load(key + d, left));
+        store(lanes, saturated(key));
         for (i64 i = 0; i < std::min<i64>(left, LANES); i++) key_column[(d + i) * block_size] = lanes[i];
-        store(value_row + d, load(value + d, left), left);
+        store(value_row + d, saturated(value), left);
       }
     });
   }

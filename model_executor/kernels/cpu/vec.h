@@ -87,7 +87,6 @@ INLINE void store(BFloat* to, Floats v) {
   std::memcpy(to, &nearest_even, sizeof nearest_even);
 }
 INLINE void store(Half* to, Floats v) {
-  v = clamp(v, -65504.f, 65504.f);
 #if defined(__AVX512F__)
   __m256i narrow = _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__) && defined(__F16C__)
@@ -102,6 +101,11 @@ INLINE void store(Half* to, Floats v) {
 #endif
   std::memcpy(to, &narrow, sizeof narrow);
 }
+
+// The largest finite value of a type.
+constexpr float largest(float) { return 0x1.fffffep127f; }
+constexpr float largest(BFloat) { return 0x1.fep127f; }
+constexpr float largest(Half) { return 65504.f; }
 
 // `left` elements remain in the row; a load fills the lanes past them with zeros.
 INLINE Floats load(const float* from, i64 left) {

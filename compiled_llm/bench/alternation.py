@@ -1,0 +1,77 @@
+"""Runs contenders in turn, and compares each with the first, round by round."""
+
+import json
+import random
+import statistics
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from compiled_llm.bench.workloads import WARM_UP, WORKLOADS, Request, make_requests
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    contender: str
+    # The median.
+    seconds: float
+    # This contender's time over the first one's in the same round: the median, least and greatest.
+    ratio: float
+    ratio_low: float
+    ratio_high: float
+
+
+def summarise(workload: str, times: Mapping[str, Sequence[float]]) -> list[Row]:
+    rows = []
+    for name, seconds in times.items():
+        ratios = [own / first for own, first in zip(seconds, next(iter(times.values())), strict=True)]
+        rows.append(
+            Row(
+                workload,
+                name,
+                statistics.median(seconds),
+                statistics.median(ratios),
+                min(ratios),
+                max(ratios),
+            )
+        )
+    return rows
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[list[Request]], float | None]],
+    workloads: Sequence[str],
+    rounds: int,
+    vocab_size: int,
+) -> list[Row]:
+    rng = random.Random(0)
+    for run in contenders.values():
+        run(make_requests(WARM_UP, vocab_size, rng))
+    rows = []
+    for workload in workloads:
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        for number in tqdm(range(rounds), desc=workload, unit="round", file=sys.stderr):
+            requests = make_requests(WORKLOADS[workload], vocab_size, rng)
+            # Going first or last must favour nobody.
+            for name in reversed(times) if number % 2 else times:
+                if (seconds := contenders[name](requests)) is not None:
+                    times[name].append(seconds)
+        rows += summarise(workload, {name: seconds for name, seconds in times.items() if seconds})
+    return rows
+
+
+def print_rows(rows: Sequence[Row], facts: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({**facts, "rows": [asdict(row) for row in rows]}, indent=2))
+        return
+    for name, value in facts.items():
+        print(f"{name}: {value}")
+    width = max(len(row.contender) for row in rows)
+    print(f"\n{'workload':<9} {'':<{width}}  seconds  time relative to the first (least to greatest)")
+    for row in rows:
+        spread = f"{row.ratio:.2f} ({row.ratio_low:.2f} to {row.ratio_high:.2f})"
+        print(f"{row.workload:<9} {row.contender:<{width}}  {row.seconds:7.3f}  {spread}")

@@ -1,0 +1,117 @@
+"""The engines that can be timed. Each takes requests and returns seconds, or None if it cannot run them."""
+
+import contextlib
+import json
+import re
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compiled_llm.bench.peers import checked_output
+from compiled_llm.bench.workloads import Request
+from compiled_llm.llm import CompiledLLM
+from compiled_llm.sampling_params import SamplingParams
+
+Contender = Callable[[list[Request]], float | None]
+
+
+def engine(llm: CompiledLLM, temperature: float = 0.0, top_p: float = 1.0) -> Contender:
+    def run(requests: list[Request]) -> float:
+        prompts: Any = [{"prompt_token_ids": request.prompt} for request in requests]
+        params = [
+            SamplingParams(
+                temperature=temperature, top_p=top_p, max_tokens=request.output_tokens, ignore_eos=True
+            )
+            for request in requests
+        ]
+        llm.reset_prefix_cache()  # contenders in one round get the same prompts
+        start = time.perf_counter()
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        assert [len(output.outputs[0].token_ids) for output in outputs] == [r.output_tokens for r in requests]
+        return seconds
+
+    return run
+
+
+def vocab_size(llm: CompiledLLM) -> int:
+    return llm._engine.runner.vocab_size
+
+
+def transformers(model: Any) -> Contender:
+    """One left-padded batch, which runs until its longest output is done."""
+
+    def run(requests: list[Request]) -> float:
+        width, steps = max(len(r.prompt) for r in requests), max(r.output_tokens for r in requests)
+        ids = torch.tensor([[-1] * (width - len(r.prompt)) + r.prompt for r in requests], device=model.device)
+        start = time.perf_counter()
+        options = {"do_sample": False, "min_new_tokens": steps, "max_new_tokens": steps, "pad_token_id": 0}
+        model.generate(ids.clamp(min=0), attention_mask=ids >= 0, **options).cpu()
+        return time.perf_counter() - start
+
+    return run
+
+
+def llama_cpp(peers: Path, gguf: Path, threads: int) -> Contender:
+    """Its batched benchmark takes requests of one length, draws its own tokens, and times no sampling."""
+
+    def run(requests: list[Request]) -> float | None:
+        lengths = {(len(request.prompt), request.output_tokens) for request in requests}
+        if len(lengths) > 1:
+            return None
+        ((prompt, output),) = lengths
+        # The first output token comes from the prompt's own pass.
+        sizes = {
+            "-npp": prompt,
+            "-ntg": output - 1,
+            "-npl": len(requests),
+            "-c": len(requests) * (prompt + output),
+        }
+        flags = [
+            str(word)
+            for pair in {**sizes, "-m": gguf, "-t": threads, "-tb": threads}.items()
+            for word in pair
+        ]
+        seconds = []
+        for flash_attention in ("on", "off"):  # which is faster depends on the workload
+            command = [
+                peers / "llama-batched-bench",
+                *flags,
+                "-fa",
+                flash_attention,
+                "--output-format",
+                "jsonl",
+            ]
+            # A rate over zero tokens is printed as a bare nan, which is not JSON.
+            seconds.append(float(re.findall(r'"t": ([\d.]+)', checked_output(command))[-1]))
+        return min(seconds)
+
+    return run
+
+
+def openvino(peers: Path, gguf: Path, threads: int, stack: contextlib.ExitStack) -> Contender:
+    """In the peers' own environment, which this process talks to over pipes."""
+    command = [
+        peers / "venv/bin/python",
+        "-I",
+        Path(__file__).with_name("openvino_worker.py"),
+        gguf,
+        str(threads),
+    ]
+    worker = stack.enter_context(
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    )
+
+    def run(requests: list[Request]) -> float:
+        assert worker.stdin is not None and worker.stdout is not None
+        print(json.dumps(requests), file=worker.stdin, flush=True)
+        for line in worker.stdout:
+            if line.startswith("seconds "):
+                return float(line.split()[1])
+        raise ValueError("OpenVINO GenAI stopped; its error is above")
+
+    return run

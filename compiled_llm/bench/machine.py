@@ -1,0 +1,54 @@
+"""The machine that a benchmark ran on, and its limits as measured then."""
+
+import contextlib
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def describe(device: str) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else _processor(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "read_gb_per_second": round(read_bandwidth(device) / 1e9, 1),
+        "matmul_gflop_per_second": round(matmul_rate(device) / 1e9),
+    }
+
+
+def read_bandwidth(device: str) -> float:
+    """Bytes a second, over a buffer far larger than any cache."""
+    buffer = torch.ones(1 << 28 if device == "cuda" else 1 << 27, device=device)
+    return buffer.nbytes / _best_seconds(buffer.sum, device)
+
+
+def matmul_rate(device: str) -> float:
+    """Floating-point operations a second of torch's own matmul on a large square."""
+    size, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
+    square = torch.randn(size, size, device=device, dtype=dtype)
+    out = torch.empty_like(square)
+    return 2 * size**3 / _best_seconds(lambda: torch.mm(square, square, out=out), device)
+
+
+def _best_seconds(run: Callable[[], Any], device: str) -> float:
+    repeats = 10 if device == "cuda" else 1  # spreads the cost of a launch and a sync
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / repeats)
+    return min(times)
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return f"{line.partition(':')[2].strip()}, {torch.backends.cpu.get_cpu_capability()}"
+    return platform.processor() or platform.machine()

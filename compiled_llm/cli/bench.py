@@ -1,0 +1,29 @@
+"""compiled-llm bench"""
+
+import argparse
+import importlib
+
+from compiled_llm.cli.parser import Parser
+
+# Each is a module of `compiled_llm.bench`, with the same two functions as a command.
+BENCHMARKS = {
+    "compare": "Against llama.cpp, OpenVINO GenAI and Transformers.",
+    "levels": "Each optimization level, and -O2 less each of its parts.",
+    "startup": "Process start to first token, warm and cold, against Transformers.",
+    "serve": "Streaming clients on a server, against the offline engine.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "benchmark", choices=BENCHMARKS, help=" ".join(f"{k}: {v}" for k, v in BENCHMARKS.items())
+    )
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="MODEL and flags; see BENCHMARK --help.")
+
+
+def run(namespace: argparse.Namespace) -> None:
+    name = namespace.benchmark
+    benchmark = importlib.import_module(f"compiled_llm.bench.{name}")
+    parser = Parser(prog=f"compiled-llm bench {name}", description=BENCHMARKS[name], allow_abbrev=False)
+    benchmark.add_arguments(parser)
+    benchmark.run(parser.parse_strictly(namespace.flags))

@@ -1,0 +1,31 @@
+"""compiled-llm compile"""
+
+import argparse
+
+from compilation.config import CompilationMode
+from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.engine_args import EngineArgs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_arguments(parser)
+
+
+def run(namespace: argparse.Namespace) -> None:
+    from compiled_llm.engine.startup import start_runner
+
+    config = read_engine_arguments(namespace, EngineArgs).create_engine_config()
+    compilation = config.compilation_config
+    if compilation.mode is not CompilationMode.VLLM_COMPILE:
+        raise ValueError("only mode 3 (-O1 and above) is cached, so these settings leave nothing to compile")
+    if not compilation.enable_cache or compilation.debug_dump_path:
+        raise ValueError("the compile cache is turned off, or a dump bypasses it, so nothing would be kept")
+    runner = start_runner(config)
+    report = runner.compile_report()
+    runner.close()
+    if not report.cache_stored:
+        raise ValueError(
+            f"the model compiled, but {compilation.cache_dir} cannot keep it; see the warning above"
+        )
+    done = "Already compiled" if report.cache_hit else f"Compiled {report.distinct_pieces} distinct pieces"
+    print(f"{done} in {compilation.cache_dir}")

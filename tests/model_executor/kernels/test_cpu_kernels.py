@@ -1,0 +1,112 @@
+import platform
+
+import pytest
+import torch
+
+from compilation.cache.factors import cpu_features
+from compilation.cache.store import CompileCache
+from compilation.config import CompilationConfig
+from compilation.ops import find_kernel, reference
+from compilation.ops.packing import pack_weight, packed_rows, packed_shape, unpack_weight
+from model_executor.kernels import cpu
+from tests import kernel_cases
+from tests.kernel_cases import CASES, Target, assert_result_matches
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# The narrower vector widths, which this machine's own build would never use.
+OTHER_TARGETS = [
+    pytest.param(name, marks=[pytest.mark.slow, pytest.mark.skipif(not runs, reason="cannot run here")])
+    for name, runs in [("haswell", "avx2" in cpu_features()), ("x86-64", platform.machine() == "x86_64")]
+]
+
+
+@pytest.fixture(scope="module", autouse=True, params=["native", *OTHER_TARGETS])
+def library(request, cache_root):
+    cpu.load(CompileCache(CompilationConfig(cache_dir=str(cache_root))), request.param)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def packed(weight, parts=1):
+    shape = packed_shape(parts, len(weight) // parts, weight.shape[1], cpu.panel_width())
+    target = torch.full(shape, torch.nan, dtype=weight.dtype)
+    pack_weight(weight, target)
+    return target
+
+
+@pytest.mark.parametrize("cache_dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_kernel_equals_its_reference(case, cache_dtype):
+    case.check(Target("cpu", cache_dtype=cache_dtype, heads_first=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_packing_loses_nothing(dtype):
+    weight = torch.randn(2 * 75, 9).to(dtype)
+    assert torch.equal(unpack_weight(packed(weight, 2), 75), weight)
+    assert torch.equal(packed_rows(packed(weight), torch.arange(150)), weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("features", "depth"), [(1, 1), (64, 32), (301, 72), (107, 1043), (40, 9001)])
+def test_matmul_equals_torch_for_any_shape(dtype, features, depth):
+    """On short binary fractions, whose sums are exact in any order."""
+    torch.manual_seed(0)
+    weight, bias = (torch.randint(-64, 64, (2 * features, depth)) / 256).to(dtype), torch.randn(2 * features)
+    whole, halves = packed(weight), packed(weight, 2)
+    linear, gated = find_kernel("packed_linear", "cpu"), find_kernel("packed_gated_linear", "cpu")
+    for rows in [*range(1, 15), 25, 97, 200]:
+        x = (torch.randint(-8, 9, (rows, depth + 3)) / 8)[:, 3:]
+        product = (x.double() @ weight.double().T).float()
+        assert torch.equal(linear(x, whole, None, 2 * features), product)
+        assert torch.equal(linear(x, halves, bias, features), product + bias)
+        for activation in ("silu", "gelu_tanh"):
+            expected = reference.gated_activation(product + bias, activation)
+            assert_result_matches(gated(x, halves, bias, features, activation), expected)
+    assert_result_matches(reference.packed_gated_linear(x, halves, bias, features, activation), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_widening_keeps_every_bit(dtype):
+    weight = (torch.randn(70, 50) * torch.logspace(-7, 3, 50)).to(dtype)
+    assert torch.equal(
+        find_kernel("packed_linear", "cpu")(torch.eye(50), packed(weight), None, 70), weight.float().T
+    )
+
+
+def test_a_row_of_the_matmul_depends_on_neither_batch_nor_threads(set_threads):
+    x, weight = torch.randn(130, 1500), packed(torch.randn(200, 1500).bfloat16())
+    linear = find_kernel("packed_linear", "cpu")
+    expected = linear(x, weight, None, 200)
+    for threads, rows in [(1, 1), (2, 3), (3, 13), (5, 100)]:
+        set_threads(threads)
+        assert torch.equal(linear(x[-rows:], weight, None, 200), expected[-rows:])
+
+
+@pytest.mark.parametrize("window", [0, 150])
+def test_a_row_of_attention_depends_on_neither_chunk_nor_threads(set_threads, window):
+    attend = find_kernel("paged_attention", "cpu")
+    query, *caches, table, starts, lengths = kernel_cases.attention_inputs(
+        Target("cpu", heads_first=True), [(400, 400)]
+    )
+    whole = kernel_cases.run_attention(attend, (query, *caches, table, starts, lengths), window)
+    for threads, first, end in [(1, 399, 400), (2, 399, 400), (3, 250, 270), (2, 127, 129)]:
+        set_threads(threads)
+        sizes = (torch.tensor(values, dtype=torch.int32) for values in ([0, end - first], [end]))
+        chunk = kernel_cases.run_attention(attend, (query[first:end], *caches, table, *sizes), window)
+        assert torch.equal(chunk, whole[first:end])
+
+
+def test_inputs_that_the_native_code_would_misread_are_refused():
+    linear, weight = find_kernel("packed_linear", "cpu"), packed(torch.randn(8, 16))
+    with pytest.raises(ValueError, match="not packed for 15 inputs"):
+        linear(torch.randn(2, 15), weight, None, 8)
+    with pytest.raises(ValueError, match="fp32"):
+        linear(torch.randn(2, 16).half(), weight, None, 8)
+    x = torch.randn(16, 3).T
+    assert torch.equal(linear(x, weight, None, 8), linear(x.contiguous(), weight, None, 8))

@@ -1,0 +1,209 @@
+"""The CUDA path, as far as it can be checked with no GPU."""
+
+import importlib
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from compilation.builder import ProgramBuilder
+from compilation.dump import Dump
+from compilation.errors import CompilationError
+from compilation.ops import OpSet, find_kernel, register_kernel
+from compilation.passes import PassContext
+from compilation.passes.selection import select_passes
+from compilation.program import StoredProgram
+from compilation.report import CompileReport
+from compiled_llm import EngineArgs
+from kv.layout import CacheLayout
+from model_executor.attention.backends import AttentionBackend, register_attention_backend
+from model_executor.checkpoint import Checkpoint
+from model_executor.layers.context import BuildContext
+from model_executor.models.registry import model_class, read_spec
+from model_executor.runner import memory
+from model_executor.runner.compiled_model import traceable
+from model_executor.runner.inputs import InputBuffers
+from tests import oracle
+from tests.checkpoints import save_tiny
+from tests.engines import GRAPH_MODES, SMALL, replayed, runner_of, start
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="with a GPU, make test-gpu runs the real thing"
+)
+
+from tests.stand_ins import cuda_graph, flash_attn  # noqa: E402
+
+TRITON = {"kernel_backend": "triton", "attention_backend": "triton", "async_scheduling": True}
+# A step of 11 tokens is above every bucket, then 3 decodes are padded to 4; one prompt of 3 is a mixed graph.
+BATCHES = [oracle.random_prompts([5, 2, 4]), oracle.random_prompts([3], seed=1)]
+KINDS = {
+    "NONE": set(),
+    "PIECEWISE": {"piecewise"},
+    "FULL": {"full", "full_decode"},
+    "FULL_DECODE_ONLY": {"full_decode"},
+    "FULL_AND_PIECEWISE": {"piecewise", "full_decode"},
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("two-layers"), num_hidden_layers=2, dtype=torch.float16)
+
+
+@pytest.fixture(autouse=True)
+def strict_graphs(monkeypatch):
+    cuda_graph.install(monkeypatch)
+
+
+def graphs(mode, /, **more):
+    return {
+        "cudagraph_mode": mode,
+        "cudagraph_capture_sizes": [1, 4],
+        "cudagraph_check_addresses": True,
+        **more,
+    }
+
+
+def run_batches(llm):
+    return [result for prompts in BATCHES for result in oracle.generate(llm, prompts, max_tokens=3)]
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_triton_engine_gives_the_reference_tokens(model, mode):
+    with start(model, graphs(mode), **TRITON) as llm:
+        oracle.assert_float32_promise(model, run_batches(llm))
+        assert {kind for kind, _ in replayed(llm)} == KINDS[mode]
+
+
+def test_full_graphs_work_with_compilation_off(model):
+    with start(model, graphs("FULL", mode=0, cudagraph_num_of_warmups=1), **TRITON) as llm:
+        oracle.assert_float32_promise(model, run_batches(llm))
+        assert {kind for kind, _ in replayed(llm)} == KINDS["FULL"]
+        assert llm.compile_report().compilations == 0
+
+
+def test_flash_attn_engine_is_as_close_to_fp32_as_transformers(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
+    options = {**TRITON, "attention_backend": "flash_attn", "dtype": "float16"}
+    with start(model, graphs("FULL_AND_PIECEWISE", backend="eager"), **options) as llm:
+        assert llm.config.cache_config.block_size == 256
+        oracle.assert_half_precision_promise(model, run_batches(llm), torch.float16)
+        assert {kind for kind, _ in replayed(llm)} == KINDS["FULL_AND_PIECEWISE"]
+
+
+@pytest.fixture(scope="module")
+def host():
+    """Registers two attention backends that work only outside a graph."""
+    importlib.import_module("model_executor.kernels.triton")
+    attend, state = find_kernel("paged_attention", "triton"), SimpleNamespace(length=0)
+    faults = {
+        "frozen_length": lambda lengths: torch.full_like(lengths, state.length),
+        "host_sync": lambda lengths: torch.full_like(lengths, lengths.max().item()),
+    }
+    for name, lengths_of in faults.items():
+
+        def kernel(*args, lengths_of=lengths_of):
+            attend(*args[:5], lengths_of(args[5]), *args[6:])
+
+        register_kernel("paged_attention", name)(kernel)
+        register_attention_backend(AttentionBackend(name, None, graph_support="all"))
+    return state
+
+
+def test_stand_in_catches_a_frozen_length(model, host, monkeypatch):
+    fill = InputBuffers.fill
+
+    def fill_and_tell(self, sequences, bucket):
+        host.length = sum(sequence.start + sequence.num_tokens for sequence in sequences) or 1
+        return fill(self, sequences, bucket)
+
+    monkeypatch.setattr(InputBuffers, "fill", fill_and_tell)
+    options = {**TRITON, "attention_backend": "frozen_length"}
+    with start(model, graphs("NONE", mode=0), **options) as llm:
+        oracle.assert_float32_promise(model, oracle.generate(llm, BATCHES[1], 2))
+    with start(model, graphs("FULL_DECODE_ONLY", mode=0), **options) as llm:
+        results = oracle.generate(llm, BATCHES[1], 2)
+    with pytest.raises(AssertionError, match="not close"):
+        oracle.assert_float32_promise(model, results)
+
+
+def test_stand_in_catches_a_host_sync_and_the_error_names_the_remedy(model, host):
+    with pytest.raises(
+        CompilationError, match=r"(?s)full_decode graph for 4 tokens.*host sync.*cudagraph_mode"
+    ):
+        start(model, graphs("FULL_DECODE_ONLY", mode=0), **{**TRITON, "attention_backend": "host_sync"})
+
+
+@pytest.mark.parametrize(
+    ("check", "message"), [(False, "moved or been freed"), (True, "input 6 .* has moved")]
+)
+def test_a_moved_buffer_is_caught(model, check, message):
+    with start(model, graphs("FULL", mode=0, cudagraph_check_addresses=check), **TRITON) as llm:
+        runner = runner_of(llm)
+        runner._caches = [cache.clone() for cache in runner._caches]
+        with pytest.raises(RuntimeError, match=message):
+            oracle.generate(llm, BATCHES[1], 2)
+
+
+def test_staged_copies_fill_the_buffers_as_direct_writes_do(model, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    with start(model, {"cudagraph_mode": "NONE"}, optimization_level=0, async_scheduling=True) as llm:
+        runner_of(llm)._inputs._arrays = None
+        oracle.assert_float32_promise(model, oracle.generate(llm, oracle.random_prompts([40, 3, 17])))
+
+
+def test_profiling_run_sizes_the_pool_and_touches_no_slot(model, monkeypatch):
+    gib = 1 << 30
+    free = iter([70 * gib, 50 * gib])  # other programs hold 10 GiB, and the weights take 20
+    peaks = iter([24 * gib, 21 * gib])  # the largest step takes 4 GiB more, and the largest graph 1
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (next(free), 80 * gib))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 20 * gib)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: next(peaks))
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    with start(model, graphs("FULL", mode=0), max_num_batched_tokens=6, max_num_seqs=4, **TRITON) as llm:
+        runner = runner_of(llm)
+        budget = runner._profile(
+            memory.GpuBudget(0.75), CacheLayout(2, 2, 24, 16, "float32", heads_first=False)
+        )
+        assert not any(cache.any() for cache in runner._caches)
+    assert 34.5 * gib < budget < 35 * gib  # 60 - 20 - 4 - 1, less the headroom
+
+
+@pytest.mark.parametrize("custom_ops", [[], ["all"]])
+def test_model_is_traced_fused_and_split_on_fake_cuda_tensors(tiny_llama, tmp_path, custom_ops):
+    from torch._subclasses import FakeTensorMode
+
+    importlib.import_module("model_executor.kernels.triton")
+    compilation = {"backend": "eager", "custom_ops": custom_ops or ["none"]}
+    config = EngineArgs(model=tiny_llama, compilation_config=compilation, **SMALL).create_engine_config()
+    runner_config, cuda, dtype = config.runner_config(), torch.device("cuda", 0), torch.bfloat16
+    ops = OpSet("triton", "triton", config.compilation_config.enabled_custom_ops())
+    spec = read_spec(Checkpoint(tiny_llama))
+    with FakeTensorMode():
+        context = BuildContext(
+            ops, cuda, dtype, dtype, 384, lambda shape, dtype: torch.empty(shape, dtype=dtype, device=cuda)
+        )
+        model = model_class(spec.architecture)(spec, context)
+        target = traceable(
+            model, runner_config, CacheLayout(3, 2, 24, 16, "bfloat16", heads_first=False), cuda
+        )
+    passes = select_passes(config.compilation_config)
+    ProgramBuilder(
+        target,
+        config.compilation_config,
+        passes,
+        PassContext(ops, cuda, dtype),
+        Dump(None),
+        CompileReport(),
+        ["torch"],
+    ).build(tmp_path)
+
+    stored, _ = StoredProgram.read(tmp_path)
+    assert stored.pass_matches["fuse_add_rms_norm"] == 6
+    assert stored.pass_matches["fuse_rope_kvcache"] == 3
+    assert [call.piece for call in stored.calls] == [0, 1, 2, 1, 2, 1, 3]
+    middle = stored.code[2][0].code.source
+    assert all(f"{op}.triton" in middle for op in ("add_rms_norm", "gated_activation", "rope_and_cache"))
+    assert "paged_attention.triton" in stored.code[1][0].code.source
