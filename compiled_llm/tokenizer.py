@@ -1,6 +1,7 @@
 """Text to token ids and back. Transformers takes seconds to import, so it is loaded only where needed."""
 
 import re
+import threading
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,8 @@ from compiled_llm.inputs import RequestError
 from model_executor.checkpoint import Checkpoint, CheckpointError
 
 _LONG_TEXT = 10_000
+# Encoding takes about a hundred times a text's size in memory, so long texts take turns.
+_LONG_TEXT_TURN = threading.Lock()
 # Byte-level vocabularies write a printable byte as itself, and the others, in order, from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
 _BYTE_OF_SYMBOL = dict(enumerate(_UNPRINTABLE, 256))
@@ -68,7 +71,8 @@ class Tokenizer:
             raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
         if len(text) > _LONG_TEXT:
             # Only the batch methods release the GIL, which an engine on another thread needs for each step.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            with _LONG_TEXT_TURN:
+                return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:

@@ -18,6 +18,11 @@ _TokenIds = Annotated[list[int], Field(fail_fast=True)]
 _Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
+def _whole_as_int(value: Any) -> Any:
+    """Data frames export 12 as 12.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class _Object(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -26,7 +31,7 @@ class _Object(BaseModel):
     def _check_keys(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        given = {key: value for key, value in values.items() if value is not None}
+        given = {key: _whole_as_int(value) for key, value in values.items() if value is not None}
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given:
             if key not in known:

@@ -21,6 +21,17 @@ def test_the_exports_and_the_tokenizer_need_neither_torch_nor_transformers(tmp_p
     assert result.stdout == "True set()\n", result.stderr
 
 
+def test_offline_generation_imports_nothing_of_the_server(tmp_path, tiny_llama):
+    result = run_script(
+        tmp_path,
+        "import sys\n"
+        "from compiled_llm import *\n"
+        f"LLM({tiny_llama!r}, optimization_level=0).generate('a')\n"
+        "print({'fastapi', 'llguidance', 'prometheus_client', 'uvicorn'} & set(sys.modules))\n",
+    )
+    assert result.stdout == "set()\n", result.stderr
+
+
 @pytest.mark.parametrize("file", ["kv.py", "compilation/__init__.py", "model_executor.py"])
 def test_a_users_file_that_shadows_a_package_is_named(tmp_path, file):
     (tmp_path / file).parent.mkdir(exist_ok=True)

@@ -5,8 +5,10 @@ import shutil
 import jsonschema
 import pytest
 import tokenizers
+from llguidance import LLParserLimits
 
 from compiled_llm import RequestError, SamplingParams, StructuredOutputsParams
+from compiled_llm.engine import grammar
 from tests.compiled_llm.engine.helpers import EOS, greedy, is_idle, reference, script
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -78,6 +80,16 @@ def test_every_finished_reply_fits_its_schema_in_one_preempting_batch(make_llm):
 def test_the_other_forms(make_llm, form, pattern):
     (output,) = make_llm().generate("x", shaped(n=8, **form))
     assert all(re.fullmatch(pattern, each.text) for each in output.outputs)
+
+
+def test_a_grammar_that_proves_too_complex_ends_only_its_request(make_llm, monkeypatch):
+    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(max_items_in_row=20))
+    llm = make_llm()
+    ambiguous = shaped(n=1, grammar='start: x "c"\nx: x x | "b"')
+    ambiguous.logit_bias = {llm.get_tokenizer().convert_tokens_to_ids("b"): 100}
+    failed, free = llm.generate([[1], [2]], [ambiguous, greedy(50)])
+    assert failed.outputs[0].finish_reason == "error"
+    assert free.outputs[0].token_ids == reference([2], 50) and is_idle(llm)
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -52,6 +52,12 @@ def test_a_mark_crlf_and_blank_lines_just_work(batch, encoding):
     assert batch.texts() == ["a", "b"]
 
 
+def test_a_whole_number_may_have_a_point(batch):
+    batch.source.write_text(line("a", prompt="SAYabc|", max_tokens=2.0))
+    assert batch.run() == 0
+    assert batch.texts() == ["ab"]
+
+
 def test_a_bad_line_gets_an_error_and_the_rest_run(batch):
     bad = {
         "{": "not valid JSON",

@@ -1,5 +1,7 @@
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import openai
@@ -11,6 +13,7 @@ from compiled_llm.cli.main import main
 from compiled_llm.engine import startup
 from compiled_llm.server.app import create_app
 from compiled_llm.server.frontend import Frontend
+from compiled_llm.tokenizer import Tokenizer
 from tests.compiled_llm.server.scripted_cli import scripted_runner
 from tests.compiled_llm.server.servers import KEY, SCRIPTED, eventually, serving
 
@@ -76,13 +79,37 @@ def test_a_dead_engine_fails_open_requests_and_the_process(tiny_llama, tmp_path)
         assert "told to crash" in server.log.read_text()
 
 
-def test_health_fails_once_the_engine_is_dead(tiny_llama, monkeypatch):
+@pytest.fixture
+def client(tiny_llama, monkeypatch):
+    """Of an app in this process, which outlives its engine."""
     monkeypatch.setattr(startup, "start_runner", scripted_runner)
     frontend = Frontend(AsyncEngineArgs(tiny_llama, optimization_level=0))
     with frontend.llm, TestClient(create_app(frontend, None, 1)) as client:
-        assert client.get("/health").status_code == 200
-        assert client.post("/v1/completions", json={"prompt": "CRASH"}).status_code == 503
-        assert client.get("/health").status_code == 503
+        yield client
+
+
+def test_health_fails_once_the_engine_is_dead(client):
+    assert client.get("/health").status_code == 200
+    assert client.post("/v1/completions", json={"prompt": "CRASH"}).status_code == 503
+    assert client.get("/health").status_code == 503
+
+
+def test_a_stream_runs_while_another_prompt_is_tokenized(client, monkeypatch):
+    tokenizing, streamed, encode = threading.Event(), threading.Event(), Tokenizer.encode
+
+    def slow_encode(self, text, *rest):
+        if text == "huge":
+            tokenizing.set()
+            assert streamed.wait(60)
+        return encode(self, text, *rest)
+
+    monkeypatch.setattr(Tokenizer, "encode", slow_encode)
+    with ThreadPoolExecutor(1) as pool:
+        huge = pool.submit(client.post, "/v1/completions", json={"prompt": "huge"})
+        assert tokenizing.wait(60)
+        assert '"text":"a"' in client.post("/v1/completions", json={"prompt": "SAYa|", "stream": True}).text
+        streamed.set()
+        assert huge.result().status_code == 200
 
 
 def test_a_busy_port_is_reported_before_the_model_is_read(capsys):
@@ -98,15 +125,10 @@ def test_the_key_is_secret_and_cannot_be_empty(capsys):
 
 
 def test_bench_serve_measures_a_running_server(server, capsys):
-    from compiled_llm.bench import serve
-    from compiled_llm.cli.parser import Parser
-
-    parser = Parser()
-    serve.add_arguments(parser)
     before = server.metric("generation_tokens_total")
     flags = (
         f"tiny --base-url {server.url} --api-key {KEY} --num-prompts 3 --output-len 4 --repetitions 1 --json"
     )
-    serve.run(parser.parse_strictly(flags.split()))
+    assert main(["bench", "serve", *flags.split()]) == 0
     assert list(json.loads(capsys.readouterr().out)["inter_token_latency_ms"]) == ["p50", "p90", "p99"]
     assert server.metric("generation_tokens_total") == before + 2 * 3 * 4
