@@ -39,8 +39,13 @@ class Client:
             return list(pool.map(lambda prompt: self._stream(prompt, max_tokens), prompts))
 
     def _stream(self, prompt: list[int], max_tokens: int) -> Timing:
-        body = {"model": self._model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        body: dict[str, Any] = {"model": self._model, "prompt": prompt, "max_tokens": max_tokens}
+        body |= {
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         start = time.perf_counter()
         with self._request("POST", "/v1/completions", body) as response:
             lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
