@@ -22,7 +22,7 @@ from compilation.report import CompileReport
 from compilation.shapes import SymbolicSizes
 from compilation.splitting import Piece, SplitGraph, split_graph
 from compilation.storable import CodeCollector
-from compilation.tracing import Traceable, lower, trace
+from compilation.tracing import Traceable, trace_to_aten
 
 logger = logging.getLogger(__name__)
 
@@ -44,18 +44,14 @@ class ProgramBuilder:
         with self.report.timing("trace"):
             use_inductor = self.config.backend == "inductor"
             settings = inductor_settings(self.config, self.context.device) if use_inductor else None
-            traced = trace(self.target, self.dump)
+            module, inputs, sizes, source_files = trace_to_aten(self.target, self.dump)
+            self.dump.graph("aten_graph", module)
         with torch_internals.sizes_may_be_one():
-            with self.report.timing("trace"):
-                sizes = SymbolicSizes(self.target.hints())
-                module, inputs = lower(self.target, traced, sizes)
-                sizes.prove_guards("the model")
-                self.dump.graph("aten_graph", module)
             with self.report.timing("passes"):
                 matches = {
                     graph_pass.name: self._run_pass(graph_pass, module, sizes) for graph_pass in self.passes
                 }
-                dependencies = find_dependencies(module.graph, traced.source_files, self.keyed_packages)
+                dependencies = find_dependencies(module.graph, source_files, self.keyed_packages)
                 constants = _lift_constants(module)
                 inputs += [InputName("constant", name) for name in constants]
                 split = split_graph(module.graph, self.config.splitting_ops or ())

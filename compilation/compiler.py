@@ -50,6 +50,7 @@ class Compiler:
         if self._config.mode is CompilationMode.VLLM_COMPILE:
             return self._program(target, context, factors, ["compilation", *packages])
         backend = self._torch_backend(context.device)
+        target.wait_until_idle()
         if self._config.mode is CompilationMode.STOCK_TORCH_COMPILE:
             return self._with_guards(target, backend)
         with self._report.timing("compile"):

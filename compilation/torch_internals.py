@@ -4,6 +4,7 @@ Dynamo and Inductor take seconds to import and a warm start needs neither, so fu
 """
 
 import contextlib
+import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -143,6 +144,10 @@ def to_aten(function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any)
 
 
 # Dynamo
+
+
+def import_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
 
 
 def mark_dynamic(tensor: Tensor) -> None:

@@ -1,19 +1,23 @@
 """One Dynamo trace of a whole module, in a form that runs without Dynamo."""
 
+import logging
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from compilation import torch_internals
 from compilation.dump import Dump
-from compilation.errors import CompilationError
-from compilation.program import InputName, bind_inputs, module_state
+from compilation.errors import CompilationError, UnprovenGuardError
+from compilation.program import InputName, module_state
+from compilation.repeats import Repeats
 from compilation.shapes import Dim, SymbolicSizes, prove_guards
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Traceable:
     dims: Sequence[Dim]
     # The dim by which sizes are compiled and graphs captured.
     tokens: Dim
+    # Returns once no other thread uses the module: tracing patches every module of the process.
+    wait_until_idle: Callable[[], object] = lambda: None
 
     def hints(self) -> dict[Dim, int]:
         return {dim: len(example) for dim, example in zip(self.dims, self.examples, strict=True)}
@@ -37,6 +43,15 @@ class Trace:
     source_files: set[Path]
     # What `backend` made of the graph, if there was one.
     compiled: Callable[..., Any] | None
+
+
+class Lowered(NamedTuple):
+    """The trace in ATen ops, with one symbol for each dim."""
+
+    module: fx.GraphModule
+    inputs: list[InputName]
+    sizes: SymbolicSizes
+    source_files: set[Path]
 
 
 def entry_point(module: nn.Module) -> Callable[..., Tensor]:
@@ -118,25 +133,44 @@ def _name_inputs(
     return names, {symbol: target.dims[index] for symbol, index in arguments.items()}
 
 
-def lower(target: Traceable, traced: Trace, sizes: SymbolicSizes) -> tuple[fx.GraphModule, list[InputName]]:
-    """The same graph in ATen ops, with one symbol for each dim. Those sizes are its first inputs."""
-    size_inputs = {dim: InputName("size", target.dims.index(dim)) for dim in sizes.sizes}
-    tensor_inputs = [name for name in traced.inputs if name.kind != "size"]
+def trace_to_aten(target: Traceable, dump: Dump) -> Lowered:
+    torch_internals.import_dynamo()  # takes seconds, in which the weights can load
+    target.wait_until_idle()
+    repeats = Repeats(target.module)
+    if repeats.originals:
+        try:
+            with repeats.marked():
+                traced = trace(target, dump)
+            return _lower(target, traced, repeats)
+        except CompilationError as error:
+            if isinstance(error, UnprovenGuardError):
+                raise
+            logger.info("Tracing every layer, as one cannot stand for the rest: %.200s", error)
+    return _lower(target, trace(target, dump), Repeats())
+
+
+def _lower(target: Traceable, traced: Trace, repeats: Repeats) -> Lowered:
     state = module_state(target.module)
-    fakes = [
-        sizes.fake(tensor, target.dims[int(name.key)] if name.kind == "argument" else None)
-        for name, tensor in zip(
-            tensor_inputs, bind_inputs(tensor_inputs, state, target.examples), strict=True
-        )
-    ]
-    names = [*size_inputs.values(), *tensor_inputs]
-    positions = {name: index for index, name in enumerate(names)}
-    order = [
-        positions[size_inputs[target.dims[int(name.key)]] if name.kind == "size" else name]
-        for name in traced.inputs
-    ]
+    with torch_internals.sizes_may_be_one():
+        sizes = SymbolicSizes(target.hints())
+        size_names = {dim: InputName("size", target.dims.index(dim)) for dim in sizes.sizes}
+        values = {name: sizes.sizes[dim] for dim, name in size_names.items()}
+        for index, (example, dim) in enumerate(zip(target.examples, target.dims, strict=True)):
+            values[InputName("argument", index)] = sizes.fake(example, dim)
+        values |= {InputName("state", name): sizes.fake(tensor) for name, tensor in state.items()}
+        # Dynamo has a size for each argument, and we have one for each dim.
+        wanted = [
+            size_names[target.dims[int(name.key)]] if name.kind == "size" else name for name in traced.inputs
+        ]
 
-    def run(*inputs: Any) -> Any:
-        return fx.Interpreter(traced.graph).run(*(inputs[index] for index in order))
+        def run(*inputs: Any) -> Any:
+            by_name = dict(zip(values, inputs, strict=True))
+            return fx.Interpreter(traced.graph).run(*(by_name[name] for name in wanted))
 
-    return torch_internals.to_aten(run, [*sizes.sizes.values(), *fakes], sizes.fake_mode), names
+        module = torch_internals.to_aten(run, list(values.values()), sizes.fake_mode)
+    sizes.prove_guards("the model")
+    nodes = dict(zip(values, module.graph.find_nodes(op="placeholder"), strict=True))
+    repeats.expand(
+        module.graph, {id(tensor): nodes[InputName("state", name)] for name, tensor in state.items()}
+    )
+    return Lowered(module, list(values), sizes, traced.source_files)

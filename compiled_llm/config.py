@@ -24,7 +24,7 @@ class SchedulerConfig:
     max_num_seqs: int | None = option(
         None,
         "Most sequences in a step. Default: 128 on CPU, 256 or 1024 by GPU.",
-        shapes_code=True,
+        shapes_code=False,
         minimum=1,
     )
     max_num_batched_tokens: int | None = option(

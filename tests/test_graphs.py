@@ -70,7 +70,7 @@ def test_start_up_and_padding_write_no_slot(tiny_llama, mode):
 
 @pytest.mark.parametrize("mode", GRAPH_MODES[1:])
 def test_nan_in_unused_slots_and_graph_memory_does_not_spread(tiny_llama, mode):
-    prompts = oracle.random_prompts([2, 1, 2])
+    prompts = [[11, 12], [13], [14, 15]]
     with start(tiny_llama, {"cudagraph_mode": mode}, num_gpu_blocks_override=8) as llm:
         clean = oracle.generate(llm, prompts)
         runner = runner_of(llm)

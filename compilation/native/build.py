@@ -46,16 +46,21 @@ def compiler_version() -> int:
 
 
 def load_library(
-    kind: str, sources: Sequence[Path], cache: CompileCache, target: str = "native"
+    kind: str,
+    sources: Sequence[Path],
+    cache: CompileCache,
+    target: str = "native",
+    defines: Sequence[str] = (),
 ) -> ctypes.CDLL:
     """`sources` are .cpp files and their headers; `target` is a processor, by the compiler's name for it."""
-    flags = [*_FLAGS, f"-march={target}" if platform.machine() == "x86_64" else f"-mcpu={target}"]
+    flags = [*_FLAGS, *defines, f"-march={target}" if platform.machine() == "x86_64" else f"-mcpu={target}"]
     factors = {"source": source_checksum(sources), "flags": flags, **host_factors()}
 
     def build(folder: Path) -> None:
         command = [*find_compiler(), *flags]
         objects = {source: folder / f"{source.stem}.o" for source in sources if source.suffix == ".cpp"}
-        with ThreadPoolExecutor() as pool:
+        # One core is left for the thread that traces meanwhile.
+        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - 1)) as pool:
             list(pool.map(_run, ([*command, "-c", source, "-o", path] for source, path in objects.items())))
         _run([*command, "-shared", *objects.values(), "-o", folder / "library.so"])
         for path in objects.values():

@@ -38,7 +38,7 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
 def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
     """x is [T, heads, D]; cos_sin is [positions, cos | sin]. Features past its width are not rotated."""
     half = cos_sin.shape[-1] // 2
-    angles = cos_sin[positions].unsqueeze(1)
+    angles = cos_sin.index_select(0, positions).unsqueeze(1)
     cos, sin = angles[..., :half], angles[..., half:]
     first, second = x[..., :half], x[..., half : 2 * half]
     parts = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]

@@ -29,8 +29,8 @@ class FuseAddRMSNorm(PatternPass):
             return rms_norm(total, weight, eps), total
 
         def suits(x: Tensor, residual: Tensor, weight: Tensor, _: float) -> bool:
-            alike = x.shape == residual.shape and x.dtype == residual.dtype == context.dtype
-            return x.ndim == 2 and alike and _is_norm_weight(weight, x)
+            rows = x.ndim == residual.ndim == 2 and x.shape == residual.shape
+            return rows and x.dtype == residual.dtype == context.dtype and _is_norm_weight(weight, x)
 
         rows = context.example(5, 16)
         examples = [rows, rows, context.example(16, dtype=torch.float32), _ANY_EPS]

@@ -1,9 +1,12 @@
 """From a config to a model with its weights."""
 
+import contextlib
 import functools
 import importlib
 import logging
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +15,6 @@ from tqdm import tqdm
 
 from compilation.cache.store import CompileCache
 from compilation.ops import OpSet
-from compilation.report import CompileReport
 from kv.layout import CacheLayout
 from model_executor.attention.backends import get_attention_backend
 from model_executor.checkpoint import Checkpoint
@@ -48,17 +50,19 @@ def choose_precision(config: RunnerConfig, stored: torch.dtype) -> Precision:
     return Precision(dtype, dtype, dtype)
 
 
-def load_ops(config: RunnerConfig, cache: CompileCache) -> OpSet:
+def choose_ops(config: RunnerConfig) -> OpSet:
     backend = config.kernel.kernel_backend or "reference"
     attention = get_attention_backend(config.attention.attention_backend or "reference")
     if attention.module:
         importlib.import_module(attention.module)
     if backend == "triton":
         importlib.import_module("model_executor.kernels.triton")
-    if "cpu" in (backend, attention.name):
-        cpu.load(cache)
-    panel_width = cpu.panel_width() if backend == "cpu" else None
-    return OpSet(backend, attention.name, config.compilation.enabled_custom_ops(), panel_width)
+    return OpSet(
+        backend,
+        attention.name,
+        config.compilation.enabled_custom_ops(),
+        panel_width=cpu.panel_width() if backend == "cpu" else None,
+    )
 
 
 def cache_layout(config: RunnerConfig, spec: ModelSpec, dtype: torch.dtype) -> CacheLayout:
@@ -78,42 +82,65 @@ def cache_layout(config: RunnerConfig, spec: ModelSpec, dtype: torch.dtype) -> C
     )
 
 
-def load_model(
-    config: RunnerConfig, device: torch.device, cache: CompileCache, report: CompileReport
-) -> tuple[CausalLM, BuildContext, CacheLayout]:
+@dataclass(frozen=True)
+class LoadingModel:
+    """A model that can be compiled already, while its weights are read and its kernels built."""
+
+    model: CausalLM
+    context: BuildContext
+    layout: CacheLayout
+    weights: Future[None]
+    kernels: Future[None] | None
+
+    def wait(self) -> None:
+        self.weights.result()
+        if self.kernels is not None:
+            self.kernels.result()
+
+
+@contextlib.contextmanager
+def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCache) -> Iterator[LoadingModel]:
     options = config.model
     assert options.max_model_len is not None
     checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
     spec = read_spec(checkpoint, options.hf_overrides)
     source: SafetensorsWeights | RandomWeights
-    with report.timing("load weights"):
-        if config.load.load_format == "dummy":
-            source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device, options.seed)
-        else:
-            source = SafetensorsWeights(checkpoint)
-    with report.timing("kernels"):
-        ops = load_ops(config, cache)
-    with report.timing("load weights"):
-        precision = choose_precision(config, source.dtype)
-        layout = cache_layout(config, spec, precision.cache)
-        allocate = HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device)
-        context = BuildContext(
-            ops, device, precision.activations, precision.weights, options.max_model_len, allocate
+    if config.load.load_format == "dummy":
+        source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device, options.seed)
+    else:
+        source = SafetensorsWeights(checkpoint)
+    ops, precision = choose_ops(config), choose_precision(config, source.dtype)
+    layout = cache_layout(config, spec, precision.cache)
+    allocate = HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device)
+    context = BuildContext(
+        ops, device, precision.activations, precision.weights, options.max_model_len, allocate
+    )
+    model = model_class(spec.architecture)(spec, context)
+    abandoned = threading.Event()
+    with ThreadPoolExecutor() as background:
+        kernels = (
+            background.submit(cpu.load, cache) if "cpu" in (ops.backend, ops.attention_backend) else None
         )
-        model = model_class(spec.architecture)(spec, context)
-        load_weights(model, source)
-    return model, context, layout
+        weights = background.submit(load_weights, model, source, abandoned)
+        try:
+            yield LoadingModel(model, context, layout, weights, kernels)
+        finally:
+            abandoned.set()
 
 
 def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def load_weights(model: CausalLM, source: SafetensorsWeights | RandomWeights) -> None:
+def load_weights(
+    model: CausalLM, source: SafetensorsWeights | RandomWeights, abandoned: threading.Event
+) -> None:
     renamed = _Renamed(model, source)
     layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, WeightedLayer)]
     quiet = not logger.isEnabledFor(logging.INFO)
     for name, layer in tqdm(layers, desc="Loading weights", unit="layer", delay=2, disable=quiet):
+        if abandoned.is_set():
+            return
         layer.load(renamed, name)
     if unused := sorted(name for name in source.names if name not in renamed.used and model.needs(name)):
         logger.warning(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from compilation.compiler import Compiler, Forward
-from compilation.config import code_shaping_values
+from compilation.config import CompilationMode, code_shaping_values
 from compilation.passes import PassContext
 from compilation.shapes import Dim
 from compilation.tracing import Traceable
@@ -14,7 +14,7 @@ from kv.layout import CacheLayout
 from kv.tensors import allocate_caches
 from model_executor.config import RunnerConfig
 from model_executor.layers.batch import Batch
-from model_executor.layers.context import BuildContext
+from model_executor.loader.build import LoadingModel
 from model_executor.models.base import CausalLM
 
 # Inductor tunes dynamic code for the size that it was traced at.
@@ -68,9 +68,8 @@ def traceable(model: CausalLM, config: RunnerConfig, layout: CacheLayout, device
     return Traceable(FlatModel(model), [*batch, *caches], dims, tokens)
 
 
-def compile_model(
-    compiler: Compiler, model: CausalLM, context: BuildContext, config: RunnerConfig, layout: CacheLayout
-) -> Forward:
+def compile_model(compiler: Compiler, loading: LoadingModel, config: RunnerConfig) -> Forward:
+    model, context, layout = loading.model, loading.context, loading.layout
     spec = dataclasses.asdict(model.spec)
     del spec["checkpoint_dtype"]  # only a claim; the types in use follow
     factors = {
@@ -80,8 +79,11 @@ def compile_model(
         "panel_width": context.ops.panel_width,
         "heads_first": layout.heads_first,
     }
+    if config.compilation.mode is CompilationMode.STOCK_TORCH_COMPILE:  # it compiles by running
+        loading.wait()
+    target = traceable(model, config, layout, context.device)
     return compiler.compile(
-        traceable(model, config, layout, context.device),
+        dataclasses.replace(target, wait_until_idle=loading.weights.result),
         PassContext(context.ops, context.device, context.activation_dtype),
         factors,
         packages=["model_executor", "kv"],

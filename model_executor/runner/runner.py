@@ -1,5 +1,6 @@
 """Loads, compiles and captures a model at start-up, then turns each step into sampled tokens."""
 
+import contextlib
 import copy
 import logging
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from kv.layout import CacheLayout
 from kv.sizing import count_blocks
 from kv.tensors import allocate_caches
 from model_executor.config import RunnerConfig
-from model_executor.loader.build import load_model
+from model_executor.loader.build import loading_model
 from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.memory import GpuBudget, host_budget
@@ -38,7 +39,9 @@ def graph_backend(device: torch.device) -> GraphBackend:
 class ModelRunner:
     def __init__(self, config: RunnerConfig) -> None:
         self._config = config
-        self._device = torch.device(config.device.device)
+        # With its index, since the current device is per thread.
+        on_gpu = config.device.device == "cuda"
+        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self._report = CompileReport()
         self.overlaps = config.async_scheduling
         # The previous step's tokens, and each sequence's index among them.
@@ -102,10 +105,15 @@ class ModelRunner:
             limit_threads()
         cache = CompileCache(config.compilation)
         compiler = Compiler(config.compilation, cache, report)
-        self._model, context, layout = load_model(config, device, cache, report)
+        with contextlib.ExitStack() as stack:
+            with report.timing("model"):
+                loading = stack.enter_context(loading_model(config, device, cache))
+            self._forward = compile_model(compiler, loading, config)
+            with report.timing("weights and kernels"):
+                loading.wait()
+        self._model, context, layout = loading.model, loading.context, loading.layout
         self.vocab_size = self._model.spec.vocab_size
         self._sampler = Sampler(self.vocab_size, device, config.model.seed, config.model.logprobs_mode)
-        self._forward = compile_model(compiler, self._model, context, config, layout)
         self._graphs = GraphDispatcher(config.compilation, config.max_num_seqs, report)
 
         max_blocks = -(-context.max_model_len // layout.block_size)

@@ -1,7 +1,9 @@
 """Builds the C++ sources beside this file and binds their entry points."""
 
+import functools
 from pathlib import Path
 
+from compilation.cache.factors import cpu_features
 from compilation.cache.store import CompileCache
 from compilation.native.build import load_library
 from compilation.native.launch import Launcher, NativeKernel
@@ -21,19 +23,24 @@ _SIGNATURES = {
 
 # The library holds no engine's state, so all engines of a process share it.
 kernels: dict[str, NativeKernel] = {}
-_panel_width = 0
 
 
 def load(cache: CompileCache, target: str = "native") -> None:
-    global _panel_width
     sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
-    launcher, library = Launcher(cache), load_library("kernels", sources, cache, target)
+    launcher = Launcher(cache)
+    library = load_library("kernels", sources, cache, target, [f"-DVECTOR_LANES={vector_lanes()}"])
     kernels.update(
         {name: NativeKernel(launcher, library, name, letters) for name, letters in _SIGNATURES.items()}
     )
-    _panel_width = library.panel_width()
+
+
+@functools.cache
+def vector_lanes() -> int:
+    """Decided here and not by the compiler, so that weights can be packed while the kernels are built."""
+    features = cpu_features().split()
+    return 16 if "avx512f" in features else 8 if "avx2" in features else 4
 
 
 def panel_width() -> int:
-    """Output features in a panel of packed weights: two of this processor's vectors."""
-    return _panel_width
+    """Output features in a panel of packed weights."""
+    return 2 * vector_lanes()

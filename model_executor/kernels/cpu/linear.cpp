@@ -170,8 +170,6 @@ template <class T> void multiply_block(const Problem& p, i64 first_row, i64 rows
 
 }  // namespace
 
-extern "C" i64 panel_width() { return WIDTH; }
-
 extern "C" void packed_linear(const float* x, i64 x_stride, const void* weight, i64 dtype, const float* bias, float* out,
                               i64 rows, i64 depth, i64 parts, i64 part_features, i64 activation, i64 threads) {
   const Problem p{x, x_stride, weight, bias, out, rows, depth, parts, part_features, activation};

@@ -20,14 +20,11 @@ inline int omp_get_num_threads() { return 1; }
 
 using i64 = int64_t;
 
-#if defined(__AVX512F__)
-constexpr int LANES = 16, REGISTERS = 32;
-#elif defined(__AVX2__)
-constexpr int LANES = 8, REGISTERS = 16;
-#elif defined(__aarch64__)
-constexpr int LANES = 4, REGISTERS = 32;
+constexpr int LANES = VECTOR_LANES;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int REGISTERS = 32;
 #else
-constexpr int LANES = 4, REGISTERS = 16;
+constexpr int REGISTERS = 16;
 #endif
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
@@ -65,9 +62,9 @@ INLINE Floats clamp(Floats x, float low, float high) { return x < low ? splat(lo
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const BFloat* from) { return (Floats)(__builtin_convertvector(read<Shorts>(from), Words) << 16); }
 INLINE Floats load(const Half* from) {
-#if defined(__AVX512F__)
+#if VECTOR_LANES == 16 && defined(__AVX512F__)
   return _mm512_cvtph_ps(read<__m256i>(from));
-#elif defined(__AVX2__) && defined(__F16C__)
+#elif VECTOR_LANES == 8 && defined(__F16C__)
   return _mm256_cvtph_ps(read<__m128i>(from));
 #elif defined(__aarch64__)
   typedef __fp16 Halves __attribute__((vector_size(LANES * 2)));
@@ -87,9 +84,9 @@ INLINE void store(BFloat* to, Floats v) {
   std::memcpy(to, &nearest_even, sizeof nearest_even);
 }
 INLINE void store(Half* to, Floats v) {
-#if defined(__AVX512F__)
+#if VECTOR_LANES == 16 && defined(__AVX512F__)
   __m256i narrow = _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-#elif defined(__AVX2__) && defined(__F16C__)
+#elif VECTOR_LANES == 8 && defined(__F16C__)
   __m128i narrow = _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__aarch64__)
   typedef __fp16 Halves __attribute__((vector_size(LANES * 2)));

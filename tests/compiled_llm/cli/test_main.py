@@ -16,7 +16,8 @@ def test_help_is_grouped_and_imports_nothing_heavy(command):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "numpy", "transformers", "huggingface_hub", "yaml"}
-    assert re.search(r"CacheConfig:.*--block-size.*SchedulerConfig:.*--max-num-seqs", result.stdout, re.S)
+    groups = r"CacheConfig:.*--block-size.*SchedulerConfig:.*--max-num-seqs"
+    assert re.search({"cache": "prune", "bench": "compare"}.get(command, groups), result.stdout, re.S)
 
 
 def test_top_level_help_and_version(capsys):

@@ -15,14 +15,23 @@ from tests.kernel_cases import CASES, Target, assert_result_matches
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # The narrower vector widths, which this machine's own build would never use.
 OTHER_TARGETS = [
-    pytest.param(name, marks=[pytest.mark.slow, pytest.mark.skipif(not runs, reason="cannot run here")])
-    for name, runs in [("haswell", "avx2" in cpu_features()), ("x86-64", platform.machine() == "x86_64")]
+    pytest.param(
+        target, id=target[0], marks=[pytest.mark.slow, pytest.mark.skipif(not runs, reason="cannot run here")]
+    )
+    for target, runs in [
+        (("haswell", 8), "avx2" in cpu_features()),
+        (("x86-64", 4), platform.machine() == "x86_64"),
+    ]
 ]
 
 
-@pytest.fixture(scope="module", autouse=True, params=["native", *OTHER_TARGETS])
+@pytest.fixture(scope="module", autouse=True, params=[pytest.param(None, id="native"), *OTHER_TARGETS])
 def library(request, cache_root):
-    cpu.load(CompileCache(CompilationConfig(cache_dir=str(cache_root))), request.param)
+    target, lanes = request.param or ("native", cpu.library.vector_lanes())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu.library, "vector_lanes", lambda: lanes)
+        cpu.load(CompileCache(CompilationConfig(cache_dir=str(cache_root))), target)
+        yield
 
 
 @pytest.fixture
