@@ -139,7 +139,7 @@ class ProgramBuilder:
         yield low, high, output
 
     def _pieces_of_other_dims(self, split: SplitGraph, sizes: SymbolicSizes) -> Iterator[int]:
-        """A piecewise graph is chosen by the token count alone, so it cannot hold a size that varies beside it."""
+        """A piecewise graph is chosen by the token count alone, so it can hold no other varying size."""
         varying = {symbol for symbol, dim in sizes.dims.items() if dim != self.target.tokens and dim.per_step}
         for index, piece in enumerate(split.pieces):
             for value in piece.input_values():
@@ -161,7 +161,8 @@ class ProgramBuilder:
 
 def _lift_constants(module: fx.GraphModule) -> dict[str, Tensor]:
     """Makes them the graph's last inputs."""
-    graph, constants = module.graph, {}
+    graph = module.graph
+    constants: dict[str, Tensor] = {}
     for node in graph.find_nodes(op="get_attr"):
         value = getattr(module, node.target)
         if not isinstance(value, Tensor):

@@ -44,7 +44,7 @@ class Compiler:
         factors: Mapping[str, Any],
         packages: Sequence[str] = (),
     ) -> Forward:
-        """`factors`, and the source of `packages`, say what else decides the code that the module traces to."""
+        """`factors`, and the source of `packages`, are what else decides the traced code."""
         if self._config.mode is CompilationMode.NONE:
             return target.module
         if self._config.mode is CompilationMode.VLLM_COMPILE:

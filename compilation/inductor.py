@@ -60,7 +60,7 @@ def compile_piece(
         ) from error
     if (output.num_inputs, output.num_outputs) != expected:
         raise CompilationError(
-            "A piece needs AOTAutograd's runtime wrappers, which a stored program lacks; its outputs may alias "
-            "each other. Change splitting_ops, or use mode 2."
+            "A piece needs AOTAutograd's runtime wrappers, which a stored program lacks; its outputs may "
+            "alias each other. Change splitting_ops, or use mode 2."
         )
     return output

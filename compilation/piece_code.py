@@ -32,10 +32,9 @@ class PieceCode:
 class _ExternKernels:
     """Spares a warm start the import of Inductor, for the usual ones."""
 
-    mm, addmm, bmm, baddbmm = map(staticmethod, (torch.mm, torch.addmm, torch.bmm, torch.baddbmm))
-
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return torch_internals.extern_kernel(name)
+        usual = name in ("mm", "addmm", "bmm", "baddbmm")
+        return getattr(torch, name) if usual else torch_internals.extern_kernel(name)
 
 
 # What Python source may use without defining it.

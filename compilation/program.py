@@ -44,7 +44,7 @@ def bind_inputs(
     names: Sequence[InputName], state: Mapping[Any, Tensor], arguments: Sequence[Tensor]
 ) -> list[Any]:
     return [
-        arguments[key] if kind == "argument" else arguments[key].shape[0] if kind == "size" else state[key]  # type: ignore[call-overload]
+        arguments[key] if kind == "argument" else arguments[key].shape[0] if kind == "size" else state[key]  # type: ignore[index]
         for kind, key in names
     ]
 

@@ -93,8 +93,8 @@ def prove_guards(fake_mode: Any, dims: Mapping["Expr", Dim], culprit: str) -> No
         used = [dim for dim, symbol in named.items() if symbol in formula.free_symbols]
         if problem := _why_unproven(formula, used, [named[dim] for dim in used]):
             raise UnprovenGuardError(
-                f"Cannot compile one program for every size: {culprit} assumes {formula} (at {place}), {problem}. "
-                "Take the dependence on the size out, or use mode 1 (which keeps its guards) or -O0."
+                f"Cannot compile one program for every size: {culprit} assumes {formula} (at {place}), "
+                f"{problem}. Take the dependence on the size out, or use mode 1 (which keeps guards) or -O0."
             )
 
 

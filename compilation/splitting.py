@@ -106,7 +106,7 @@ def _extract(
             node = size_inputs.get(str(node.meta["val"]), node)
         if node not in copies:
             if node in inside or (_is_size(node) and node.op != "placeholder"):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), copy)  # type: ignore[misc]
+                args, kwargs = fx.map_arg((node.args, node.kwargs), copy)
                 copies[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
             else:
                 with graph.inserting_after(copies[inputs[-1]]) if inputs else graph.inserting_before():

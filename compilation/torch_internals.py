@@ -68,7 +68,7 @@ def unowned(tensor: Tensor) -> Tensor:
     """The same memory, without keeping it allocated."""
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
-    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 # Symbolic shapes
@@ -173,7 +173,7 @@ def traced_code() -> list[CodeType]:
 
 
 @contextlib.contextmanager
-def dynamo_settings(on_bytecode: Callable[[CodeType, CodeType], None] | None = None) -> Iterator[None]:
+def dynamo_settings(on_bytecode: Callable[..., None] | None = None) -> Iterator[None]:
     from torch._dynamo import config
     from torch._dynamo.convert_frame import register_bytecode_hook
 

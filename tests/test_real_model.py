@@ -13,8 +13,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
     "The capital of France is",
     "def fibonacci(n):\n    if n < 2:\n        return n\n",
-    "Water boils at 100 degrees Celsius at sea level, but on a high mountain it boils at a lower temperature. "
-    "The reason is that the pressure of the air falls with height, and a liquid boils when the pressure of its "
+    "Water boils at 100 degrees at sea level, but on a high mountain it boils at a lower temperature. "
+    "The reason is that the pressure falls with height, and a liquid boils when the pressure of its "
     "vapour equals the pressure around it. For a cook, this means that",
     "Es war einmal ein kleines Dorf am Rande eines dunklen Waldes, in dem",
 ]

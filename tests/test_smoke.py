@@ -1,4 +1,4 @@
-"""One pass through everything that depends on torch's version. `make smoke` runs it on the oldest and newest."""
+"""All that depends on torch's version. `make smoke` runs it on the oldest and newest."""
 
 import pytest
 

@@ -21,7 +21,7 @@ from tests.engines import start
 llm = start(sys.argv[1], seed=int(sys.argv[2]))
 params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 (output,) = llm.generate({{"prompt_token_ids": {PROMPT}}}, params, use_tqdm=False)
-heavy = [name for name in ("torch._dynamo", "torch._inductor", "sympy", "transformers") if name in sys.modules]
+heavy = sorted({{"torch._dynamo", "torch._inductor", "sympy", "transformers"}} & sys.modules.keys())
 report = llm.compile_report()
 print(json.dumps([output.outputs[0].token_ids, report.compilations, report.cache_hit, heavy]))
 """

@@ -37,8 +37,8 @@ class CompileCache:
     ) -> T:
         """Loads the entry for `factors`, after building it if need be.
 
-        `build` fills an empty folder with files. `load` must not need the folder once it has returned, and may
-        raise UnusableEntryError.
+        `build` fills an empty folder with files. `load` must not need the folder once it has returned, and
+        may raise UnusableEntryError.
         """
         flat = dict(_flattened(factors))
         entry = self._entry(kind, flat)
@@ -89,8 +89,8 @@ class CompileCache:
         with contextlib.suppress(OSError):
             if self.root.stat().st_mode & stat.S_IWOTH:
                 logger.warning(
-                    "Not using the compile cache %s: it holds executable code, and every user can write to it. "
-                    "Run chmod o-w on it, or set another cache_dir.",
+                    "Not using the compile cache %s: it holds executable code, and every user can write "
+                    "to it. Run chmod o-w on it, or set another cache_dir.",
                     self.root,
                 )
                 return None

@@ -14,10 +14,11 @@ class Graph(Protocol):
 
 
 class GraphBackend(Protocol):
-    """All of a backend's graphs take their memory from one pool, so a replay may overwrite any other's results."""
+    """Its graphs share one pool of memory, so a replay may overwrite any other's results."""
 
-    # Ops that replays call from Python.
-    unrecorded_ops: Collection[str]
+    @property
+    def unrecorded_ops(self) -> Collection[str]:
+        """Ops that replays call from Python."""
 
     def capturing(self) -> AbstractContextManager[None]:
         """Surrounds all warm-ups and captures."""

@@ -35,7 +35,7 @@ class CudaGraphBackend:
                 gc.enable()
 
     def capture(self, run: Callable[[], T]) -> tuple[Graph, T]:
-        # Not torch.cuda.graph, which would sync and empty the allocator's cache for each of a thousand pieces.
+        # Not torch.cuda.graph, which would sync and empty the allocator's cache for every piece.
         graph = torch.cuda.CUDAGraph()
         # By default, CUDA work in any other thread, such as another engine's, would fail the capture.
         graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")

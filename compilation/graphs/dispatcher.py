@@ -76,9 +76,9 @@ class GraphDispatcher:
                 except RuntimeError as error:
                     raise CompilationError(
                         f"Capturing the {bucket.kind} graph for {bucket.size} tokens failed: {error}\n"
-                        "If memory ran out, lower gpu_memory_utilization or max_cudagraph_capture_size. Otherwise "
-                        "an op cannot be captured: add it to splitting_ops and set cudagraph_mode to PIECEWISE, "
-                        "or set cudagraph_mode to NONE."
+                        "If memory ran out, lower gpu_memory_utilization or max_cudagraph_capture_size. "
+                        "Otherwise an op cannot be captured: add it to splitting_ops and set cudagraph_mode "
+                        "to PIECEWISE, or set cudagraph_mode to NONE."
                     ) from error
                 self._addresses[bucket] = [argument.data_ptr() for argument in arguments]
         self._backend = backend  # it owns the graphs' memory

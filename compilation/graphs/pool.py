@@ -17,7 +17,7 @@ class _Block:
 
 
 class MemoryPool:
-    """Lends a block again once its tensor is gone, but never frees one: recorded launches still point there."""
+    """Lends a block again once its tensor is gone, but never frees one: launches still point there."""
 
     def __init__(self) -> None:
         self._blocks: list[_Block] = []  # smallest first

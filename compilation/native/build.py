@@ -32,7 +32,7 @@ def find_compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
     if shutil.which(command[0]) is None:
         raise CompilerNotFoundError(
-            f"Compiling needs a C++ compiler, and {command[0]} was not found. Install one (on Debian or Ubuntu: "
+            f"Compiling needs a C++ compiler, and {command[0]} was not found. Install one (on Debian: "
             "apt install g++) or name it in CXX; -O0 (optimization_level=0) runs without."
         )
     return command

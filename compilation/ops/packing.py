@@ -38,13 +38,5 @@ def unpack_weight(packed: Tensor, part_features: int) -> Tensor:
     return rows[:, :part_features].flatten(0, 1)
 
 
-def packed_rows(packed: Tensor, features: Tensor) -> Tensor:
-    """Rows of a one-part weight, so that a tied embedding needs no second copy."""
-    width, ways = packed.shape[-1], _interleave(packed)
-    column = features % width
-    lanes = width // ways
-    return packed[0][features // width, :, column % lanes * ways + column // lanes]
-
-
 def _interleave(packed: Tensor) -> int:
     return 2 if packed.dtype == torch.bfloat16 else 1

@@ -121,6 +121,11 @@ def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, part_features:
     return F.linear(x, unpack_weight(weight, part_features).float(), bias)
 
 
+def packed_rows(weight: Tensor, features: Tensor) -> Tensor:
+    """Rows of a one-part packed weight in fp32, so that a tied embedding needs no second copy."""
+    return unpack_weight(weight, weight.shape[1] * weight.shape[3])[features].float()
+
+
 def packed_gated_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int, activation: str
 ) -> Tensor:

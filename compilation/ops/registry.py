@@ -39,6 +39,7 @@ _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
     "rope_and_cache": (_like_first, _CACHES),
     "paged_attention": (_no_result, ("out",)),
     "packed_linear": (lambda x, weight, _, features: x.new_empty(x.shape[0], weight.shape[0] * features), ()),
+    "packed_rows": (lambda w, features: w.new_empty(features.shape[0], w.shape[2], dtype=torch.float32), ()),
     "packed_gated_linear": (lambda x, _w, _b, features, _a: x.new_empty(x.shape[0], features), ()),
     "mixture_of_experts": (_like_first, ()),
 }

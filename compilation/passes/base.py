@@ -21,7 +21,7 @@ class PassContext:
 
 
 class GraphPass:
-    """Gets ATen and custom ops in program order, writes included. `node.meta["val"]` is a fake of each value."""
+    """Gets ATen and custom ops in program order, writes included. `node.meta["val"]` is a fake value."""
 
     @property
     def name(self) -> str:

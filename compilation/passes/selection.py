@@ -8,7 +8,7 @@ from compilation.passes.base import GraphPass
 from compilation.passes.noops import EliminateNoops
 
 # A pattern comes before those that it contains.
-_BUILT_IN = (
+_BUILT_IN: tuple[GraphPass, ...] = (
     EliminateNoops(),
     fusions.FuseAddRMSNorm(),
     fusions.FuseSiluMul(),

@@ -1,1 +1,1 @@
-"""Benchmarks. A machine's speed drifts, so every figure that compares two things comes from alternating runs."""
+"""Benchmarks. A machine's speed drifts, so every comparison comes from alternating runs."""

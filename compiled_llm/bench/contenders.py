@@ -95,7 +95,7 @@ def llama_cpp(peers: Path, gguf: Path, threads: int) -> Contender:
 
 def openvino(peers: Path, gguf: Path, threads: int, stack: contextlib.ExitStack) -> Contender:
     """In the peers' own environment, which this process talks to over pipes."""
-    command = [
+    command: list[str | Path] = [
         peers / "venv/bin/python",
         "-I",
         Path(__file__).with_name("openvino_worker.py"),

@@ -60,7 +60,8 @@ def run(namespace: argparse.Namespace) -> None:
 
         def start(changes: dict[str, Any]) -> CompiledLLM:
             changed = copy.copy(args)
-            vars(changed).update(changes)
+            for name, value in changes.items():
+                setattr(changed, name, value)
             return stack.enter_context(CompiledLLM.from_engine_args(changed))
 
         default = start({"optimization_level": 2})

@@ -1,4 +1,4 @@
-"""Installs the engines that we compare with, in a folder of their own: python -m compiled_llm.bench.peers DIR"""
+"""Installs the engines that we compare with: python -m compiled_llm.bench.peers DIR"""
 
 import os
 import shutil
@@ -75,7 +75,11 @@ def gguf_file(folder: Path, checkpoint: Checkpoint) -> Path:
     path = folder / f"{'-'.join(config.parent.resolve().parts[1:])[-150:]}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        converter = [sys.executable, folder / "llama.cpp/convert_hf_to_gguf.py", config.parent]
+        converter: list[str | Path] = [
+            sys.executable,
+            folder / "llama.cpp/convert_hf_to_gguf.py",
+            config.parent,
+        ]
         checked_output(
             [*converter, "--outtype", "f16", "--outfile", partial], {"PYTHONPATH": str(folder / "converter")}
         )

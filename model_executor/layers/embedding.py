@@ -3,7 +3,6 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compilation.ops.packing import packed_rows
 from model_executor.layers.context import BuildContext, WeightedLayer, Weights
 from model_executor.layers.linear import Linear
 from model_executor.models.spec import ModelSpec
@@ -28,13 +27,13 @@ class TiedEmbedding(nn.Module):
     def __init__(self, head: Linear, context: BuildContext) -> None:
         super().__init__()
         self.dtype = context.activation_dtype
-        self.packed = head.packed_linear is not None
+        self.packed_rows = context.ops.kernel("packed_rows") if context.ops.panel_width else None
         self.weight = head.weight
 
     def forward(self, ids: Tensor) -> Tensor:
-        return (packed_rows(self.weight, ids) if self.packed else F.embedding(ids, self.weight)).to(
-            self.dtype
-        )
+        if self.packed_rows is not None:
+            return self.packed_rows(self.weight, ids)
+        return F.embedding(ids, self.weight).to(self.dtype)
 
 
 def embedding_and_head(

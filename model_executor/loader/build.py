@@ -92,8 +92,9 @@ class LoadingModel:
     weights: Future[None]
     kernels: Future[None] | None
 
-    def wait(self) -> None:
-        self.weights.result()
+    def wait(self, weights: bool = True) -> None:
+        if weights:
+            self.weights.result()
         if self.kernels is not None:
             self.kernels.result()
 

@@ -19,7 +19,7 @@ from model_executor.models.base import CausalLM
 
 # Inductor tunes dynamic code for the size that it was traced at.
 _TRACED_TOKENS = 67
-# Inductor assumes this of a tensor that is written in place, so a smaller pool gets a block that it never uses.
+# Inductor assumes this of a tensor that is written in place, so a smaller pool gets a spare block.
 MIN_BLOCKS = 2
 
 
@@ -54,7 +54,7 @@ def traceable(model: CausalLM, config: RunnerConfig, layout: CacheLayout, device
         seq_lens=zeros(num_seqs),
     )
     caches = [tensor for pair in allocate_caches(layout, 5, device) for tensor in pair]
-    # The pool's size is no part of the code: it is measured with the compiled model, and differs between starts.
+    # The pool's size is no part of the code: it is measured after compiling, and differs between starts.
     blocks = Dim("blocks", MIN_BLOCKS, 2**31 - 1, per_step=False)
     dims = [
         tokens,

@@ -25,7 +25,9 @@ class InputBuffers:
         """`rows_of_seqs` exceeds `max_seqs` if a decode graph does."""
         self._max_seqs, self._block_size, self._device = max_seqs, block_size, device
         self._buffers = Batch(
-            *(torch.zeros(max_tokens, dtype=torch.int64, device=device) for _ in range(3)),
+            token_ids=torch.zeros(max_tokens, dtype=torch.int64, device=device),
+            positions=torch.zeros(max_tokens, dtype=torch.int64, device=device),
+            slots=torch.zeros(max_tokens, dtype=torch.int64, device=device),
             block_tables=torch.zeros(rows_of_seqs, max_blocks, dtype=torch.int32, device=device),
             query_starts=torch.zeros(rows_of_seqs + 1, dtype=torch.int32, device=device),
             seq_lens=torch.zeros(rows_of_seqs, dtype=torch.int32, device=device),

@@ -52,8 +52,8 @@ class ModelRunner:
                 self._start()
         except torch.OutOfMemoryError as error:
             raise ValueError(
-                f"The GPU ran out of memory at start-up: {str(error).partition('. ')[2][:200]}... Lower "
-                "gpu_memory_utilization, kv_cache_memory_bytes or max_num_batched_tokens, or use a smaller model."
+                "The GPU ran out of memory at start-up. Lower gpu_memory_utilization, kv_cache_memory_bytes "
+                f"or max_num_batched_tokens, or use a smaller model. Torch says: {error}"
             ) from error
         logger.info("Started in %s.", self._report.describe_startup())
 
@@ -108,15 +108,21 @@ class ModelRunner:
         with contextlib.ExitStack() as stack:
             with report.timing("model"):
                 loading = stack.enter_context(loading_model(config, device, cache))
+            self._model = loading.model
+            self.vocab_size = self._model.spec.vocab_size
+            self._sampler = Sampler(self.vocab_size, device, config.model.seed, config.model.logprobs_mode)
             self._forward = compile_model(compiler, loading, config)
-            with report.timing("weights and kernels"):
+            # Recording a launch list reads no weight, so on CPU they go on loading meanwhile.
+            with report.timing("kernels" if gpu_budget is None else "weights"):
+                loading.wait(weights=gpu_budget is not None)
+            self._prepare_steps(loading.layout, loading.context.max_model_len, gpu_budget)
+            with report.timing("weights"):
                 loading.wait()
-        self._model, context, layout = loading.model, loading.context, loading.layout
-        self.vocab_size = self._model.spec.vocab_size
-        self._sampler = Sampler(self.vocab_size, device, config.model.seed, config.model.logprobs_mode)
-        self._graphs = GraphDispatcher(config.compilation, config.max_num_seqs, report)
 
-        max_blocks = -(-context.max_model_len // layout.block_size)
+    def _prepare_steps(self, layout: CacheLayout, max_model_len: int, gpu_budget: GpuBudget | None) -> None:
+        config, device, report = self._config, self._device, self._report
+        self._graphs = GraphDispatcher(config.compilation, config.max_num_seqs, report)
+        max_blocks = -(-max_model_len // layout.block_size)
         decode_sizes = [bucket.size for bucket in self._graphs.buckets if bucket.kind == "full_decode"]
         self._inputs = InputBuffers(
             config.max_num_batched_tokens,

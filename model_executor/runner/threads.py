@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def limit_threads(root: Path = Path("/")) -> None:
-    """Threads that outnumber the cores wait on each other at every kernel, which costs far more than they add.
+    """Threads that outnumber the cores wait on each other at every kernel, and slow everything down.
 
     Torch's count, which follows the physical cores and the user's wishes, is only ever lowered.
     """

@@ -1,7 +1,7 @@
 """A strict stand-in for torch.cuda.CUDAGraph, over CPU tensors.
 
-As on a GPU, a capture runs no kernel, and a replay runs none of the captured Python: it repeats each launch with
-the addresses and host scalars that it had. Where a GPU would silently read freed memory, this raises.
+As on a GPU, a capture runs no kernel, and a replay runs none of the captured Python: it repeats each launch
+with the addresses and host scalars that it had. Where a GPU would silently read freed memory, this raises.
 """
 
 import contextlib

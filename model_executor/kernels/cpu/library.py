@@ -11,6 +11,7 @@ from compilation.native.launch import Launcher, NativeKernel
 _HEADS, _CACHE = "pii", "ppiiii"
 _SIGNATURES = {
     "packed_linear": "pipippiiiiii",
+    "packed_rows": "pippiii",
     "paged_attention": _HEADS + "ppipippp" + "iiiiiiii" + "ff",
     "rms_norm": _HEADS + "ppiiiif",
     "add_rms_norm": "pipipppiiif",

@@ -97,6 +97,7 @@ struct Problem {
 
   bool gated() const { return activation != NO_ACTIVATION; }
   i64 part_panels() const { return ceil_div(part_features, WIDTH); }
+  i64 slices(i64 block_rows) const { return ceil_div(block_rows * depth, BLOCK_ROWS * SLICE); }
   // Panels are visited in storage order, except that a gate panel is followed by its up panel.
   i64 stored_panel(i64 visit) const { return gated() ? visit % 2 * part_panels() + visit / 2 : visit; }
 };
@@ -126,36 +127,37 @@ void write_outputs(const Problem& p, const float* sums, i64 first_row, i64 rows,
   }
 }
 
-template <class T> void multiply_block(const Problem& p, i64 first_row, i64 rows, i64 first_visit, i64 end_visit) {
-  static constexpr auto kernels = tile_table<T>(std::make_index_sequence<TILE_ROWS * MAX_STREAMS>());
-  static thread_local Scratch scratch;
-  const i64 padded_depth = round_up(p.depth, LANES), tiles = ceil_div(rows, TILE_ROWS);
-  float* sums = scratch.get<float>(rows * (SUMS_STRIDE + padded_depth));
-  float* x = sums + rows * SUMS_STRIDE;
-  i64 tile_starts[BLOCK_ROWS / TILE_ROWS + 1] = {};
-  for (i64 t = 0; t < tiles; t++) {
-    tile_starts[t + 1] = cut(rows, tiles, t + 1);
-    interleave_rows(p, first_row + tile_starts[t], tile_starts[t + 1] - tile_starts[t], x + tile_starts[t] * padded_depth);
+// One thread's work on a block of rows. It keeps its copy of them from one task to the next.
+template <class T> class Block {
+ public:
+  explicit Block(const Problem& problem) : p(problem), padded_depth(round_up(p.depth, LANES)) {}
+
+  void take_rows(i64 first, i64 end) {
+    if (first == first_row) return;
+    static thread_local Scratch scratch;
+    first_row = first, rows = end - first, tiles = ceil_div(rows, TILE_ROWS);
+    sums = scratch.get<float>(rows * (SUMS_STRIDE + padded_depth));
+    x = sums + rows * SUMS_STRIDE;
+    for (i64 t = 0; t < tiles; t++) {
+      const i64 row = tile_starts[t];
+      tile_starts[t + 1] = cut(rows, tiles, t + 1);
+      interleave_rows(p, first_row + row, tile_starts[t + 1] - row, x + row * padded_depth);
+    }
   }
 
-  const i64 streams = tiles == 1 ? streams_for(rows) : 1;
-  const i64 slice = round_up(ceil_div(p.depth, ceil_div(rows * p.depth, BLOCK_ROWS * SLICE)), LANES);
-  auto weights_at = [&](i64 visit, i64 k) {
-    return static_cast<const T*>(p.weight) + (p.stored_panel(visit) * p.depth + k) * WIDTH;
-  };
-  for (i64 group = first_visit; group < end_visit; group += GROUP) {
-    const i64 visits = std::min<i64>(GROUP, end_visit - group), passes = ceil_div(visits, streams);
+  void compute(i64 first_visit, i64 visits) {
+    static constexpr auto kernels = tile_table<T>(std::make_index_sequence<TILE_ROWS * MAX_STREAMS>());
+    const i64 streams = tiles == 1 ? streams_for(rows) : 1, step = ceil_div(WIDTH * sizeof(T), tiles);
+    const i64 slice = round_up(ceil_div(p.depth, p.slices(rows)), LANES);
     for (i64 k = 0; k < p.depth; k += slice) {
       const i64 depth = std::min(slice, p.depth - k);
-      for (i64 pass = 0; pass < passes; pass++) {
-        const i64 begin = cut(visits, passes, pass), end = cut(visits, passes, pass + 1);
+      for (i64 begin = 0; begin < visits; begin += streams) {
+        const i64 end = std::min(begin + streams, visits);
         const T* panels[MAX_STREAMS];
-        for (i64 visit = begin; visit < end; visit++) panels[visit - begin] = weights_at(group + visit, k);
-        // The tiles share the fetching of the next pass's weights, so that memory works while they compute.
-        const T* next = end < visits          ? weights_at(group + end, k)
-                        : k + slice < p.depth ? weights_at(group, k + slice)
-                                              : weights_at(group + visits, 0);
-        const i64 step = ceil_div(WIDTH * sizeof(T), tiles);
+        for (i64 visit = begin; visit < end; visit++) panels[visit - begin] = weights_at(first_visit + visit, k);
+        // The tiles share the fetching of the next weights, so that memory works while they compute.
+        const T* next = end == visits && k + slice < p.depth ? weights_at(first_visit, k + slice)
+                                                             : weights_at(first_visit + end, end < visits ? k : 0);
         for (i64 t = 0; t < tiles; t++) {
           const i64 row = tile_starts[t], tile_rows = tile_starts[t + 1] - row;
           kernels[(tile_rows - 1) * MAX_STREAMS + end - begin - 1](
@@ -164,29 +166,76 @@ template <class T> void multiply_block(const Problem& p, i64 first_row, i64 rows
         }
       }
     }
-    write_outputs(p, sums, first_row, rows, group, visits);
+    write_outputs(p, sums, first_row, rows, first_visit, visits);
   }
+
+ private:
+  const T* weights_at(i64 visit, i64 k) const {
+    return static_cast<const T*>(p.weight) + (p.stored_panel(visit) * p.depth + k) * WIDTH;
+  }
+
+  const Problem& p;
+  const i64 padded_depth;
+  i64 first_row = -1, rows = 0, tiles = 0, tile_starts[BLOCK_ROWS / TILE_ROWS + 1] = {};
+  float *sums = nullptr, *x = nullptr;
+};
+
+struct alignas(64) Share {
+  i64 next, end;
+};
+
+template <class T> void multiply_all(const Problem& p, i64 threads) {
+  // A task is one block of rows by one panel, or by one gate and up pair.
+  const i64 task_visits = 1 + p.gated(), block_tasks = p.parts * p.part_panels() / task_visits;
+  const i64 blocks = ceil_div(p.rows, BLOCK_ROWS), tasks = blocks * block_tasks, block_rows = ceil_div(p.rows, blocks);
+  const i64 visits = p.slices(block_rows) > 1 ? GROUP : streams_for(block_rows);
+  const i64 per_thread = ceil_div(tasks, threads);
+  const i64 bite = ceil_div(per_thread, ceil_div(per_thread, std::max<i64>(1, visits / task_visits)));
+
+  static thread_local Scratch scratch;
+  Share* shares = scratch.get<Share>(threads);
+  for (i64 i = 0; i < threads; i++) shares[i] = {cut(tasks, threads, i), cut(tasks, threads, i + 1)};
+#pragma omp parallel num_threads(threads)
+  {
+    // Each thread streams through its own share, then helps the next few: cores seldom run equally fast.
+    Block<T> block(p);
+    const i64 helped = omp_get_num_threads() < threads ? threads : std::min<i64>(threads, 4);
+    for (i64 i = 0; i < helped; i++) {
+      Share& share = shares[(omp_get_thread_num() + i) % threads];
+      for (i64 task; (task = __atomic_fetch_add(&share.next, bite, __ATOMIC_RELAXED)) < share.end;)
+        for (const i64 end = std::min(task + bite, share.end); task < end;) {
+          const i64 index = task / block_tasks, first = task % block_tasks;
+          const i64 count = std::min(block_tasks - first, end - task);
+          block.take_rows(cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1));
+          block.compute(first * task_visits, count * task_visits);
+          task += count;
+        }
+    }
+  }
+}
+
+template <class T> float widened(const T* panel_row, i64 column) {
+  Floats halves[2];
+  load_pair(panel_row, halves[0], halves[1]);
+  return halves[column / LANES][column % LANES];
 }
 
 }  // namespace
 
 extern "C" void packed_linear(const float* x, i64 x_stride, const void* weight, i64 dtype, const float* bias, float* out,
                               i64 rows, i64 depth, i64 parts, i64 part_features, i64 activation, i64 threads) {
+  if (rows == 0) return;
   const Problem p{x, x_stride, weight, bias, out, rows, depth, parts, part_features, activation};
-  // A task is one block of rows by one panel, or by one gate and up pair.
-  const i64 task_visits = 1 + p.gated(), block_tasks = parts * p.part_panels() / task_visits;
-  const i64 blocks = ceil_div(rows, BLOCK_ROWS), tasks = blocks * block_tasks;
-#pragma omp parallel num_threads(threads)
-  {
-    const i64 end = cut(tasks, omp_get_num_threads(), omp_get_thread_num() + 1);
-    for (i64 task = cut(tasks, omp_get_num_threads(), omp_get_thread_num()); task < end;) {
-      const i64 block = task / block_tasks, first = task % block_tasks;
-      const i64 count = std::min(block_tasks - first, end - task);
-      const i64 first_row = cut(rows, blocks, block), block_rows = cut(rows, blocks, block + 1) - first_row;
-      with_dtype(dtype, [&](auto type) {
-        multiply_block<decltype(type)>(p, first_row, block_rows, first * task_visits, (first + count) * task_visits);
-      });
-      task += count;
+  with_dtype(dtype, [&](auto type) { multiply_all<decltype(type)>(p, threads); });
+}
+
+extern "C" void packed_rows(const void* weight, i64 dtype, const i64* features, float* out, i64 rows, i64 depth,
+                            i64 threads) {
+  with_dtype(dtype, [&](auto type) {
+#pragma omp parallel for num_threads(threads) if (rows > 1)
+    for (i64 row = 0; row < rows; row++) {
+      const auto* panel = static_cast<const decltype(type)*>(weight) + features[row] / WIDTH * depth * WIDTH;
+      for (i64 k = 0; k < depth; k++) out[row * depth + k] = widened(panel + k * WIDTH, features[row] % WIDTH);
     }
-  }
+  });
 }

@@ -71,6 +71,18 @@ def packed_linear(
     return out
 
 
+@register_kernel("packed_rows", "cpu", recordable=True)
+def packed_rows(weight: Tensor, features: Tensor) -> Tensor:
+    if weight.shape[3] != panel_width():
+        raise ValueError(f"the weight {list(weight.shape)} is not packed in panels of {panel_width()}")
+    out = _result(features.shape[0], weight.shape[2])
+    kernels["packed_rows"](
+        _dense(weight, weight.dtype, 1), _DTYPES[weight.dtype], _dense(features, torch.int64), out,
+        *out.shape, torch.get_num_threads(),
+    )  # fmt: skip
+    return out
+
+
 @register_kernel("paged_attention", "cpu", recordable=True)
 def paged_attention(
     query: Tensor,

@@ -7,7 +7,7 @@ from compilation.cache.factors import cpu_features
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
 from compilation.ops import find_kernel, reference
-from compilation.ops.packing import pack_weight, packed_rows, packed_shape, unpack_weight
+from compilation.ops.packing import pack_weight, packed_shape, unpack_weight
 from model_executor.kernels import cpu
 from tests import kernel_cases
 from tests.kernel_cases import CASES, Target, assert_result_matches
@@ -58,7 +58,8 @@ def test_kernel_equals_its_reference(case, cache_dtype):
 def test_packing_loses_nothing(dtype):
     weight = torch.randn(2 * 75, 9).to(dtype)
     assert torch.equal(unpack_weight(packed(weight, 2), 75), weight)
-    assert torch.equal(packed_rows(packed(weight), torch.arange(150)), weight)
+    for rows in (reference.packed_rows, find_kernel("packed_rows", "cpu")):
+        assert torch.equal(rows(packed(weight), torch.arange(150).flip(0)), weight.float().flip(0))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
