@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib.metadata
+import importlib
 import platform
 import subprocess
 import sys
@@ -44,7 +44,7 @@ def library_factors(device: torch.device) -> dict[str, Any]:
         return {**factors, **host_factors(), "cpu_capability": torch.backends.cpu.get_cpu_capability()}
     properties = torch.cuda.get_device_properties(device)
     gpu = [properties.major, properties.minor, properties.multi_processor_count]
-    return {**factors, "gpu": gpu, "triton": importlib.metadata.version("triton")}
+    return {**factors, "gpu": gpu, "triton": importlib.import_module("triton").__version__}
 
 
 def source_checksum(paths: Iterable[Path]) -> str:
