@@ -57,17 +57,15 @@ class Checkpoint:
             if known is not None:
                 return Path(known) if isinstance(known, str) else None
             # From the commit of config.json, so that files of two commits never mix.
-            options = {
-                **self._hub_options,
-                "revision": self._downloaded_commit() or self._hub_options["revision"],
-            }
+            commit = self._downloaded_commit()
+            if commit and not self._hub_answers(filename, commit):
+                logger.warning("The Hub is unreachable, so %r is taken to have no %s.", self.name, filename)
+                return None
+            options = {**self._hub_options, "revision": commit or self._hub_options["revision"]}
             return Path(hf_hub_download(self.name, filename, token=self._token, **options))
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and self._downloaded_commit():
-                logger.warning("The Hub is unreachable, so %r is taken to have no %s.", self.name, filename)
-                return None
             reason = str(error).strip().splitlines()[0]
             raise CheckpointError(
                 f"cannot get {filename} of {self.name!r}, which is not a folder, from the Hub: {reason}"
@@ -78,3 +76,17 @@ class Checkpoint:
 
         config = try_to_load_from_cache(self.name, "config.json", **self._hub_options)
         return Path(config).parent.name if isinstance(config, str) else None
+
+    def _hub_answers(self, filename: str, commit: str) -> bool:
+        """One try, where a download would go on trying for half a minute."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        try:
+            get_hf_file_metadata(
+                hf_hub_url(self.name, filename, revision=commit), token=self._token, timeout=10
+            )
+        except errors.HfHubHTTPError:
+            return True
+        except Exception:  # the HTTP library, and so its errors, differ between the Hub client's versions
+            return False
+        return True

@@ -23,9 +23,9 @@ class PagedAttention(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         tokens = query.shape[0]
-        query = query.view(tokens, *self.query_heads)
         key, value = key.view(tokens, *self.kv_heads), value.view(tokens, *self.kv_heads)
         self.write_kv_cache(key, value, *cache, batch.slots)
+        query = query.view(tokens, *self.query_heads)
         # Allocated outside the op, so that its address is fixed for the graph that reads it.
         out = query.new_empty(query.shape)
         self.attend(query, *cache, batch.block_tables, batch.query_starts, batch.seq_lens, out, *self.options)
