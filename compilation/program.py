@@ -13,6 +13,8 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from compilation.piece_code import PieceCode, PieceLoader
+from compilation.profiling import label
+from compilation.torch_internals import profiler_enabled
 
 
 class InputName(NamedTuple):
@@ -25,6 +27,11 @@ class Call(NamedTuple):
     piece: int
     inputs: list[int]
     outputs: list[int]
+
+    @property
+    def name(self) -> str:
+        """As in a dump."""
+        return f"piece_{self.piece}"
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,11 @@ class StoredProgram:
         return cls(**fields), load((folder / "constants.safetensors").read_bytes())
 
 
+def _labelled(call: Call, code: Callable[..., Any], inputs: list[Any]) -> Sequence[Any]:
+    with label(call.name):
+        return code(inputs)
+
+
 class Program:
     """Callable as the module was. It reads the module's weights in place, so they may change."""
 
@@ -96,7 +108,7 @@ class Program:
         ]
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        return self.run(arguments, lambda _, code, inputs: code(inputs))
+        return self.run(arguments, _labelled if profiler_enabled() else lambda _, code, inputs: code(inputs))
 
     def bind(self, arguments: Sequence[Tensor]) -> list[Any]:
         """The program's inputs, which are its first values."""

@@ -30,6 +30,9 @@ empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[a
 # A context in which no OpInterceptor sees the ops.
 not_intercepted = torch._C._DisableTorchDispatch
 
+# Whether torch.profiler is recording this thread.
+profiler_enabled = torch._C._autograd._profiler_enabled
+
 
 class OpInterceptor(TorchDispatchMode):
     """While entered, every op of this thread goes to `intercept`, where ops run as usual."""
@@ -254,6 +257,26 @@ def _cpp_kernels_left_unbuilt() -> Iterator[None]:
 
     with mock.patch.object(AsyncCompile, "cpp_pybinding", skip):
         yield
+
+
+@contextlib.contextmanager
+def cpp_kernel_comments() -> Iterator[dict[str, str]]:
+    """Gathers, by kernel, the comment on source nodes that Inductor writes for every launch but C++ ones."""
+    from unittest import mock
+
+    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.utils import get_kernel_metadata
+    from torch._inductor.virtualized import V
+
+    comments, define = {}, CppScheduling.define_kernel
+
+    def define_and_note(scheduling: Any, source: str, nodes: Any, *args: Any, **kwargs: Any) -> str:
+        name = define(scheduling, source, nodes, *args, **kwargs)
+        comments[name] = get_kernel_metadata(nodes, V.graph.wrapper_code)[0]
+        return name
+
+    with mock.patch.object(CppScheduling, "define_kernel", define_and_note):
+        yield comments
 
 
 def build_cpp_kernels(kernels: Sequence[tuple[list[str], str]], options: Mapping[str, Any]) -> list[Path]:

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Iterable
+from pathlib import Path
 from typing import Self
 
 from compilation.report import CompileReport
@@ -117,6 +118,14 @@ class AsyncLLM:
 
     def compile_report(self) -> CompileReport:
         return self._engine.runner.compile_report()
+
+    async def start_profile(self) -> None:
+        """Records the steps from here on. It needs `profiler_config`."""
+        await asyncio.wrap_future(self._thread.call(self._engine.start_profile))
+
+    async def stop_profile(self) -> Path:
+        """Writes the trace, and returns its file. No step runs meanwhile."""
+        return await asyncio.wrap_future(self._thread.call(self._engine.stop_profile))
 
     def shutdown(self) -> None:
         """Ends unfinished requests with an EngineDeadError, and gives back the engine's memory."""

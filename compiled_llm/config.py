@@ -4,7 +4,7 @@ from dataclasses import MISSING
 from typing import Any, Literal
 
 from compilation.config import CompilationConfig
-from compilation.option_types import ConfigError, to_json
+from compilation.option_types import ConfigError, expand_home, to_json
 from compilation.options import MASK, config, option, options_of
 from kv.config import CacheConfig
 from model_executor.config import (
@@ -15,6 +15,8 @@ from model_executor.config import (
     ModelConfig,
     RunnerConfig,
 )
+
+PROFILER_EXAMPLE = '{"profiler": "torch", "torch_profiler_dir": "DIR"}'
 
 
 @config
@@ -62,12 +64,36 @@ class ParallelConfig:
 
 
 @config
+class ProfilerConfig:
+    """Where `start_profile` records to."""
+
+    profiler: Literal["torch"] | None = option(None, "torch allows profiling.", shapes_code=False)
+    torch_profiler_dir: str | None = option(
+        None, "Folder for the traces.", shapes_code=False, normalize=expand_home
+    )
+    profile_from_start: bool = option(
+        False, "Record from the end of start-up, without a call of start_profile.", shapes_code=False
+    )
+
+    def __post_init__(self) -> None:
+        given = self.profiler or self.torch_profiler_dir or self.profile_from_start
+        if given and not (self.profiler and self.torch_profiler_dir):
+            raise ConfigError(f"profiler_config needs both keys of {PROFILER_EXAMPLE}")
+
+
+@config
 class ObservabilityConfig:
     """What the engine reports."""
 
     disable_log_stats: bool = option(False, "Do not log throughput and cache use.", shapes_code=False)
     fail_on_environ_validation: bool = option(
         False, "Make an unknown COMPILED_LLM_* variable an error instead of a warning.", shapes_code=False
+    )
+    profiler_config: ProfilerConfig = option(
+        ProfilerConfig(),
+        f"{PROFILER_EXAMPLE} lets start_profile and stop_profile write a torch.profiler trace. With "
+        '"profile_from_start": true, it covers all steps until the engine closes.',
+        shapes_code=False,
     )
 
 

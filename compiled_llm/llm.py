@@ -1,10 +1,12 @@
 """The offline API."""
 
+import copy
 import sys
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -20,6 +22,7 @@ from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import Prompt, RequestError, TokensPrompt, is_integer
 from compiled_llm.outputs import RequestOutput
 from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.verify.report import VerifyReport
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -30,12 +33,14 @@ class CompiledLLM:
     """A model, loaded and compiled. `options` are those of `EngineArgs`."""
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._engine = start_engine(EngineArgs(model=model, **options))
+        self._args = EngineArgs(model=model, **options)
+        self._engine = start_engine(self._args)
 
     @classmethod
     def from_engine_args(cls, args: EngineArgs) -> Self:
         llm = cls.__new__(cls)
         llm._engine = start_engine(args)
+        llm._args = copy.copy(args)
         return llm
 
     @property
@@ -134,6 +139,26 @@ class CompiledLLM:
     def compile_report(self) -> CompileReport:
         """What compilation and graph capture did, and what has been replayed since."""
         return self._engine.runner.compile_report()
+
+    def verify(self, *, bisect: bool = True) -> VerifyReport:
+        """Compares this engine with eager PyTorch at each step size, and seeks the cause of a mismatch.
+
+        The cache is left as it was found, so cached prefixes and unfinished streams go on.
+        """
+        from compiled_llm.verify.run import verify  # These import torch.
+        from model_executor.runner import ModelRunner
+
+        with self._engine.paused() as runner:
+            assert isinstance(runner, ModelRunner)
+            return verify(runner, self.config, self._args, bisect)
+
+    def start_profile(self) -> None:
+        """Records the steps that this thread runs from here on. It needs `profiler_config`."""
+        self._engine.start_profile()
+
+    def stop_profile(self) -> Path:
+        """Writes the trace, and returns its file."""
+        return self._engine.stop_profile()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `sampling_params=None` stands for."""

@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 import torch
 
+from model_executor.runner.profiler import Profiler
 from model_executor.sampling import Sampler
 
 
@@ -32,6 +33,7 @@ class FakeRunner:
         self.logits_after = lambda context: logits_after(context, vocab_size)
         self.steps = []
         self.closed = False
+        self.profiler = Profiler(torch.device("cpu"))
         # Like real keys and values, a slot depends on every token up to its own.
         self.slots = {}
         self._sampler = Sampler(vocab_size, "cpu", 0, logprobs_mode)

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from compilation.graphs.backend import GraphBackend
+from compilation.profiling import label
 from compilation.program import Call, Program
+from compilation.torch_internals import profiler_enabled
 
 
 class FullGraph:
@@ -48,8 +50,13 @@ class PiecewiseGraphs:
 
     def replay(self, arguments: Sequence[Tensor]) -> Tensor:
         inputs = self._program.bind(arguments)
-        for step in self._steps:
-            step(inputs)
+        if profiler_enabled():
+            for call, step in zip(self._program.stored.calls, self._steps, strict=True):
+                with label(call.name):
+                    step(inputs)
+        else:
+            for step in self._steps:
+                step(inputs)
         return self._output
 
 

@@ -12,6 +12,7 @@ from compilation.config import CompilationConfig, CUDAGraphMode
 from compilation.errors import CompilationError
 from compilation.graphs.backend import GraphBackend
 from compilation.graphs.captured import FullGraph, PiecewiseGraphs
+from compilation.profiling import label
 from compilation.program import Program
 from compilation.report import BucketReport, CompileReport
 
@@ -100,4 +101,5 @@ class GraphDispatcher:
         usage = self._usage[bucket]
         usage.replays += 1
         usage.padded_tokens += bucket.size - num_tokens
-        return self._graphs[bucket].replay(arguments)
+        with label(f"{bucket.kind} graph {bucket.size}"):
+            return self._graphs[bucket].replay(arguments)

@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 PROGRAM = "compiled-llm"
 # Each is a module of this package with `add_arguments(parser)` and `run(namespace)`. It is imported only
-# when chosen, and must itself leave torch until `run`, so that --help is quick.
+# when chosen, and must itself leave torch until `run`, so that --help is quick. `run` may return an
+# exit status.
 COMMANDS = {
     "generate": "Complete prompts given as flags, in a file or on stdin.",
     "chat": "Chat with a model in the terminal.",
@@ -23,6 +24,8 @@ COMMANDS = {
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "config": "Print the resolved settings and where each came from, without loading weights.",
     "compile": "Fill the compile cache ahead of time.",
+    "verify": "Compare the engine with eager PyTorch at every step size, and find the cause of a mismatch.",
+    "explain": "Show what the compiler did, and where a step's time goes, on one HTML page.",
     "cache": "List, prune or clear the compile cache.",
     "bench": "Time the engine: against its peers, level by level, at start-up, or as a server.",
 }
@@ -34,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         configure_logging()
-        _run(sys.argv[1:] if argv is None else argv)
+        status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except ValueError as error:
         logger.debug("the error was raised here", exc_info=True)
@@ -47,10 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
+    return status
 
 
-def _run(argv: Sequence[str]) -> None:
+def _run(argv: Sequence[str]) -> int:
     name = argv[0] if argv else ""
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
@@ -64,7 +67,8 @@ def _run(argv: Sequence[str]) -> None:
         command = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
         parser = Parser(prog=f"{PROGRAM} {name}", description=COMMANDS[name], allow_abbrev=False)
         command.add_arguments(parser)
-        command.run(parser.parse_strictly(argv[1:]))
+        return command.run(parser.parse_strictly(argv[1:])) or 0
     else:
         got = f"; got {name!r}{suggest(name, COMMANDS)}" if name else ""
         raise ValueError(f"start with a command, one of {', '.join(COMMANDS)}{got}")
+    return 0

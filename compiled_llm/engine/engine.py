@@ -1,11 +1,14 @@
 """The step loop: schedule, run, update."""
 
+import contextlib
+import logging
 import threading
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
 
 from compilation.report import CompileReport
-from compiled_llm.config import EngineConfig
+from compiled_llm.config import PROFILER_EXAMPLE, EngineConfig
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
 from compiled_llm.engine.request import Request
@@ -17,12 +20,28 @@ from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
 from model_executor.step import Step, StepResult
 
+logger = logging.getLogger(__name__)
+
 
 class SubmittedStep(Protocol):
     def result(self) -> StepResult: ...
 
 
+class Profiler(Protocol):
+    @property
+    def running(self) -> bool: ...
+
+    def label(self, name: str) -> contextlib.AbstractContextManager[Any]: ...
+
+    def start(self, folder: Path) -> None: ...
+
+    def stop(self) -> Path: ...
+
+
 class Runner(Protocol):
+    @property
+    def profiler(self) -> Profiler: ...
+
     @property
     def num_blocks(self) -> int: ...
 
@@ -63,6 +82,10 @@ class Engine:
         self._changing = False
         self._to_abort: list[str] = []
         self._closed = False
+        self._profiler_config = config.observability_config.profiler_config
+        self._has_profiled = False
+        if self._profiler_config.profile_from_start:
+            self.start_profile()
 
     @property
     def has_requests(self) -> bool:
@@ -70,8 +93,7 @@ class Engine:
 
     def add(self, request: Request, listener: Listener, streams: bool = False) -> None:
         """`listener` gets the whole output at the end or, if the request streams, each new part of it."""
-        if self._closed:
-            raise RequestError("this engine is closed")
+        self._require_open()
         self._change(lambda: self._add(request, listener, streams))
 
     def step(self) -> None:
@@ -98,12 +120,37 @@ class Engine:
             self._load(), {"model_name": self.config.model_config.model, "engine": "0"}
         )
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[Runner]:
+        """Lends the runner, while no other thread steps."""
+        with self._lock:
+            self._require_open()
+            yield self.runner
+
+    def start_profile(self) -> None:
+        self._require_open()
+        if self._profiler_config.torch_profiler_dir is None:
+            raise ValueError(f"to profile, start the engine with profiler_config={PROFILER_EXAMPLE}")
+        self.runner.profiler.start(Path(self._profiler_config.torch_profiler_dir))
+        self._has_profiled = True
+
+    def stop_profile(self) -> Path:
+        return self.runner.profiler.stop()
+
     def close(self) -> None:
         with self._lock:
             if not self._closed:
                 self._closed = True
                 self._change(self._start_afresh)
+                if self.runner.profiler.running:
+                    self.stop_profile()
+                elif self._profiler_config.profiler and not self._has_profiled:
+                    logger.warning("No profile was written: call start_profile(), or set profile_from_start.")
                 self.runner.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RequestError("this engine is closed")
 
     def _add(self, request: Request, listener: Listener, streams: bool) -> None:
         if not self.has_requests:
@@ -112,14 +159,17 @@ class Engine:
         self._scheduler.add(request.completions[0].sequence)
 
     def _step(self) -> None:
-        step = self._scheduler.schedule()
+        label = self.runner.profiler.label
+        with label("schedule"):
+            step = self._scheduler.schedule()
         due = (step, self.runner.submit(step)) if step.sequences else None
         if self.runner.overlaps:
             # The device works on the new step while the host reads the one before.
             due, self._in_flight = self._in_flight, due
         if due is not None:
             step, result = due[0], due[1].result()
-            self._outputs.process(self._scheduler.update(step, result), result, self._scheduler)
+            with label("update"):
+                self._outputs.process(self._scheduler.update(step, result), result, self._scheduler)
         if not self.config.observability_config.disable_log_stats:
             self.stats.log_if_due(self._load())
 

@@ -7,13 +7,15 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.request import Request
 from compiled_llm.outputs import RequestOutput
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class EngineDeadError(RuntimeError):
@@ -73,6 +75,7 @@ class StepThread:
         self._outbox: list[Delivery] = []
         # By request id. The lock keeps a request from slipping in while the engine stops.
         self._streams: dict[str, OutputStream] = {}
+        self._unanswered: set[Future[Any]] = set()
         self._lock = threading.Lock()
         started: Future[Engine] = Future()
         self._thread = threading.Thread(target=self._run, args=(start, started), name="engine", daemon=True)
@@ -91,6 +94,25 @@ class StepThread:
             self._streams.update((request.request_id, stream) for request in requests)
         self._inbox.put(add)
         return stream
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        """Runs `function` on the engine's thread, between two steps."""
+        answer: Future[T] = Future()
+        answer.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
+
+        def run() -> None:
+            try:
+                answer.set_result(function())
+            except Exception as error:
+                answer.set_exception(error)
+            self._unanswered.remove(answer)
+
+        with self._lock:
+            if self.end is not None:
+                raise EngineDeadError(self.end)
+            self._unanswered.add(answer)
+        self._inbox.put(run)
+        return answer
 
     def stop(self) -> None:
         """Waits for the current step. Unfinished requests get an EngineDeadError."""
@@ -141,6 +163,8 @@ class StepThread:
         self._deliver()
         with self._lock:
             self.end = reason
+        for answer in self._unanswered:
+            answer.set_exception(EngineDeadError(reason))
         self._outbox += [(stream, EngineDeadError(reason)) for stream in set(self._streams.values())]
         self._streams.clear()
         self._deliver()

@@ -15,17 +15,21 @@ from compilation.graphs.backend import GraphBackend
 from compilation.graphs.cuda import CudaGraphBackend
 from compilation.graphs.dispatcher import Bucket, GraphDispatcher
 from compilation.graphs.launch_list import LaunchListBackend
+from compilation.profiling import label
+from compilation.program import Program, StoredProgram
 from compilation.report import CompileReport
 from kv.layout import CacheLayout
 from kv.sizing import count_blocks
 from kv.tensors import allocate_caches
 from model_executor.config import RunnerConfig
 from model_executor.loader.build import loading_model
+from model_executor.models.base import CausalLM
 from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.memory import GpuBudget, host_budget
+from model_executor.runner.profiler import Profiler
 from model_executor.runner.threads import limit_threads
-from model_executor.sampling.sampler import Sampled, Sampler
+from model_executor.sampling.sampler import LogitsOf, Sampled, Sampler
 from model_executor.sampling.transfer import upload
 from model_executor.step import SamplingSpec, ScheduledSequence, Step
 
@@ -36,6 +40,10 @@ def graph_backend(device: torch.device) -> GraphBackend:
     return CudaGraphBackend() if device.type == "cuda" else LaunchListBackend()
 
 
+def _count_tokens(step: Step) -> int:
+    return sum(sequence.num_tokens for sequence in step.sequences)
+
+
 class ModelRunner:
     def __init__(self, config: RunnerConfig) -> None:
         self._config = config
@@ -43,6 +51,7 @@ class ModelRunner:
         on_gpu = config.device.device == "cuda"
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self._report = CompileReport()
+        self.profiler = Profiler(self._device)
         self.overlaps = config.async_scheduling
         # The previous step's tokens, and each sequence's index among them.
         self._in_flight: tuple[Tensor, dict[int, int]] | None = None
@@ -57,11 +66,41 @@ class ModelRunner:
             ) from error
         logger.info("Started in %s.", self._report.describe_startup())
 
+    @property
+    def model(self) -> CausalLM:
+        return self._model
+
+    @property
+    def caches(self) -> Sequence[Tensor]:
+        """Each layer's keys, then its values."""
+        return self._caches
+
+    @property
+    def program(self) -> StoredProgram | None:
+        """None unless the compilation mode is 3."""
+        return self._forward.stored if isinstance(self._forward, Program) else None
+
     def submit(self, step: Step) -> Sampled:
         """On a GPU this only queues the work."""
+        with label("forward"):
+            logits_of = self.forward(step, self.bucket_for(step))
+        with label("sample"):
+            sampled = self._sampler.run(step, logits_of)
+        if self.overlaps:
+            sampling = (sequence.sequence_id for sequence in step.sequences if sequence.samples)
+            self._in_flight = (
+                sampled.token_ids,
+                {sequence_id: index for index, sequence_id in enumerate(sampling)},
+            )
+        return sampled
+
+    def bucket_for(self, step: Step) -> Bucket | None:
+        num_tokens = _count_tokens(step)
+        return self._graphs.select(num_tokens, decode_only=num_tokens == len(step.sequences))
+
+    def forward(self, step: Step, bucket: Bucket | None) -> LogitsOf:
+        """Replays the bucket's graph, or runs without one. The result is valid until the next step."""
         sequences = step.sequences
-        num_tokens = sum(sequence.num_tokens for sequence in sequences)
-        bucket = self._graphs.select(num_tokens, decode_only=num_tokens == len(sequences))
         arguments = [*self._inputs.fill(sequences, bucket), *self._caches]
         if self._in_flight is not None:
             self._inputs.fill_in_flight(sequences, *self._in_flight)
@@ -69,26 +108,22 @@ class ModelRunner:
             self._report.ungraphed_steps += 1
             output = self._forward(*arguments)
         else:
-            output = self._graphs.replay(bucket, arguments, num_tokens)
+            output = self._graphs.replay(bucket, arguments, _count_tokens(step))
 
         def logits_of(rows: Sequence[int]) -> Tensor:
             selected = self._rows(output, rows)
-            return selected if bucket and bucket.kind == "full_decode" else self._model.logits(selected)
+            if bucket and bucket.kind == "full_decode":
+                return selected
+            with label("logits"):
+                return self._model.logits(selected)
 
-        sampled = self._sampler.run(step, logits_of)
-        if self.overlaps:
-            sampling = (sequence.sequence_id for sequence in sequences if sequence.samples)
-            self._in_flight = (
-                sampled.token_ids,
-                {sequence_id: index for index, sequence_id in enumerate(sampling)},
-            )
-        return sampled
+        return logits_of
 
     def compile_report(self) -> CompileReport:
         return copy.deepcopy(self._report)
 
     def close(self) -> None:
-        for name in ("_graphs", "_forward", "_model", "_caches", "_inputs"):
+        for name in ("_graphs", "_forward", "_model", "_caches", "_inputs", "context"):
             vars(self).pop(name, None)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -108,7 +143,7 @@ class ModelRunner:
         with contextlib.ExitStack() as stack:
             with report.timing("model"):
                 loading = stack.enter_context(loading_model(config, device, cache))
-            self._model = loading.model
+            self._model, self.context, self.layout = loading.model, loading.context, loading.layout
             self.vocab_size = self._model.spec.vocab_size
             self._sampler = Sampler(self.vocab_size, device, config.model.seed, config.model.logprobs_mode)
             self._forward = compile_model(compiler, loading, config)

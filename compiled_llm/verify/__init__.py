@@ -1,0 +1,1 @@
+"""Compares an engine with eager PyTorch, and finds what makes them differ."""

@@ -1,0 +1,91 @@
+"""Runs steps on an engine, and measures how far its log-probabilities are from the reference's."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from compiled_llm.verify.cases import Case, Text
+from compiled_llm.verify.reference import run_reference
+from compiled_llm.verify.report import StepCheck
+from model_executor.runner import ModelRunner
+
+# What the engine promises in fp32, and with a 16-bit cache.
+LOGPROB_LIMIT = 2e-3
+KL_LIMIT = 1e-4
+# In 16 bits, a right engine rounds about as much as eager PyTorch does, but at other places. KL is a square,
+# so these allow twice eager's error on average, and one token with four times that of its worst.
+_MEAN_MARGIN, _WORST_MARGIN = 4, 16
+# Bounds the temporaries, which are as wide as the vocabulary.
+_ROWS_AT_ONCE = 32
+
+
+class Comparison:
+    def __init__(self, runner: ModelRunner, texts: Sequence[Text]) -> None:
+        self.runner = runner
+        self.exact = run_reference(runner, texts, exact=True)
+        in_fp32 = runner.layout.dtype == "float32" and runner.context.activation_dtype == torch.float32
+        self.rounded = self.exact if in_fp32 else run_reference(runner, texts, exact=False)
+        self._rounding_kl = None if in_fp32 else _kl(self.exact.logprobs, self.rounded.logprobs)
+
+    @property
+    def measure(self) -> str:
+        if self._rounding_kl is None:
+            return f"the largest difference in any log-probability; the limit is {LOGPROB_LIMIT:.0e}"
+        return (
+            f"mean KL divergence from fp32; eager PyTorch with a {self.runner.layout.dtype} cache has "
+            f"{self._rounding_kl.mean():.1e}"
+        )
+
+    def check(self, case: Case, graphs: bool = True) -> StepCheck:
+        step, rows = case.step(), case.rows
+        bucket = self.runner.bucket_for(step) if graphs else None
+        with self.cache_before(case):
+            logits_of = self.runner.forward(step, bucket)
+        measure = _largest_difference if self._rounding_kl is None else _kl
+        parts = []
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            part = rows[first : first + _ROWS_AT_ONCE]
+            actual = logits_of(range(first, first + len(part))).log_softmax(-1)
+            parts.append(measure(self.exact.logprobs[part], actual))
+        errors = torch.cat(parts)
+        graph = f"{bucket.kind} {bucket.size}" if bucket else None
+        if (rounding := self._rounding_kl) is None:
+            return StepCheck(case.kind, len(rows), graph, errors.max().item(), LOGPROB_LIMIT)
+        allowance = _MEAN_MARGIN * rounding[rows].mean() + _WORST_MARGIN * rounding.max() / len(set(rows))
+        return StepCheck(case.kind, len(rows), graph, errors.mean().item(), max(KL_LIMIT, allowance.item()))
+
+    @contextlib.contextmanager
+    def cache_before(self, case: Case) -> Iterator[None]:
+        """Gives the step the reference's keys and values, so that no step inherits another's fault.
+
+        The slots that it must write hold NaN. Afterwards the blocks hold what they did before.
+        """
+        caches = [cache[: len(self.exact.caches[0])] for cache in self.runner.caches]
+        saved = [cache.clone() for cache in caches]
+        slots = self.slots(case)
+        try:
+            for cache, expected in zip(caches, self.exact.caches, strict=True):
+                limit = torch.finfo(cache.dtype).max  # as a write saturates
+                cache.copy_(expected).clamp_(-limit, limit)
+                cache[slots] = torch.nan
+            yield
+        finally:
+            for cache, contents in zip(caches, saved, strict=True):
+                cache.copy_(contents)
+
+    def slots(self, case: Case) -> tuple[Tensor, Tensor]:
+        """Indexes a cache by the step's tokens."""
+        slots, block_size = self.exact.slots[case.rows], self.runner.layout.block_size
+        return slots // block_size, slots % block_size
+
+
+def _largest_difference(expected: Tensor, actual: Tensor) -> Tensor:
+    return (expected - actual).abs().amax(-1)
+
+
+def _kl(expected: Tensor, actual: Tensor) -> Tensor:
+    """Written as terms that are each positive, since the usual sum drowns in fp32 rounding."""
+    difference = actual - expected
+    return (actual.exp() - expected.exp() * (1 + difference)).sum(-1).abs()

@@ -1,0 +1,97 @@
+"""Finds the first place in a step that differs from the reference.
+
+Fusion removes most values of the model. Those around attention survive it, and are also where pieces meet.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from compilation.config import ATTENTION_OP
+from compilation.program import StoredProgram
+from compilation.torch_internals import OpInterceptor, OpOverload, schema
+from compiled_llm.verify.cases import Case
+from compiled_llm.verify.comparison import Comparison
+from compiled_llm.verify.report import Divergence
+
+# Of a row's norm. Summing in another order stays far below it in fp32.
+_RELATIVE_LIMIT = 1e-4
+# Times the error of eager PyTorch in the engine's types, at the same place.
+_ROUNDING_MARGIN = 4
+
+
+class _AttentionWatcher(OpInterceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.queries: list[Tensor] = []
+        self.attended: list[Tensor] = []
+
+    def intercept(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if schema(op).name == ATTENTION_OP:
+            named = {
+                argument.name: x for argument, x in zip(schema(op).arguments, args, strict=False)
+            } | kwargs
+            self.queries.append(named["query"].clone())
+            self.attended.append(named["out"].clone())
+        return result
+
+
+def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: bool) -> Divergence:
+    """Without `watch`, or inside a full graph, only what the step leaves in the cache can be seen."""
+    runner, exact, rounded = comparison.runner, comparison.exact, comparison.rounded
+    step, rows, slots = case.step(), case.rows, comparison.slots(case)
+    watcher = _AttentionWatcher()
+    with comparison.cache_before(case):
+        with watcher if watch else contextlib.nullcontext():
+            runner.forward(step, runner.bucket_for(step) if graphs else None)
+        written = [cache[slots] for cache in runner.caches]
+
+    def differs(actual: Tensor, expected: Tensor, rounding: float) -> bool:
+        error = _relative_error(actual[: len(rows)], expected)
+        return not error <= max(_RELATIVE_LIMIT, _ROUNDING_MARGIN * rounding)
+
+    def activations_differ(name: str, layer: int) -> bool:
+        actual, expected, eager = (getattr(source, name)[layer] for source in (watcher, exact, rounded))
+        return differs(actual, expected[rows], _relative_error(eager, expected))
+
+    def cache_differs(index: int) -> bool:
+        expected, eager = (source.caches[index].flatten(0, 1)[exact.slots] for source in (exact, rounded))
+        return differs(written[index], expected[rows], _relative_error(eager, expected))
+
+    layers = runner.layout.num_layers
+    watched = len(watcher.queries) == len(exact.queries) == layers
+    caveat = "" if watched else " (judged by the cache alone, so the attention before may be at fault)"
+    pieces = _pieces_by_stage(runner.program, layers)
+    for layer in range(layers):
+        wrong_query = watched and activations_differ("queries", layer)
+        if wrong_query or cache_differs(2 * layer) or cache_differs(2 * layer + 1):
+            start = f"layer {layer - 1}'s attention" if layer else "the embedding"
+            place = f"between {start} and layer {layer}'s attention{caveat if layer else ''}"
+            return Divergence(layer, pieces[2 * layer], place)
+        if watched and activations_differ("attended", layer):
+            return Divergence(layer, pieces[2 * layer + 1], f"the attention of layer {layer}")
+    return Divergence(
+        layers - 1, pieces[-1], f"between layer {layers - 1}'s attention and the logits{caveat}"
+    )
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.flatten(1).float(), expected.flatten(1)
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).max().item()
+
+
+def _pieces_by_stage(program: StoredProgram | None, layers: int) -> list[list[int]]:
+    """The pieces before the first attention, that attention, those up to the next one, and so on."""
+    stages: list[list[int]] = [[]]
+    for call in program.calls if program else ():
+        assert program is not None
+        source = program.code[call.piece][0].code.source
+        if call.piece in program.split_ops and ATTENTION_OP.replace("::", ".") in source:
+            stages += [[call.piece], []]
+        else:
+            stages[-1].append(call.piece)
+    # Unless the model is split at attention, any of its pieces may hold any stage.
+    return stages if len(stages) > 1 else [sorted(set(stages[0]))] * (2 * layers + 1)

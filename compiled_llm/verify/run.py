@@ -1,0 +1,53 @@
+"""Checks every step, and follows up on a mismatch."""
+
+import logging
+import math
+
+import torch
+from tqdm import tqdm
+
+from compilation.config import CompilationMode
+from compiled_llm.config import EngineConfig
+from compiled_llm.engine_args import EngineArgs
+from compiled_llm.verify.bisection import Bisection
+from compiled_llm.verify.cases import make_cases, make_texts
+from compiled_llm.verify.comparison import Comparison
+from compiled_llm.verify.divergence import find_divergence
+from compiled_llm.verify.report import StepCheck, VerifyReport
+from model_executor.runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: bool) -> VerifyReport:
+    texts = make_texts(
+        runner.vocab_size, runner.context.max_model_len, runner.num_blocks, runner.layout.block_size
+    )
+    cases = list(make_cases(config.runner_config(), texts))
+    comparison = Comparison(runner, texts)
+    quiet = not logger.isEnabledFor(logging.INFO)
+    steps = [comparison.check(case) for case in tqdm(cases, desc="Verifying", unit="step", disable=quiet)]
+    # Worst first, as a step that barely fails might pass by chance once anything is changed.
+    ranked = sorted(zip(cases, steps, strict=True), key=lambda pair: -_excess(pair[1]))
+    failed = [case for case, step in ranked if not step.passed]
+    if not failed:
+        return VerifyReport(comparison.measure, steps)
+
+    ungraphed = next((case for case in failed if not comparison.check(case, graphs=False).passed), None)
+    compilation = config.compilation_config
+    watch = compilation.mode is not CompilationMode.STOCK_TORCH_COMPILE
+    divergence = find_divergence(comparison, ungraphed or failed[0], graphs=ungraphed is None, watch=watch)
+    if not bisect:
+        return VerifyReport(comparison.measure, steps, divergence)
+    bisection = Bisection(comparison, compilation, args, texts)
+    try:
+        suspect = bisection.blame_code(ungraphed) if ungraphed else bisection.blame_graphs(failed)
+        return VerifyReport(comparison.measure, steps, divergence, bisection.confirm(suspect, cases))
+    except ValueError as error:  # such as no memory for a second runner; the table is still of use
+        return VerifyReport(comparison.measure, steps, divergence, bisection_error=str(error))
+
+
+def _excess(step: StepCheck) -> float:
+    return math.inf if math.isnan(step.error) else step.error / step.limit

@@ -1,0 +1,52 @@
+"""Records an engine's steps with torch.profiler."""
+
+import logging
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from compilation.profiling import label
+from compilation.torch_internals import profiler_enabled
+
+logger = logging.getLogger(__name__)
+
+
+class Profiler:
+    """Torch records the thread that starts it, which must be the one that steps."""
+
+    label = staticmethod(label)
+
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = [ProfilerActivity.CUDA] if device.type == "cuda" else []
+        self._activities = [ProfilerActivity.CPU, *on_gpu]
+        self._recording: tuple[torch.profiler.profile, Path] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._recording is not None
+
+    def start(self, folder: Path) -> None:
+        if self.running or profiler_enabled():
+            raise ValueError("a profile is being recorded already; stop that one first")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ValueError(f"torch_profiler_dir: cannot write to {folder} ({error.strerror})") from error
+        profile = torch.profiler.profile(activities=self._activities)
+        profile.start()
+        self._recording = profile, folder
+
+    def stop(self) -> Path:
+        if self._recording is None:
+            raise ValueError("no profile is being recorded; call start_profile() first")
+        (profile, folder), self._recording = self._recording, None
+        profile.stop()
+        path = folder / f"compiled-llm-{os.getpid()}.{time.time_ns()}.pt.trace.json.gz"
+        profile.export_chrome_trace(str(path))
+        logger.info("Wrote the profile to %s.", path)
+        return path

@@ -1,0 +1,149 @@
+"""Each planted fault is found, named and turned off."""
+
+import shlex
+
+import pytest
+
+from compilation.passes.fusions import FuseSiluMul
+from compilation.splitting import op_name
+from compiled_llm.cli.main import main
+from compiled_llm.verify import bisection
+from tests.compiled_llm.verify import faults
+from tests.engines import SMALL, runner_of, start
+
+HARMLESS, WRONG = (f"{faults.__name__}:{name}" for name in ("Harmless", "WrongEpsilon"))
+# Uncompiled, so that the runners of a bisection start at once.
+EAGER = {"mode": 0}
+SLOW = pytest.mark.slow
+
+
+def verified(model, compilation=None, **options):
+    with start(model, compilation, **options) as llm:
+        return llm.verify()
+
+
+def blamed(report):
+    assert not report and report.culprit.confirmed
+    return report.culprit.stage, report.culprit.name, report.culprit.flag
+
+
+def larger_epsilon(arguments):
+    return [*arguments[:-1], 0.01]
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=SLOW)])
+def test_a_users_wrong_pass(tiny_llama, backend):
+    with start(tiny_llama, {"backend": backend, "custom_passes": [WRONG, HARMLESS]}) as llm:
+        report, calls = llm.verify(), runner_of(llm).program.calls
+    assert blamed(report) == ("pass", "WrongEpsilon", f"-cc.custom_passes={HARMLESS}")
+    assert (report.divergence.layer, report.divergence.pieces) == (2, [calls[4].piece])
+
+
+@SLOW
+def test_a_wrong_built_in_pass(tiny_llama, monkeypatch):
+    fuse = FuseSiluMul.apply
+
+    def to_gelu(self, module, context):
+        matches = fuse(self, module, context)
+        for node in module.graph.nodes:
+            if op_name(node) == "compiled_llm::packed_gated_linear":
+                node.update_arg(4, "gelu_tanh")
+        return matches
+
+    monkeypatch.setattr(FuseSiluMul, "apply", to_gelu)
+    # A budget that no other test has keeps the wrong code from them, as the cache cannot see a patch.
+    report = verified(tiny_llama, {"backend": "eager"}, max_num_batched_tokens=47)
+    assert blamed(report) == ("pass", "fuse_silu_mul", "-cc.pass_config.fuse_silu_mul=false")
+
+
+@pytest.mark.parametrize(
+    ("compilation", "kernel", "layer"),
+    [
+        (EAGER, "rms_norm", 0),
+        pytest.param({}, "add_rms_norm", 1, marks=SLOW),
+        pytest.param({"mode": 1, "backend": "eager"}, "rms_norm", 0, marks=SLOW),
+    ],
+)
+def test_a_wrong_kernel(tiny_llama, monkeypatch, compilation, kernel, layer):
+    faults.break_kernel(monkeypatch, kernel, larger_epsilon)
+    report = verified(tiny_llama, compilation)
+    assert blamed(report) == ("kernel", f"{kernel}.cpu", "--kernel-backend=reference")
+    assert report.divergence.layer == layer
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto", "bfloat16"])
+def test_wrong_attention(tiny_llama, monkeypatch, dtype):
+    faults.break_kernel(monkeypatch, "paged_attention", lambda given: [*given[:-2], 1.1 * given[-2], 0.0])
+    report = verified(tiny_llama, EAGER, dtype=dtype)
+    assert blamed(report) == ("kernel", "paged_attention.cpu", "--attention-backend=reference")
+    assert str(report.divergence) == "the attention of layer 0"
+
+
+def test_a_kernel_that_is_wrong_at_one_size_is_not_taken_for_its_graph(tiny_llama, monkeypatch):
+    faults.break_kernel(monkeypatch, "rms_norm", lambda x: larger_epsilon(x) if len(x[0]) == 4 else x)
+    report = verified(tiny_llama, EAGER)
+    assert {step.tokens for step in report.failures} == {3, 4}
+    assert blamed(report)[:2] == ("kernel", "rms_norm.cpu")
+
+
+def test_a_missing_cache_write(tiny_llama, monkeypatch):
+    faults.break_kernel(monkeypatch, "write_kv_cache", lambda given: [*given[:-2], given[-2] - 1, given[-1]])
+    report = verified(tiny_llama, EAGER | {"cudagraph_mode": "NONE"})  # so the last token is never padding
+    assert report.failures == report.steps
+    assert blamed(report)[:2] == ("kernel", "write_kv_cache.cpu")
+
+
+@pytest.mark.parametrize(
+    ("bucket", "failures"),
+    [
+        (("full_decode", 4), {("decode", 3), ("decode", 4)}),
+        (("piecewise", 8), {("prefill", 5), ("mixed", 5), ("prefill", 8), ("mixed", 8)}),
+    ],
+)
+def test_a_fault_in_one_bucket(tiny_llama, monkeypatch, bucket, failures):
+    faults.break_bucket(monkeypatch, bucket)
+    report = verified(tiny_llama)
+    assert {(step.kind, step.tokens) for step in report.failures} == failures
+    assert blamed(report) == ("graph replay", "of {} {}".format(*bucket), "-cc.cudagraph_mode=NONE")
+    assert str(report.divergence) == "piece_0, between the embedding and layer 0's attention"
+
+
+@SLOW
+def test_wrong_code_from_inductor(tiny_llama):
+    hooks = {"post_grad_custom_post_pass": f"{faults.__name__}:drop_rsqrt"}
+    report = verified(tiny_llama, {"inductor_passes": hooks})
+    assert blamed(report) == ("compiler", "inductor", "-cc.backend=eager -cc.custom_ops=none")
+    assert report.divergence.pieces == [0]
+
+
+def test_a_flag_that_leaves_a_second_fault_is_not_confirmed(tiny_llama, monkeypatch):
+    faults.break_kernel(monkeypatch, "rms_norm", larger_epsilon)
+    faults.break_bucket(monkeypatch, ("full_decode", 4))
+    report = verified(tiny_llama, EAGER)
+    assert (report.culprit.name, report.culprit.confirmed) == ("rms_norm.cpu", False)
+    assert "verify again" in str(report)
+
+
+def test_the_table_survives_a_runner_that_cannot_start(tiny_llama, monkeypatch):
+    def no_memory(*_):
+        raise ValueError("out of memory")
+
+    faults.break_bucket(monkeypatch, ("full_decode", 4))
+    monkeypatch.setattr(bisection, "trial", no_memory)
+    report = verified(tiny_llama, EAGER)
+    assert len(report.failures) == 2 and "stopped: out of memory" in str(report)
+
+
+@pytest.mark.parametrize(
+    "fault", ["-cc.mode=0", pytest.param(f"-cc.backend=eager -cc.custom_passes={WRONG}", marks=SLOW)]
+)
+def test_the_command_exits_1_and_then_0_with_the_flag_that_it_printed(tiny_llama, monkeypatch, capsys, fault):
+    faults.break_bucket(monkeypatch, ("full_decode", 4) if "mode" in fault else None)
+    command = ["verify", tiny_llama, *(f"--{name}={value}" for name, value in SMALL.items()), *fault.split()]
+    assert main([*command, "--no-bisect"]) == 1
+    assert "Culprit" not in capsys.readouterr().out
+    assert main(command) == 1
+    flag = capsys.readouterr().out.partition("Turn it off: ")[2].splitlines()[0]
+    assert main([*command, *shlex.split(flag)]) == 0
+    assert "PASSED" in capsys.readouterr().out
+    assert main([*command, "--no-such-flag"]) == 2

@@ -1,0 +1,25 @@
+"""`verify` passes on every architecture."""
+
+import pytest
+
+from tests.model_executor.models.variants import VARIANTS, start
+
+IN_CI = ("gemma3", "qwen3_moe")
+
+
+@pytest.mark.parametrize(
+    "variant", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
+)
+def test_compiled(checkpoint, variant):
+    with start(checkpoint(variant), level=2) as llm:
+        report = llm.verify()
+    assert report, str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_with_a_16_bit_cache(checkpoint, variant, dtype):
+    with start(checkpoint(variant), level=2, dtype=dtype, compilation_config={"mode": 0}) as llm:
+        report = llm.verify()
+    assert report, str(report)
