@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -16,13 +17,15 @@ from compilation.dump import Dump
 from compilation.errors import CompilationError, UnprovenGuardError
 from compilation.inductor import compile_piece, inductor_settings
 from compilation.passes import GraphPass, PassContext
+from compilation.passes.checking import run_pass
 from compilation.piece_code import PieceCode
 from compilation.program import InputName, StoredProgram, Variant
 from compilation.report import CompileReport
 from compilation.shapes import SymbolicSizes
 from compilation.splitting import Piece, SplitGraph, split_graph
+from compilation.stages import Stages
 from compilation.storable import CodeCollector
-from compilation.tracing import Traceable, trace_to_aten
+from compilation.tracing import Lowered, Traceable, trace_to_aten
 
 logger = logging.getLogger(__name__)
 
@@ -44,22 +47,26 @@ class ProgramBuilder:
         with self.report.timing("trace"):
             use_inductor = self.config.backend == "inductor"
             settings = inductor_settings(self.config, self.context.device) if use_inductor else None
-            module, inputs, sizes, source_files = trace_to_aten(self.target, self.dump)
-            self.dump.graph("aten_graph", module)
+            module, inputs, sizes, source_files = lowered = trace_to_aten(self.target, self.dump)
         with torch_internals.sizes_may_be_one():
+            stages = None
+            if self.dump.folder:
+                with self.report.timing("dump"):
+                    stages = Stages(self.dump, lowered, self.config.splitting_ops or ())
+            matches = {each.name: self._run_pass(each, lowered, stages) for each in self.passes}
             with self.report.timing("passes"):
-                matches = {
-                    graph_pass.name: self._run_pass(graph_pass, module, sizes) for graph_pass in self.passes
-                }
                 dependencies = find_dependencies(module.graph, source_files, self.keyed_packages)
                 constants = _lift_constants(module)
                 inputs += [InputName("constant", name) for name in constants]
                 split = split_graph(module.graph, self.config.splitting_ops or ())
-                self._dump_split(split, inputs)
+                if stages:
+                    stages.add_split(split, inputs)
             with self.report.timing("compile"):
                 collector = CodeCollector(constants)
-                code = list(self._compile(split, sizes, settings, collector))
+                code = list(self._compile(split, sizes, settings, collector, stages))
                 collector.build_kernels(folder, settings or {})
+        if stages:
+            stages.finish()
         split_ops = [index for index, piece in enumerate(split.pieces) if piece.is_split_op]
         StoredProgram(
             inputs=inputs,
@@ -73,16 +80,12 @@ class ProgramBuilder:
             dependencies=dependencies,
         ).save(folder, collector.constants)
 
-    def _run_pass(self, graph_pass: GraphPass, module: fx.GraphModule, sizes: SymbolicSizes) -> int:
-        try:
-            matches = graph_pass.apply(module, self.context)
-            module.graph.lint()
-        except Exception as error:
-            raise CompilationError(
-                f"The pass {graph_pass.name} failed: {type(error).__name__}: {error}"
-            ) from error
-        sizes.prove_guards(f"the pass {graph_pass.name}")
-        self.dump.graph(f"after_{graph_pass.name}", module)
+    def _run_pass(self, graph_pass: GraphPass, lowered: Lowered, stages: Stages | None) -> int:
+        with self.report.timing("passes"):
+            matches = run_pass(graph_pass, lowered.module, self.context, lowered.sizes)
+        if stages:
+            with self.report.timing("dump"):
+                stages.after_pass(graph_pass, matches, self.context)
         return matches
 
     def _ranges(self) -> list[tuple[int, int]]:
@@ -100,6 +103,7 @@ class ProgramBuilder:
         traced_sizes: SymbolicSizes,
         settings: dict[str, object] | None,
         collector: CodeCollector,
+        stages: Stages | None,
     ) -> Iterator[list[Variant]]:
         ranges = self._ranges()
         total = 0 if settings is None else len(ranges) * sum(not piece.is_split_op for piece in split.pieces)
@@ -112,20 +116,25 @@ class ProgramBuilder:
                     continue
                 variants = []
                 for bounds in ranges:
-                    for low, high, output in self._compile_range(piece, traced_sizes, *bounds, settings):
-                        self.dump.text(f"piece_{index}_tokens_{low}_to_{high}_inductor", output.source)
+                    for low, high, output, comments in self._compile_range(
+                        piece, traced_sizes, *bounds, settings
+                    ):
+                        if stages:
+                            stages.add_code(index, piece, low, high, output.source, comments)
                         variants.append(Variant(low, high, collector.add(output, self.context.device)))
                     progress.update()
                 yield variants
 
     def _compile_range(
         self, piece: Piece, traced_sizes: SymbolicSizes, low: int, high: int, settings: Mapping[str, object]
-    ) -> Iterator[tuple[int, int, torch_internals.InductorOutput]]:
+    ) -> Iterator[tuple[int, int, torch_internals.InductorOutput, Mapping[str, str]]]:
+        """With each output come the comments on its C++ kernels, if a dump needs them."""
         hints = self.target.hints()
         hint = min(max(hints.pop(self.target.tokens), low), high)
         tokens = dataclasses.replace(self.target.tokens, low=low, high=high)
         sizes = SymbolicSizes({tokens: hint, **hints})
-        output = compile_piece(piece, traced_sizes, sizes, settings)
+        with torch_internals.cpp_kernel_comments() if self.dump.folder else nullcontext({}) as comments:
+            output = compile_piece(piece, traced_sizes, sizes, settings)
         self.report.compilations += 1
         try:
             sizes.prove_guards("Inductor")
@@ -136,7 +145,7 @@ class ProgramBuilder:
             sizes.prove_guards("Inductor", narrowed=dataclasses.replace(tokens, low=2))
             yield from self._compile_range(piece, traced_sizes, 1, 1, settings)
             low = 2
-        yield low, high, output
+        yield low, high, output, comments
 
     def _pieces_of_other_dims(self, split: SplitGraph, sizes: SymbolicSizes) -> Iterator[int]:
         """A piecewise graph is chosen by the token count alone, so it can hold no other varying size."""
@@ -146,17 +155,6 @@ class ProgramBuilder:
                 numbers = value.shape if isinstance(value, Tensor) else [value]
                 if any(torch_internals.expression(number).free_symbols & varying for number in numbers):
                     yield index
-
-    def _dump_split(self, split: SplitGraph, inputs: Sequence[InputName]) -> None:
-        lines = [f"v{number} = {kind}[{key!r}]" for number, (kind, key) in enumerate(inputs)]
-        for piece, arguments, results in split.calls:
-            assigned = "".join(f"v{number}, " for number in results)
-            lines.append(
-                f"{assigned and assigned + '= '}piece_{piece}({', '.join(f'v{n}' for n in arguments)})"
-            )
-        self.dump.text("split_graph", "\n".join([*lines, f"output = v{split.output}\n"]))
-        for index, piece_graph in enumerate(piece.graph for piece in split.pieces):
-            self.dump.text(f"piece_{index}", piece_graph.python_code("self", verbose=True).src)
 
 
 def _lift_constants(module: fx.GraphModule) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from compilation.program import Program, StoredProgram, bind_inputs, module_stat
 from compilation.report import CompileReport
 from compilation.tracing import Traceable, entry_point, trace
 
+logger = logging.getLogger(__name__)
+
 Forward = Callable[..., Tensor]
 
 
@@ -35,7 +37,7 @@ class Compiler:
     def __init__(self, config: CompilationConfig, cache: CompileCache, report: CompileReport) -> None:
         self._config, self._cache, self._report = config, cache, report
         self._dump = Dump(config.debug_dump_path)
-        self._dump.text("compilation_config", json.dumps(code_shaping_values(config), indent=2), ".json")
+        self._dump.data("compilation_key", code_shaping_values(config))
 
     def compile(
         self,
@@ -94,7 +96,8 @@ class Compiler:
         config, report = self._config, self._report
         passes = select_passes(config)
         hooks = [import_object(path, "inductor_passes") for path in config.inductor_passes.values()]
-        classes = {type(part) for part in (*target.module.modules(), *passes)}
+        classes = {type(part) for part in target.module.modules()}
+        classes.update(base for graph_pass in passes for base in type(graph_pass).__mro__)
         key = {
             **factors,
             "compilation": code_shaping_values(config),
@@ -115,19 +118,15 @@ class Compiler:
             with report.timing("load program"):
                 return Program(stored, {**module_state(target.module), **constants}, loader)
 
-        # A hit would leave nothing to dump.
-        cache = (
-            CompileCache(dataclasses.replace(config, enable_cache=False))
-            if self._dump.folder
-            else self._cache
-        )
-        program = cache.fetch("program", key, builder.build, load)
-        stored = program.stored
-        report.cache_miss_reason = (
-            "a dump was asked for" if self._dump.folder else cache.misses.get("program")
-        )
+        program = self._cache.fetch("program", key, builder.build, load)
+        report.cache_miss_reason = self._cache.misses.get("program")
         report.cache_hit = report.cache_miss_reason is None
-        report.cache_stored = "program" not in cache.unstored
+        report.cache_stored = "program" not in self._cache.unstored
+        if report.cache_hit and self._dump.folder:
+            logger.info("The compile cache has this program; compiling it again for the dump.")
+            no_cache = CompileCache(dataclasses.replace(config, enable_cache=False))
+            program = no_cache.fetch("program", key, builder.build, load)
+        stored = program.stored
         report.pass_matches = stored.pass_matches
         report.pieces = sum(call.piece not in stored.split_ops for call in stored.calls)
         report.distinct_pieces = len(stored.code) - len(stored.split_ops)
@@ -139,13 +138,13 @@ def _outside_sources(objects: Sequence[Any], covered: Sequence[str]) -> dict[str
     sources = {}
     for item in objects:
         definition = item if inspect.isclass(item) or inspect.isfunction(item) else type(item)
-        if definition.__module__.partition(".")[0] in covered:
+        if definition.__module__.partition(".")[0] in (*covered, "builtins", "abc", "typing"):
             continue
         try:
             sources[definition.__module__] = source_checksum([Path(inspect.getfile(definition))])
         except (OSError, TypeError) as error:
             raise CompilationError(
                 f"{definition.__qualname__} has no source file, so a change to it could not be noticed; "
-                "define it in a module."
+                "define it in a module or a script."
             ) from error
     return sources

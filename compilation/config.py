@@ -3,10 +3,12 @@
 A field that is None is filled in when the engine's config is resolved.
 """
 
+import contextlib
 import enum
+import pkgutil
 from typing import Any, Literal
 
-from compilation.option_types import ConfigError, expand_home, to_items, to_mapping
+from compilation.option_types import ConfigError, Mismatch, expand_home, to_items, to_mapping
 from compilation.options import code_shaping_values, config, option
 
 __all__ = [
@@ -79,6 +81,21 @@ def _our_op_names(names: Any) -> list[Any]:
     return ours
 
 
+def _import_paths(passes: Any) -> list[Any]:
+    """A config is plain data, so a class is kept as the path that finds it again."""
+    return [item if isinstance(item, str) else _import_path(item) for item in to_items(passes)]
+
+
+def _import_path(cls: Any) -> str:
+    if not isinstance(cls, type):
+        raise Mismatch("give a pass as its class or import path; an instance's state is in no cache key")
+    path = f"{cls.__module__}:{cls.__qualname__}"
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if pkgutil.resolve_name(path) is cls:
+            return path
+    raise Mismatch(f"define {cls.__name__} at the top level of a module or script")
+
+
 def _dotted_names(options: Any) -> dict[str, Any]:
     """Inductor wants "cpp.threads" as one name, which a dotted flag or YAML turns into nested keys."""
     flat = {}
@@ -140,7 +157,11 @@ class CompilationConfig:
     )
     pass_config: PassConfig = option(PassConfig(), "Which built-in passes run.", shapes_code=True)
     custom_passes: list[str] = option(
-        [], "Import paths (module:Name or module.Name) of more passes over the whole graph.", shapes_code=True
+        [],
+        "More passes over the whole graph, run after ours: import paths (module:Name or module.Name), or "
+        "in Python the classes themselves.",
+        shapes_code=True,
+        normalize=_import_paths,
     )
     debug_dump_path: str | None = option(
         None,

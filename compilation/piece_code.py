@@ -63,7 +63,7 @@ class PieceLoader:
         namespace: dict[str, Any] = {**PROVIDED_NAMES, **constants}
         for name, (file, signature) in code.kernels.items():
             namespace[name] = NativeKernel(
-                self.launcher(), ctypes.CDLL(str(self.folder / file)), "kernel", signature
+                self.launcher(), ctypes.CDLL(str(self.folder / file)), "kernel", signature, name
             )
         filename = f"<compiled piece {checksum(code.source.encode())[:8]}>"
         linecache.cache[filename] = (len(code.source), None, code.source.splitlines(keepends=True), filename)

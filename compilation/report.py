@@ -17,6 +17,7 @@ class BucketReport:
 
 @dataclass
 class CompileReport:
+    # What the cache held, even if a dump then had the program compiled again.
     cache_hit: bool = False
     cache_miss_reason: str | None = None
     # Whether the next start will find the program in the cache.

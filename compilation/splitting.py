@@ -22,7 +22,7 @@ class Piece:
     is_split_op: bool
 
     def input_values(self) -> list[Any]:
-        return [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
+        return [node.meta.get("val") for node in self.graph.find_nodes(op="placeholder")]
 
     def source(self) -> str:
         return self.graph.python_code("self").src
@@ -35,6 +35,8 @@ class SplitGraph:
     pieces: list[Piece]
     calls: list[Call]
     output: int
+    # For each call, the nodes of the whole graph that it stands for.
+    segments: list[list[fx.Node]]
 
 
 def op_name(node: fx.Node) -> str | None:
@@ -45,11 +47,12 @@ def op_name(node: fx.Node) -> str | None:
 def split_graph(graph: fx.Graph, splitting_ops: Collection[str]) -> SplitGraph:
     placeholders = graph.find_nodes(op="placeholder")
     size_inputs = {str(node.meta["val"]): node for node in placeholders if _is_size(node)}
-    numbers = {node: number for number, node in enumerate(placeholders)}
+    numbers = {node: number for number, node in enumerate([*placeholders, *graph.find_nodes(op="get_attr")])}
     pieces: list[Piece] = []
     known: dict[Any, int] = {}
     calls = []
-    for is_split_op, nodes in _segments(graph, splitting_ops):
+    segments = _segments(graph, splitting_ops)
+    for is_split_op, nodes in segments:
         piece_graph, inputs, outputs = _extract(nodes, size_inputs, _needed_later(nodes, size_inputs))
         piece = Piece(piece_graph, is_split_op)
         index = known.setdefault((piece.source(), type_of(piece.input_values())), len(pieces))
@@ -57,7 +60,8 @@ def split_graph(graph: fx.Graph, splitting_ops: Collection[str]) -> SplitGraph:
             pieces.append(piece)
         input_numbers = [numbers[node] for node in inputs]
         calls.append(Call(index, input_numbers, [numbers.setdefault(node, len(numbers)) for node in outputs]))
-    return SplitGraph(pieces, calls, numbers[graph.output_node().all_input_nodes[0]])
+    output = numbers[graph.output_node().all_input_nodes[0]]
+    return SplitGraph(pieces, calls, output, [nodes for _, nodes in segments])
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -112,7 +116,7 @@ def _extract(
                 with graph.inserting_after(copies[inputs[-1]]) if inputs else graph.inserting_before():
                     copies[node] = graph.placeholder(f"input_{len(inputs)}")
                 inputs.append(node)
-            copies[node].meta = dict(node.meta)
+            copies[node].meta = {**node.meta, "origin": node}
         return copies[node]
 
     for node in nodes:

@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compilation.config import CompilationConfig, CompilationMode, CUDAGraphMode, PassConfig
+    from compilation.passes import GraphPass as GraphPass
+    from compilation.passes import PassContext as PassContext
+    from compilation.passes import Pattern as Pattern
+    from compilation.passes import PatternPass as PatternPass
     from compiled_llm.async_llm import AsyncLLM
     from compiled_llm.config import EngineConfig
     from compiled_llm.engine.step_thread import EngineDeadError
@@ -44,6 +48,8 @@ __all__ = [
 # Names are imported on first use, so that `--help` and other light paths pay only for what they touch.
 _EXPORTS = {
     "compilation.config": ("CompilationConfig", "CompilationMode", "CUDAGraphMode", "PassConfig"),
+    # These import torch, so they are left out of __all__.
+    "compilation.passes": ("GraphPass", "PassContext", "Pattern", "PatternPass"),
     "compiled_llm.async_llm": ("AsyncLLM",),
     "compiled_llm.config": ("EngineConfig",),
     "compiled_llm.engine.step_thread": ("EngineDeadError",),
@@ -64,7 +70,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *(name for names in _EXPORTS.values() for name in names)})
 
 
 def _refuse_shadowed_packages() -> None:

@@ -25,6 +25,12 @@ class Recorder(Protocol):
 
 
 active_recorder: ContextVar[Recorder | None] = ContextVar("active_recorder", default=None)
+# By address, for whoever times launches.
+_kernel_names: dict[int | None, str] = {}
+
+
+def kernel_name(launch: bytes) -> str:
+    return _kernel_names[struct.unpack_from("=q", launch)[0]]
 
 
 class Launcher:
@@ -41,7 +47,9 @@ class Launcher:
 class NativeKernel:
     """`signature` has a letter for each argument: p for a tensor or None, i for int64, f for float."""
 
-    def __init__(self, launcher: Launcher, library: ctypes.CDLL, symbol: str, signature: str) -> None:
+    def __init__(
+        self, launcher: Launcher, library: ctypes.CDLL, symbol: str, signature: str, name: str = ""
+    ) -> None:
         floats = signature.count("f")
         integers = len(signature) - floats
         if integers > MAX_INTEGERS or floats > MAX_FLOATS:
@@ -51,6 +59,7 @@ class NativeKernel:
             )
         self._launcher = launcher
         self._header = (ctypes.cast(library[symbol], ctypes.c_void_p).value, integers, floats)
+        _kernel_names[self._header[0]] = name or symbol
         self._pack = struct.Struct(f"={3 + integers}q" + "f4x" * floats).pack
         self._pointers = [index for index, letter in enumerate(signature) if letter == "p"]
         order = sorted(range(len(signature)), key=lambda index: signature[index] == "f")

@@ -37,6 +37,8 @@ class Match:
         self.numbers: dict[int, Any] = {}
         # No-ops between the matched nodes, which are looked through so that no pass depends on their removal.
         self.skipped: list[fx.Node] = []
+        # After a failure: the innermost node of the pattern that did not pair, and the graph's in its place.
+        self.difference: tuple[fx.Node, fx.Node] | None = None
 
     def copy(self) -> "Match":
         other = copy.copy(self)
@@ -69,6 +71,12 @@ class Match:
         while is_noop(found):
             self.skipped.append(found)
             found = found.all_input_nodes[0]
+        paired = self._pair_calls(wanted, found)
+        if not paired and self.difference is None:
+            self.difference = wanted, found
+        return paired
+
+    def _pair_calls(self, wanted: fx.Node, found: fx.Node) -> bool:
         if wanted in self.nodes:
             return self.nodes[wanted] is found
         if wanted.target != found.target or wanted.kwargs.keys() != found.kwargs.keys():
@@ -90,6 +98,17 @@ def roots(pattern: fx.Graph) -> list[fx.Node]:
     ]
 
 
+def candidates(root: fx.Node, anchor: fx.Node, match: Match) -> Iterator[fx.Node]:
+    """The unpaired calls of the root's op shortly before `anchor`, nearest first."""
+    node = anchor
+    for _ in range(_REACH):
+        node = node.prev
+        if node.op in ("placeholder", "root"):
+            return
+        if node.target == root.target and node not in match.nodes.values():
+            yield node
+
+
 def find_matches(
     pattern_roots: list[fx.Node], anchor: fx.Node, scalars: Mapping[Any, int]
 ) -> Iterator[Match]:
@@ -99,15 +118,10 @@ def find_matches(
         if not remaining:
             yield match
             return
-        candidate = anchor
-        for _ in range(_REACH):
-            candidate = candidate.prev
-            if candidate.op in ("placeholder", "root"):
-                return
-            if candidate.target == remaining[0].target and candidate not in match.nodes.values():
-                attempt = match.copy()
-                if attempt.pair(remaining[0], candidate):
-                    yield from extend(attempt, remaining[1:])
+        for candidate in candidates(remaining[0], anchor, match):
+            attempt = match.copy()
+            if attempt.pair(remaining[0], candidate):
+                yield from extend(attempt, remaining[1:])
 
     first = Match(scalars)
     if first.pair(pattern_roots[0], anchor):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from compilation import torch_internals
+from compilation.descriptions import describe_call, describe_value, op_label
 from compilation.passes.base import GraphPass, PassContext
 from compilation.passes.matching import Match, find_matches, is_size, roots, writes
 from compilation.passes.noops import remove_noops
@@ -35,14 +36,30 @@ class PatternPass(GraphPass):
         raise NotImplementedError
 
     def apply(self, module: fx.GraphModule, context: PassContext) -> int:
-        return sum(_Rewriter(pattern, context).apply(module.graph) for pattern in self.patterns(context))
+        return sum(Rewriter(pattern, context).apply(module.graph) for pattern in self.patterns(context))
 
 
-class _Rewriter:
+class Refusal(NamedTuple):
+    """Why a place that has the pattern's ops is left as it is."""
+
+    reason: str
+    node: fx.Node
+
+
+class _Rewrite(NamedTuple):
+    replacement: fx.Graph
+    inputs: list[fx.Node]
+    matched: set[fx.Node]
+    results: list[fx.Node]
+
+
+class Rewriter:
     def __init__(self, pattern: Pattern, context: PassContext) -> None:
         self._pattern = pattern
         examples = pattern.examples
-        self._scalars = {value: index for index, value in enumerate(examples) if type(value) in (int, float)}
+        if not any(isinstance(value, Tensor) for value in examples):
+            raise ValueError("a pattern needs a tensor among its examples; see PassContext.example")
+        self.scalars = {value: index for index, value in enumerate(examples) if type(value) in (int, float)}
         with torch_internals.new_fake_mode():
             fakes = [
                 torch.empty(value.shape, dtype=value.dtype, device=context.device)
@@ -50,23 +67,25 @@ class _Rewriter:
                 else value
                 for value in examples
             ]
-        self._outline = _traced(pattern.search, fakes)
+        self.outline = _traced(pattern.search, fakes)
+        self.roots = roots(self.outline)
+        if not self.roots or self.roots[0].op == "placeholder":
+            raise ValueError("its search function computes nothing")
         # Layers repeat, so most places need no trace of their own.
-        self._traces: dict[Any, tuple[fx.Graph, fx.Graph] | None] = {}
+        self._traces: dict[Any, tuple[fx.Graph, fx.Graph] | str] = {}
 
     def apply(self, graph: fx.Graph) -> int:
-        outline_roots = roots(self._outline)
-        anchors = graph.find_nodes(op="call_function", target=outline_roots[0].target)
-        return sum(
-            any(
-                self._rewrite(graph, anchor, match)
-                for match in find_matches(outline_roots, anchor, self._scalars)
-            )
-            for anchor in anchors
-        )
+        count = 0
+        for anchor in graph.find_nodes(op="call_function", target=self.roots[0].target):
+            for outline in find_matches(self.roots, anchor, self.scalars):
+                if isinstance(rewrite := self.plan(anchor, outline), _Rewrite):
+                    _carry_out(rewrite, anchor)
+                    count += 1
+                    break
+        return count
 
-    def _rewrite(self, graph: fx.Graph, anchor: fx.Node, outline: Match) -> bool:
-        inputs = [outline.nodes[node] for node in self._outline.find_nodes(op="placeholder")]
+    def plan(self, anchor: fx.Node, outline: Match) -> _Rewrite | Refusal:
+        inputs = [outline.nodes[node] for node in self.outline.find_nodes(op="placeholder")]
         tensors = (node.meta["val"] for node in inputs)
         arguments = [
             next(tensors) if isinstance(example, Tensor) else outline.numbers.get(index, example)
@@ -75,44 +94,59 @@ class _Rewriter:
         signature = type_of(arguments)
         if signature not in self._traces:
             self._traces[signature] = self._trace_both(arguments)
-        if (traces := self._traces[signature]) is None:
-            return False
+        if isinstance(traces := self._traces[signature], str):
+            return Refusal(traces, anchor)
         search, replacement = traces
         exact = Match(None)
-        places = [outline.nodes[root] for root in roots(self._outline)]
+        places = [outline.nodes[root] for root in self.roots]
         if not exact.pair([*search.find_nodes(op="placeholder"), *roots(search)], [*inputs, *places]):
-            return False
+            return mismatch(exact, anchor)
         matched = {found for wanted, found in exact.nodes.items() if wanted.op != "placeholder"} | set(
             exact.skipped
         )
-        results = [exact.nodes[node] for node in _results(search)]
-        if not _can_replace(matched, results, inputs, anchor):
-            return False
+        rewrite = _Rewrite(replacement, inputs, matched, [exact.nodes[node] for node in _results(search)])
+        return _obstacle(rewrite, anchor) or rewrite
 
-        with graph.inserting_before(anchor.next):
-            copies = dict(zip(replacement.find_nodes(op="placeholder"), inputs, strict=True))
-            graph.graph_copy(replacement, copies)
-        for node in set(copies.values()) - set(inputs):
-            node.meta["stack_trace"] = anchor.meta.get("stack_trace")
-        for old, new in zip(results, _results(replacement), strict=True):
-            old.replace_all_uses_with(copies[new], lambda user: user not in matched)
-        for node in sorted(matched, reverse=True):
-            graph.erase_node(node)
-        return True
-
-    def _trace_both(self, arguments: Sequence[Any]) -> tuple[fx.Graph, fx.Graph] | None:
+    def _trace_both(self, arguments: Sequence[Any]) -> tuple[fx.Graph, fx.Graph] | str:
+        """Or else the reason why the pattern does not apply to such arguments."""
         if self._pattern.when is not None and not self._pattern.when(*arguments):
-            return None
+            return f"`when` refused the arguments {describe_value(arguments)}"
         try:
             search = _traced(self._pattern.search, arguments)
-        except (RuntimeError, IndexError):  # the same ops, on shapes that the pattern cannot take
-            return None
+        except (RuntimeError, IndexError) as error:  # the same ops, on shapes that the pattern cannot take
+            return f"`search` fails on the arguments {describe_value(arguments)}: {error}"
         replacement = _traced(self._pattern.replace, arguments)
         before, after = ([node.meta["val"] for node in _results(graph)] for graph in (search, replacement))
         if type_of([(x.dtype, x.shape) for x in before]) != type_of([(x.dtype, x.shape) for x in after]):
-            raise ValueError(f"its replacement returns {after} in place of {before}")
-        # Later views rely on the strides.
-        return (search, replacement) if type_of(before) == type_of(after) else None
+            raise ValueError(
+                f"its replacement returns {describe_value(after)} in place of {describe_value(before)}"
+            )
+        if type_of(before) != type_of(after):
+            return "the replacement's result has other strides, and later views rely on them"
+        return search, replacement
+
+
+def mismatch(match: Match, anchor: fx.Node) -> Refusal:
+    """Words the failure of `match`."""
+    if match.difference is None:
+        return Refusal("on these shapes, `search` traces to other ops", anchor)
+    wanted, found = map(describe_call, match.difference)
+    if wanted == found:
+        return Refusal(f"{found} reads another value than it does in the pattern", match.difference[1])
+    return Refusal(f"the graph has {found} where the pattern has {wanted}", match.difference[1])
+
+
+def _carry_out(rewrite: _Rewrite, anchor: fx.Node) -> None:
+    graph, (replacement, inputs, matched, results) = anchor.graph, rewrite
+    with graph.inserting_before(anchor.next):
+        copies = dict(zip(replacement.find_nodes(op="placeholder"), inputs, strict=True))
+        graph.graph_copy(replacement, copies)
+    for node in set(copies.values()) - set(inputs):
+        node.meta["stack_trace"] = anchor.meta.get("stack_trace")
+    for old, new in zip(results, _results(replacement), strict=True):
+        old.replace_all_uses_with(copies[new], lambda user: user not in matched)
+    for node in sorted(matched, reverse=True):
+        graph.erase_node(node)
 
 
 def _traced(function: Callable[..., Any], arguments: Sequence[Any]) -> fx.Graph:
@@ -136,20 +170,24 @@ def _results(graph: fx.Graph) -> Sequence[fx.Node]:
     return graph.output_node().args[0]  # type: ignore[return-value]
 
 
-def _can_replace(
-    matched: set[fx.Node], results: Sequence[fx.Node], inputs: Sequence[fx.Node], last: fx.Node
-) -> bool:
+def _obstacle(rewrite: _Rewrite, last: fx.Node) -> Refusal | None:
     """The replacement does all its work at the place of the last matched node."""
-    if matched.intersection(inputs):
-        return False
-    for node in matched:
-        for user in node.users.keys() - matched:
-            if node not in results or user < last:
-                return False
+    matched = rewrite.matched
+    if matched.intersection(rewrite.inputs):
+        return Refusal("an input of the pattern is computed inside it", last)
+    for node in sorted(matched):
+        for user in node.users:
+            if user not in matched and (node not in rewrite.results or user < last):
+                why = (
+                    "before the pattern ends"
+                    if node in rewrite.results
+                    else "but `search` does not return it"
+                )
+                return Refusal(f"the value of {op_label(node)} is read by {op_label(user)}, {why}", user)
     moves_a_write = any(writes(node) for node in matched - {last})
     node = min(matched)
     while node is not last:
         if node not in matched and (writes(node) or (moves_a_write and not is_size(node))):
-            return False
+            return Refusal(f"{op_label(node)} runs in between, and no op may move across a write", node)
         node = node.next
-    return True
+    return None

@@ -13,7 +13,7 @@ from compiled_llm.config import EngineConfig, FrontendConfig, ServerConfig
 Field = dataclasses.Field[Any]
 
 # The rest of CompilationConfig is reached only through compilation_config.
-_COMPILATION_SHORTCUTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
+_COMPILATION_SHORTCUTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "debug_dump_path")
 
 
 def is_config(field: Field) -> bool:

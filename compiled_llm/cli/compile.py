@@ -18,8 +18,8 @@ def run(namespace: argparse.Namespace) -> None:
     compilation = config.compilation_config
     if compilation.mode is not CompilationMode.VLLM_COMPILE:
         raise ValueError("only mode 3 (-O1 and above) is cached, so these settings leave nothing to compile")
-    if not compilation.enable_cache or compilation.debug_dump_path:
-        raise ValueError("the compile cache is turned off, or a dump bypasses it, so nothing would be kept")
+    if not compilation.enable_cache:
+        raise ValueError("the compile cache is turned off, so nothing would be kept")
     runner = start_runner(config)
     report = runner.compile_report()
     runner.close()

@@ -2,6 +2,7 @@
 
 import logging
 
+from compilation.dump import Dump
 from compilation.errors import CompilerNotFoundError
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine.engine import Engine, Runner
@@ -31,6 +32,10 @@ def start_engine(args: EngineArgs) -> Engine:
 
 
 def start_runner(config: EngineConfig) -> Runner:
+    dump = Dump(config.compilation_config.debug_dump_path)
+    dump.start()
+    dump.data("engine_config", config.to_dict())
+
     from model_executor.runner import ModelRunner  # Imports torch.
 
     return ModelRunner(config.runner_config())

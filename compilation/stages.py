@@ -1,0 +1,136 @@
+"""What a dump keeps of mode 3: the pieces around each pass and their code, as files and as JSON."""
+
+import dataclasses
+import linecache
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from compilation.code_links import link_nodes
+from compilation.descriptions import Frame, describe_call, describe_value, frames, model_frame, op_label
+from compilation.dump import Dump
+from compilation.passes import GraphPass, PassContext, PatternPass
+from compilation.passes.near_misses import find_near_misses
+from compilation.program import InputName
+from compilation.splitting import Piece, SplitGraph, split_graph
+from compilation.tracing import Lowered
+
+RECORD = "stages"
+_LINES_AROUND = 7
+
+
+class Stages:
+    """Passes run on the whole graph, so each stage is a split of it that is made only to be shown."""
+
+    def __init__(self, dump: Dump, lowered: Lowered, splitting_ops: Collection[str]) -> None:
+        self._dump, self._module, self._splitting_ops = dump, lowered.module, splitting_ops
+        self._dims = {str(symbol): dim.name for symbol, dim in lowered.sizes.dims.items()}
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        self._input_names = dict(zip(placeholders, lowered.inputs, strict=True))
+        self._stages: list[dict[str, Any]] = []
+        self._code: list[dict[str, Any]] = []
+        self._excerpts: dict[str, dict[str, Any]] = {}
+        # Of the latest stage: each node's op and piece, and each piece's text and its nodes in the record.
+        self._ops: dict[fx.Node, Any] = {}
+        self._homes: dict[fx.Node, int] = {}
+        self._texts: list[str] = []
+        self._drawn: list[tuple[fx.Node, dict[str, Any]]] = []
+        dump.graph("aten_graph", self._module)
+        self._add_stage()
+
+    def after_pass(self, graph_pass: GraphPass, matches: int, context: PassContext) -> None:
+        name, graph, before = graph_pass.name, self._module.graph, self._texts
+        is_pattern = isinstance(graph_pass, PatternPass)
+        misses = find_near_misses(graph_pass, graph, context, matches) if is_pattern else []  # type: ignore[arg-type]
+        stage = self._add_stage()
+        stage.update(name=name, matches=matches, near_misses=[dataclasses.asdict(miss) for miss in misses])
+        for index, (piece, text) in enumerate(zip(stage["pieces"], self._texts, strict=True)):
+            if not piece["is_split_op"]:
+                self._dump.text(f"piece_{index}_before_{name}", before[piece["parent"]])
+                self._dump.text(f"piece_{index}_after_{name}", text)
+
+    def add_split(self, split: SplitGraph, inputs: Sequence[InputName]) -> None:
+        lines = [f"v{number} = {kind}[{key!r}]" for number, (kind, key) in enumerate(inputs)]
+        for piece, arguments, results in split.calls:
+            assigned = "".join(f"v{number}, " for number in results)
+            lines.append(
+                f"{assigned and assigned + '= '}piece_{piece}({', '.join(f'v{n}' for n in arguments)})"
+            )
+        self._dump.text("split_graph", "\n".join([*lines, f"output = v{split.output}\n"]))
+        for index, final in enumerate(split.pieces):
+            self._dump.text(f"piece_{index}", _text(final))
+
+    def add_code(
+        self, index: int, piece: Piece, low: int, high: int, source: str, cpp_comments: Mapping[str, str]
+    ) -> None:
+        self._dump.text(f"piece_{index}_tokens_{low}_to_{high}_inductor", source)
+        lines = link_nodes(piece.graph, source, cpp_comments)
+        self._code.append({"piece": index, "low": low, "high": high, "source": source, "lines": lines})
+
+    def finish(self) -> None:
+        self._dump.data(RECORD, {"stages": self._stages, "code": self._code, "excerpts": self._excerpts})
+
+    def _add_stage(self) -> dict[str, Any]:
+        graph = self._module.graph
+        ops = {node: node.target for node in graph.nodes}
+        for origin, drawn in self._drawn:
+            drawn["removed"] = ops.get(origin) != self._ops[origin]
+        self._drawn = []
+        split = split_graph(graph, self._splitting_ops)
+        calls = [call.piece for call in split.calls]
+        pieces = []
+        for index, piece in enumerate(split.pieces):
+            earlier = Counter(self._homes[n] for n in split.segments[calls.index(index)] if n in self._homes)
+            pieces.append(
+                {
+                    "is_split_op": piece.is_split_op,
+                    # The piece of the stage before that it shares most with: a pass may move the cuts.
+                    "parent": max(earlier, key=earlier.__getitem__, default=min(index, len(self._texts) - 1)),
+                    "nodes": [self._describe(node) for node in piece.graph.nodes],
+                }
+            )
+        self._ops, self._texts = ops, [_text(piece) for piece in split.pieces]
+        self._homes = {
+            node: piece for piece, nodes in zip(calls, split.segments, strict=True) for node in nodes
+        }
+        self._stages.append({"calls": calls, "pieces": pieces})
+        return self._stages[-1]
+
+    def _describe(self, node: fx.Node) -> dict[str, Any]:
+        value = describe_value(node.meta["val"]) if node.meta.get("val") is not None else ""
+        drawn: dict[str, Any] = {
+            "name": node.name,
+            "kind": node.op,
+            "inputs": [source.name for source in node.all_input_nodes],
+            "value": re.sub(r"\w+", lambda word: self._dims.get(word[0], word[0]), value),
+        }
+        origin: Any = node.meta.get("origin")
+        if node.op != "call_function":
+            kind, key = self._input_names.get(origin, ("", "output" if origin is None else "earlier value"))
+            return {**drawn, "op": f"{kind} {key}" if isinstance(key, int) else key}
+        frame = model_frame(node)
+        drawn.update(
+            origin=origin.name,
+            op=op_label(node),
+            call=describe_call(node),
+            place=frame and frame.place,
+            stack=[self._excerpt(frame) for frame in frames(node)],
+            added=bool(self._ops) and self._ops.get(origin) != origin.target,
+            removed=False,
+        )
+        self._drawn.append((origin, drawn))
+        return drawn
+
+    def _excerpt(self, frame: Frame) -> str:
+        first = max(1, frame.line - _LINES_AROUND)
+        lines = linecache.getlines(frame.path)[first - 1 : frame.line + _LINES_AROUND]
+        excerpt = {"function": frame.function, "line": frame.line, "first": first, "text": "".join(lines)}
+        self._excerpts[frame.place] = excerpt
+        return frame.place
+
+
+def _text(piece: Piece) -> str:
+    return piece.graph.python_code("self", verbose=True).src
