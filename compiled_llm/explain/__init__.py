@@ -1,0 +1,1 @@
+"""`compiled-llm explain`: a dump and a measured profile, as one report and one page."""

@@ -1,0 +1,37 @@
+"""The report in a few lines, for the terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_SLOWEST_KERNELS = 3
+
+
+def summarize(report: dict[str, Any]) -> str:
+    rows = list(_rows(report))
+    width = max(len(heading) for heading, _ in rows)
+    return "\n".join(f"{heading:<{width}}  {text}" for heading, text in rows)
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    config, machine = report["config"], report["machine"]
+    yield "model", f"{report['model']} at -O{config['optimization_level']} on {machine['device']}"
+    if report["stages"]:
+        yield "pieces", f"{report['pieces']}, of which {report['distinct_pieces']} are distinct"
+        yield "cache", "hit" if report["cache_hit"] else f"miss: {report['cache_miss_reason']}"
+    else:
+        mode = config["compilation_config"]["mode"]
+        yield "pieces", f"none: compilation mode {mode} has no pieces, passes or cache"
+    for stage in report["stages"][1:]:
+        yield stage["name"], f"{stage['matches']} {'match' if stage['matches'] == 1 else 'matches'}"
+        for miss in stage["near_misses"][:1]:
+            yield "", f"not at {miss['place']}: {miss['reason']}" if miss["place"] else miss["reason"]
+    phases = report["startup_seconds"]
+    times = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items())
+    yield "start-up", f"{sum(phases.values()):.1f} s with the dump ({times})"
+    yield "graphs", f"{len(report['buckets'])}, in mode {config['compilation_config']['cudagraph_mode']}"
+    for name, step in report["profile"].items():
+        total = sum(row["seconds"] for row in step["kernels"]) or 1
+        slowest = (
+            f"{row['name']} {row['seconds'] / total:.0%}" for row in step["kernels"][:_SLOWEST_KERNELS]
+        )
+        yield f"{name} of {step['tokens']}", f"{step['step_seconds'] * 1e3:.1f} ms: {', '.join(slowest)}"

@@ -1,0 +1,84 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from compiled_llm import CompiledLLM
+from compiled_llm.cli.main import main
+from compiled_llm.explain.costs import Cost, StepShape, op_cost
+from compiled_llm.explain.profile import CudaTimer
+from tests.checkpoints import TINY
+
+
+def test_the_summary_has_matches_and_near_misses(explained):
+    lines = [" ".join(line.split()) for line in explained.summary.splitlines()]
+    assert "pieces 4, of which 3 are distinct" in lines
+    assert "fuse_add_rms_norm 6 matches" in lines
+    assert "the graph has no aten.gelu" in lines[lines.index("fuse_gelu_mul 0 matches") + 1]
+    assert lines[-1] == f"Open {explained.folder / 'index.html'}"
+
+
+def test_the_dump_is_whole_and_holds_no_secret(explained):
+    files = {path.name: path.read_text() for path in explained.folder.iterdir()}
+    for stage in ("transformed_bytecode", "traced_graph", "piece_2_before_fuse_silu_mul", "split_graph"):
+        assert any(stage in name for name in explained.report["files"])
+    assert json.loads(files["000_engine_config.json"])["model_config"]["hf_token"] == "***"
+    assert not any("hf_secret" in text for text in files.values())
+    assert files["notes.txt"] == "mine"
+
+
+def test_every_op_that_computes_has_its_line_of_generated_code(explained):
+    found = set()
+    for code in explained.report["code"]:
+        lines = code["source"].splitlines()
+        for node in explained.report["stages"][-1]["pieces"][code["piece"]]["nodes"]:
+            if node["op"].startswith(("compiled_llm.", "aten.rsqrt")):
+                expected = "cpp_pybinding" if node["op"] == "aten.rsqrt" else f"torch.ops.{node['op']}("
+                assert expected in lines[code["lines"][node["name"]] - 1]
+                found.add(node["op"])
+    assert {"aten.rsqrt", "compiled_llm.rope_and_cache.cpu"} < found
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("prefill", 96), ("decode", 1)])
+def test_the_profile_names_and_counts_each_kernel(explained, name, tokens):
+    kernels = {row["name"]: row for row in explained.report["profile"][name]["kernels"]}
+    layers, gated = TINY["num_hidden_layers"], kernels["compiled_llm.packed_gated_linear.cpu"]
+    assert gated["calls"] == kernels["compiled_llm.paged_attention.cpu"]["calls"] == layers
+    assert gated["flops"] == layers * tokens * 4 * TINY["hidden_size"] * TINY["intermediate_size"]
+    assert any(name.startswith("cpp_fused") for name in kernels)
+
+
+def test_buckets_have_their_padding(explained):
+    assert {"kind": "full_decode", "size": 8, "from": 5, "most_padding": 3} in explained.report["buckets"]
+
+
+def test_attention_costs_only_the_keys_in_its_window():
+    query, cache = torch.empty(2, 4, 8), torch.empty(100, 16, 2, 8, dtype=torch.float16)
+    arguments = [query, cache, cache, None, None, None, query, 1.0, 5, 0.0]
+    cost = op_cost("compiled_llm::paged_attention", arguments, [], StepShape(tokens=2, context=50))
+    assert cost == Cost(bytes=2 * 256 + 2 * 6 * 32, flops=4 * 10 * 32)
+
+
+def test_gpu_time_counts_once_for_each_op_and_generated_kernel():
+    def event(name, device, microseconds):
+        kind = getattr(torch.autograd.DeviceType, device)
+        return SimpleNamespace(name=name, device_type=kind, device_time_total=microseconds)
+
+    square = torch.ones(2, 2)
+    with CudaTimer(StepShape(2, 0)) as timer:
+        square @ square
+    labelled = [event("explain: aten.mm", device, 3e6) for device in ("CPU", "CUDA")]
+    generated = [event("triton_poi_0", device, 1e6) for device in ("CPU", "CUDA")]
+    timer.add_events([*labelled, event("gemm", "CUDA", 3e6), *generated])
+    rows = [(row.name, row.calls, row.seconds, row.flops) for row in timer.rows.values()]
+    assert rows == [("aten.mm", 1, 3, 16), ("triton_poi_0", 1, 1, 0)]
+
+
+def test_an_unwritable_folder_fails_before_the_model_is_loaded(tiny_llama, monkeypatch, capsys):
+    monkeypatch.delattr("model_executor.runner.ModelRunner")
+    with pytest.raises(ValueError, match="Cannot write to debug_dump_path /dev/null/dump"):
+        CompiledLLM(tiny_llama, debug_dump_path="/dev/null/dump")
+    for command, flag in [("explain", "--output"), ("compile", "--debug-dump-path")]:
+        assert main([command, tiny_llama, flag, "/dev/null/dump"]) == 2
+        assert "Cannot write" in capsys.readouterr().err
