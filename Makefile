@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Two test processes share the cores, so idle threads must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 OTHER_TORCH := 2.11 2.14
 
 .PHONY: demo lint test test-full test-gpu smoke peers
@@ -21,11 +23,11 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint smoke
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[eval]'
-	$(BIN)/pytest -m 'not gpu'
+	$(PYTEST) -m 'not gpu'
 
 # The oldest and newest torch that we support, each in an environment of its own.
 smoke: $(OTHER_TORCH:%=smoke-%)

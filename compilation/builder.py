@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -21,7 +21,7 @@ from compilation.passes.checking import run_pass
 from compilation.piece_code import PieceCode
 from compilation.program import InputName, StoredProgram, Variant
 from compilation.report import CompileReport
-from compilation.shapes import SymbolicSizes
+from compilation.shapes import Dim, SymbolicSizes
 from compilation.splitting import Piece, SplitGraph, split_graph
 from compilation.stages import Stages
 from compilation.storable import CodeCollector
@@ -133,19 +133,15 @@ class ProgramBuilder:
         hint = min(max(hints.pop(self.target.tokens), low), high)
         tokens = dataclasses.replace(self.target.tokens, low=low, high=high)
         sizes = SymbolicSizes({tokens: hint, **hints})
-        with torch_internals.cpp_kernel_comments() if self.dump.folder else nullcontext({}) as comments:
+        with ExitStack() as stack:
+            comments = stack.enter_context(torch_internals.cpp_kernel_comments()) if self.dump.folder else {}
             output = compile_piece(piece, traced_sizes, sizes, settings)
         self.report.compilations += 1
-        try:
-            sizes.prove_guards("Inductor")
-        except UnprovenGuardError:
-            # Its rules for strides often set the size 1 apart, which then gets code of its own.
-            if low != 1 or high == 1:
-                raise
-            sizes.prove_guards("Inductor", narrowed=dataclasses.replace(tokens, low=2))
-            yield from self._compile_range(piece, traced_sizes, 1, 1, settings)
-            low = 2
-        yield low, high, output, comments
+        proven = _proven_part(sizes, tokens, hint)
+        yield proven.low, proven.high, output, comments
+        for rest_low, rest_high in ((low, proven.low - 1), (proven.high + 1, high)):
+            if rest_low <= rest_high:
+                yield from self._compile_range(piece, traced_sizes, rest_low, rest_high, settings)
 
     def _pieces_of_other_dims(self, split: SplitGraph, sizes: SymbolicSizes) -> Iterator[int]:
         """A piecewise graph is chosen by the token count alone, so it can hold no other varying size."""
@@ -155,6 +151,20 @@ class ProgramBuilder:
                 numbers = value.shape if isinstance(value, Tensor) else [value]
                 if any(torch_internals.expression(number).free_symbols & varying for number in numbers):
                     yield index
+
+
+def _proven_part(sizes: SymbolicSizes, tokens: Dim, hint: int) -> Dim:
+    """Inductor sets apart the size 1, for its strides, and sizes too large for 32-bit indices."""
+    try:
+        sizes.prove_guards("Inductor", narrowed=tokens)
+    except UnprovenGuardError as error:
+        size = error.sizes.get(tokens.name, hint)
+        if size > hint:
+            return _proven_part(sizes, dataclasses.replace(tokens, high=size - 1), hint)
+        if size == 1 < hint:
+            return _proven_part(sizes, dataclasses.replace(tokens, low=2), hint)
+        raise
+    return tokens
 
 
 def _lift_constants(module: fx.GraphModule) -> dict[str, Tensor]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,11 +13,11 @@ from torch import Tensor
 from compilation import torch_internals
 from compilation.builder import ProgramBuilder
 from compilation.cache.dependencies import check_dependencies
-from compilation.cache.factors import library_factors, package_checksum, source_checksum
+from compilation.cache.factors import library_factors, package_checksum
+from compilation.cache.outside_sources import outside_sources
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig, CompilationMode, code_shaping_values
 from compilation.dump import Dump
-from compilation.errors import CompilationError
 from compilation.inductor import import_object, inductor_settings
 from compilation.native.launch import Launcher
 from compilation.passes import PassContext
@@ -105,7 +104,7 @@ class Compiler:
             "dims": {dim.name: [dim.low, dim.high] for dim in target.dims},
             "source": {
                 **{package: package_checksum(package) for package in packages},
-                **_outside_sources([*classes, *hooks], ["torch", *packages]),
+                **outside_sources([*classes, *hooks], ["torch", *packages]),
             },
         }
         builder = ProgramBuilder(target, config, passes, context, self._dump, report, ["torch", *packages])
@@ -131,20 +130,3 @@ class Compiler:
         report.pieces = sum(call.piece not in stored.split_ops for call in stored.calls)
         report.distinct_pieces = len(stored.code) - len(stored.split_ops)
         return program
-
-
-def _outside_sources(objects: Sequence[Any], covered: Sequence[str]) -> dict[str, str]:
-    """Checksums of the files that define a user's layers and passes."""
-    sources = {}
-    for item in objects:
-        definition = item if inspect.isclass(item) or inspect.isfunction(item) else type(item)
-        if definition.__module__.partition(".")[0] in (*covered, "builtins", "abc", "typing"):
-            continue
-        try:
-            sources[definition.__module__] = source_checksum([Path(inspect.getfile(definition))])
-        except (OSError, TypeError) as error:
-            raise CompilationError(
-                f"{definition.__qualname__} has no source file, so a change to it could not be noticed; "
-                "define it in a module or a script."
-            ) from error
-    return sources

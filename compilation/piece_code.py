@@ -4,7 +4,7 @@ import ctypes
 import linecache
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -37,6 +37,16 @@ class _ExternKernels:
         return getattr(torch, name) if usual else torch_internals.extern_kernel(name)
 
 
+def _assert_tensor_metadata(
+    tensor: Tensor | None, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, op: str = ""
+) -> None:
+    """Torch 2.14 takes this check of an op's result from Inductor."""
+    if tensor is not None:
+        if tensor.dtype != dtype:
+            raise RuntimeError(f"{op} returned {tensor.dtype}, but its fake promised {dtype}")
+        torch_internals.assert_size_stride(tensor, shape, strides, op)
+
+
 # What Python source may use without defining it.
 PROVIDED_NAMES = {
     "torch": torch,
@@ -46,6 +56,7 @@ PROVIDED_NAMES = {
     "inf": math.inf,
     "nan": math.nan,
     "empty_strided_cpu": empty_strided,
+    "assert_tensor_metadata": _assert_tensor_metadata,
     "extern_kernels": _ExternKernels(),
 }
 

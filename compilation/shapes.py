@@ -91,16 +91,20 @@ def prove_guards(fake_mode: Any, dims: Mapping["Expr", Dim], culprit: str) -> No
     for guard, place in torch_internals.shape_guards(fake_mode):
         formula = guard.xreplace(renaming)
         used = [dim for dim, symbol in named.items() if symbol in formula.free_symbols]
-        if problem := _why_unproven(formula, used, [named[dim] for dim in used]):
+        if unproven := _why_unproven(formula, used, [named[dim] for dim in used]):
+            problem, sizes = unproven
             raise UnprovenGuardError(
                 f"Cannot compile one program for every size: {culprit} assumes {formula} (at {place}), "
-                f"{problem}. Take the dependence on the size out, or use mode 1 (which keeps guards) or -O0."
+                f"{problem}. Take the dependence on the size out, or use mode 1 (which keeps guards) or -O0.",
+                sizes,
             )
 
 
-def _why_unproven(formula: Any, dims: Sequence[Dim], symbols: Sequence["Expr"]) -> str | None:
+def _why_unproven(
+    formula: Any, dims: Sequence[Dim], symbols: Sequence["Expr"]
+) -> tuple[str, dict[str, int]] | None:
     if len(symbols) < len(formula.free_symbols):
-        return "which depends on more than the sizes of the inputs"
+        return "which depends on more than the sizes of the inputs", {}
     bounds = {symbol: (dim.low, dim.high) for symbol, dim in zip(symbols, dims, strict=True)}
     if torch_internals.holds_by_bounds(formula, bounds):
         return None
@@ -108,10 +112,10 @@ def _why_unproven(formula: Any, dims: Sequence[Dim], symbols: Sequence["Expr"]) 
     ranges = [range(dim.low, min(dim.high, dim.low + _MOST_SIZES_TO_TRY) + 1) for dim in dims]
     for sizes in itertools.islice(itertools.product(*ranges), _MOST_SIZES_TO_TRY):
         if not holds(*sizes):
-            return "which is false at " + ", ".join(f"{d.name}={n}" for d, n in zip(dims, sizes, strict=True))
-    return (
-        "which cannot be checked for them all" if math.prod(map(len, ranges)) > _MOST_SIZES_TO_TRY else None
-    )
+            named = {dim.name: size for dim, size in zip(dims, sizes, strict=True)}
+            return "which is false at " + ", ".join(f"{name}={size}" for name, size in named.items()), named
+    too_many = math.prod(map(len, ranges)) > _MOST_SIZES_TO_TRY
+    return ("which cannot be checked for them all", {}) if too_many else None
 
 
 def type_of(value: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import fx
 
 from compilation.program import Call
 from compilation.shapes import type_of
-from compilation.torch_internals import OpOverload, schema
+from compilation.torch_internals import OpOverload, expression, schema
 
 
 @dataclass(frozen=True)
@@ -121,5 +121,10 @@ def _extract(
 
     for node in nodes:
         copy(node)
+    # Inductor does not always read a size off the tensors that have it.
+    for value in [node.meta.get("val") for node in inputs]:
+        for size in value.shape if isinstance(value, torch.Tensor) else ():
+            for symbol in sorted(map(str, expression(size).free_symbols)):
+                copy(size_inputs[symbol])
     graph.output(tuple(copies[node] for node in outputs))
     return graph, inputs, outputs

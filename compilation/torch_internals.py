@@ -27,6 +27,7 @@ __all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
 
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
+assert_size_stride = torch._C._dynamo.guards.assert_size_stride
 # A context in which no OpInterceptor sees the ops.
 not_intercepted = torch._C._DisableTorchDispatch
 

@@ -2,6 +2,7 @@
 
 import logging
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,10 +81,15 @@ def trace(target: Traceable, dump: Dump, backend: Callable[..., Any] | None = No
 
     for example in target.examples:
         torch_internals.mark_dynamic(example)
+    # Dynamo keeps its backends for good, and this one would keep the weights.
+    weak_capture = weakref.ref(capture)
     try:
         with torch.no_grad(), torch_internals.dynamo_settings(dump.bytecode):
             compile_once = torch.compile(
-                entry_point(target.module), backend=capture, fullgraph=True, dynamic=False
+                entry_point(target.module),
+                backend=lambda graph, inputs: _call_weak(weak_capture, graph, inputs),
+                fullgraph=True,
+                dynamic=False,
             )
             result = compile_once(*target.examples)
     except torch_internals.compiler_errors() as error:
@@ -98,6 +104,10 @@ def trace(target: Traceable, dump: Dump, backend: Callable[..., Any] | None = No
     if result is not marker:
         _refuse_side_effects()
     return traces[0]
+
+
+def _call_weak(function: Callable[[], Any], *arguments: Any) -> Any:
+    return function()(*arguments)
 
 
 def _refuse_side_effects() -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import oracle
-from tests.engines import FUSIONS, replayed, start
+from tests.engines import FUSIONS, replayed, runner_of, start
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -14,6 +14,8 @@ def test_compile_store_reload_and_replay(tiny_llama, level):
             oracle.assert_float32_promise(tiny_llama, oracle.generate(llm, oracle.random_prompts(lengths)))
         report = llm.compile_report()
         assert report.cache_hit and report.compilations == 0 and not report.unrecorded_ops and replayed(llm)
+        code = [variant.code.source for piece in runner_of(llm).program.code for variant in piece]
+        assert not any("torch._inductor" in source for source in code), "a warm start would import Inductor"
         assert [report.pass_matches.get(name) for name in FUSIONS] == (
             [6, 3, 3] if level == 2 else [None] * 3
         )

@@ -44,7 +44,13 @@ def library_factors(device: torch.device) -> dict[str, Any]:
         return {**factors, **host_factors(), "cpu_capability": torch.backends.cpu.get_cpu_capability()}
     properties = torch.cuda.get_device_properties(device)
     gpu = [properties.major, properties.minor, properties.multi_processor_count]
-    return {**factors, "gpu": gpu, "triton": importlib.import_module("triton").__version__}
+    # Inductor writes the index into the code.
+    return {
+        **factors,
+        "gpu": gpu,
+        "gpu_index": device.index,
+        "triton": importlib.import_module("triton").__version__,
+    }
 
 
 def source_checksum(paths: Iterable[Path]) -> str:

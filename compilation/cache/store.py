@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from compilation.cache.entry import Entry, UnusableEntryError, checksum
 from compilation.config import CompilationConfig
+from compilation.errors import CompilationError, ToolchainError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -133,9 +134,20 @@ def _load_entry(entry: Entry, factors: Mapping[str, str], load: Callable[[Path],
 @contextlib.contextmanager
 def _built(build: Callable[[Path], None]) -> Iterator[Path]:
     """Builds outside the cache, so that a full or read-only one cannot fail the build."""
-    with tempfile.TemporaryDirectory(prefix="compiled-llm-") as folder:
-        build(Path(folder))
-        yield Path(folder)
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compiled-llm-")))
+            build(folder)
+        except (OSError, CompilationError) as error:
+            if not any(
+                sign in str(error) for sign in ("No space left", "quota exceeded", "No usable temporary")
+            ):
+                raise
+            raise ToolchainError(
+                "Compiling needs room in the temporary folder, which is full or unwritable. Free some, or "
+                "name another in TMPDIR; -O0 (optimization_level=0) runs without."
+            ) from error
+        yield folder
 
 
 @contextlib.contextmanager

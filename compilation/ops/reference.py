@@ -3,6 +3,8 @@
 T is the step's tokens, S its sequences and D the head size. Activations may be strided views whose last
 dimension is dense; results are contiguous. Norm weights and rotary tables are fp32 on every device. A cache
 has the shape [blocks, block_size, kv_heads, D], with strides that the attention backend chooses.
+
+Functions that models trace avoid indexing syntax, which a CPU build of torch cannot run on fake CUDA tensors.
 """
 
 import torch
@@ -31,7 +33,7 @@ def activate(x: Tensor, activation: str) -> Tensor:
 def gated_activation(x: Tensor, activation: str) -> Tensor:
     """x is [T, gate | up]."""
     half = x.shape[-1] // 2
-    gate, up = x[..., :half], x[..., half:]
+    gate, up = x.narrow(-1, 0, half), x.narrow(-1, half, half)
     return activate(gate, activation) * up
 
 
@@ -39,11 +41,11 @@ def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
     """x is [T, heads, D]; cos_sin is [positions, cos | sin]. Features past its width are not rotated."""
     half = cos_sin.shape[-1] // 2
     angles = cos_sin.index_select(0, positions).unsqueeze(1)
-    cos, sin = angles[..., :half], angles[..., half:]
-    first, second = x[..., :half], x[..., half : 2 * half]
+    cos, sin = angles.narrow(-1, 0, half), angles.narrow(-1, half, half)
+    first, second = x.narrow(-1, 0, half), x.narrow(-1, half, half)
     parts = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
     if 2 * half < x.shape[-1]:
-        parts.append(x[..., 2 * half :])
+        parts.append(x.narrow(-1, 2 * half, x.shape[-1] - 2 * half))
     return torch.cat(parts, dim=-1)
 
 

@@ -3,7 +3,7 @@
 import logging
 
 from compilation.dump import Dump
-from compilation.errors import CompilerNotFoundError
+from compilation.errors import ToolchainError
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine.engine import Engine, Runner
 from compiled_llm.engine_args import EngineArgs
@@ -22,7 +22,7 @@ def start_engine(args: EngineArgs) -> Engine:
     generation = load_generation_config(config.model_config, config.load_config)
     try:
         return Engine(config, start_runner(config), tokenizer, generation)
-    except CompilerNotFoundError as error:
+    except ToolchainError as error:
         eager_args = args.eager_fallback()
         if eager_args is None:
             raise

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import logging
+import os
+import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from compilation.cache.store import CompileCache
+from compilation.errors import CompilerNotFoundError
 from compilation.ops import OpSet
 from kv.layout import CacheLayout
 from model_executor.attention.backends import get_attention_backend
@@ -55,6 +58,8 @@ def choose_ops(config: RunnerConfig) -> OpSet:
     attention = get_attention_backend(config.attention.attention_backend or "reference")
     if attention.module:
         importlib.import_module(attention.module)
+    if config.device.device == "cuda" and "triton" in (backend, attention.name):
+        _require_c_compiler()
     if backend == "triton":
         importlib.import_module("model_executor.kernels.triton")
     return OpSet(
@@ -63,6 +68,14 @@ def choose_ops(config: RunnerConfig) -> OpSet:
         config.compilation.enabled_custom_ops(),
         panel_width=cpu.panel_width() if backend == "cpu" else None,
     )
+
+
+def _require_c_compiler() -> None:
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise CompilerNotFoundError(
+            "Triton builds its launchers with a C compiler, and none was found. Install one (on Debian: "
+            "apt install g++) or name it in CC; -O0 (optimization_level=0) runs without."
+        )
 
 
 def cache_layout(config: RunnerConfig, spec: ModelSpec, dtype: torch.dtype) -> CacheLayout:

@@ -82,10 +82,12 @@ class ModelRunner:
 
     def submit(self, step: Step) -> Sampled:
         """On a GPU this only queues the work."""
-        with label("forward"):
-            logits_of = self.forward(step, self.bucket_for(step))
-        with label("sample"):
-            sampled = self._sampler.run(step, logits_of)
+        # Triton launches on the calling thread's current device.
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
+            with label("forward"):
+                logits_of = self.forward(step, self.bucket_for(step))
+            with label("sample"):
+                sampled = self._sampler.run(step, logits_of)
         if self.overlaps:
             sampling = (sequence.sequence_id for sequence in step.sequences if sequence.samples)
             self._in_flight = (

@@ -13,6 +13,7 @@ import torch
 from compilation.cache import factors
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
+from compilation.errors import ToolchainError
 from compilation.native.launch import Launcher
 from tests.compilation.toys import WIDTH, compile_toy
 
@@ -111,6 +112,14 @@ def test_a_full_disk_costs_a_warning(shelf, log, monkeypatch):
     assert len(shelf.cache.entries()) == 1
 
 
+def test_a_full_temporary_folder_names_the_remedy(shelf):
+    def build(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(ToolchainError, match="TMPDIR"):
+        shelf.cache.fetch("program", {"size": 1}, build, list)
+
+
 def test_an_unwritable_folder_costs_a_warning(tmp_path, log):
     (tmp_path / "file").touch()
     Shelf(tmp_path / "file" / "cache").fetch(size=1)
@@ -183,15 +192,17 @@ def test_editing_a_users_source_recompiles(tmp_path, monkeypatch):
 
     def run(layer, rewrite):
         (tmp_path / "users_layer.py").write_text(f"def forward(x, weight):\n    return x.sin() + {layer}\n")
+        (tmp_path / "users_helper.py").write_text(f"FACTOR = {rewrite}\n")
         (tmp_path / "users_pass.py").write_text(
-            textwrap.dedent(f"""
+            textwrap.dedent("""
                 from compilation.passes import Pattern, PatternPass
+                from users_helper import FACTOR
                 class Replace(PatternPass):
                     def patterns(self, context):
-                        yield Pattern(lambda x: x.sin(), lambda x: x * {rewrite}, [context.example(2, 2)])
+                        yield Pattern(lambda x: x.sin(), lambda x: x * FACTOR, [context.example(2, 2)])
             """)
         )
-        for name in ("users_layer", "users_pass"):
+        for name in ("users_layer", "users_pass", "users_helper"):
             monkeypatch.delitem(sys.modules, name, raising=False)
         options = {"cache_dir": str(tmp_path / "cache"), "custom_passes": ["users_pass:Replace"]}
         compiled, report = compile_toy(__import__("users_layer").forward, **options)

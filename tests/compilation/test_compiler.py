@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -5,6 +8,7 @@ from compilation.errors import CompilationError
 from compilation.graphs.captured import FullGraph, PiecewiseGraphs
 from compilation.graphs.launch_list import LaunchListBackend
 from compilation.storable import CodeCollector
+from compilation.torch_internals import InductorOutput
 from tests.compilation.toys import WIDTH, Toy, assert_equals_eager, compile_toy
 
 
@@ -19,7 +23,7 @@ def awkward(x, weight):
     table = torch.tensor([[float(row * column % 5) for row in range(WIDTH)] for column in range(WIDTH)])
     mixed = (x * 0.25) @ table
     mixed.add_(weight)
-    return mixed.cumsum(-1) + torch.arange(x.shape[0] * 2)[::2, None]
+    return mixed.cumsum(-1) + torch.arange(x.shape[0] * 2).view(-1, 2).sum(1, keepdim=True)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,31 @@ def test_weights_are_inputs_of_the_program():
     compiled, _ = compile_toy(lambda x, weight: x * weight)
     compiled._state["weight"].fill_(3)
     assert torch.equal(compiled(torch.ones(2, WIDTH)), torch.full((2, WIDTH), 3.0))
+
+
+@pytest.mark.parametrize("mode", [2, 3])
+def test_nothing_keeps_the_weights_once_the_program_is_gone(mode):
+    module = Toy(layers)
+    weight = weakref.ref(module.weight)
+    compile_toy(module, mode=mode)
+    del module
+    gc.collect()
+    assert weight() is None
+
+
+def test_sizes_that_inductor_sets_apart_get_code_of_their_own(monkeypatch):
+    def assuming(piece, traced_sizes, sizes, settings):
+        (tokens,) = sizes.sizes.values()
+        bool(tokens == 1), bool(tokens * 100 < 4000)  # each leaves a guard
+        return InductorOutput("def call(inputs): ...", {}, 0, 0)
+
+    monkeypatch.setattr("compilation.builder.compile_piece", assuming)
+    compiled, _ = compile_toy(lambda x, weight: x * weight, backend="inductor")
+    assert sorted((variant.low, variant.high) for variant in compiled.stored.code[0]) == [
+        (1, 1),
+        (2, 39),
+        (40, 64),
+    ]
 
 
 def test_an_exact_size_beats_its_range():

@@ -50,6 +50,12 @@ def test_the_checkpoints_own_type(model, backend):
         oracle.assert_half_precision_promise(model, run_batches(llm), torch.bfloat16)
 
 
+@pytest.mark.parametrize("level", [1, 3])
+def test_the_other_levels(model, level):
+    with start(model, {"cudagraph_capture_sizes": [2]}, **GPU, optimization_level=level) as llm:
+        oracle.assert_float32_promise(model, run_batches(llm))
+
+
 def test_preemption_with_steps_in_flight(model):
     with start(model, **{**GPU, "num_gpu_blocks_override": 12}) as llm:
         oracle.assert_float32_promise(model, oracle.generate(llm, oracle.random_prompts([30] * 6), 24))
