@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.models.hf_config import HFConfig
+from model_executor.models.rope_config import without_overridden_rope
 from model_executor.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = N
 
 
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(values)
+    merged = without_overridden_rope(values, overrides)
     for key, value in overrides.items():
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
         merged[key] = _overridden(merged[key], value) if nested else value

@@ -9,10 +9,46 @@ from model_executor.models.spec import RopeSpec
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TRAINED_LENGTH = "original_max_position_embeddings"
+_FORMS = ("rope_parameters", "rope_scaling")
+# What belongs to the model whatever its scaling: the key inside a section, and the one beside it.
+_UNSCALED = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
+_UNSCALED_OF_LAYER_TYPE = {
+    "full_attention": _UNSCALED,
+    "sliding_attention": {"rope_theta": "rope_local_base_freq"},
+}
+
+
+def without_overridden_rope(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting has several spellings, and a stored one must neither hide an override nor blend with it."""
+    values = dict(stored)
+    if not overrides.keys() & {*_FORMS, *_UNSCALED, "rope_local_base_freq"}:
+        return values
+    for form in _FORMS:
+        given = overrides.get(form)
+        if isinstance(given, Mapping) and "factor" in given and not given.keys() & {"rope_type", "type"}:
+            raise CheckpointError(f"{form} in hf_overrides replaces the model's, so it needs a rope_type")
+        if isinstance(section := values.get(form), Mapping):
+            values[form] = _lifted(section, _UNSCALED, values)
+    if overrides.keys() & _FORMS:
+        return {key: value for key, value in values.items() if key not in _FORMS}
+    return values
+
+
+def _lifted(section: Mapping[str, Any], names: Mapping[str, str], outer: dict[str, Any]) -> dict[str, Any]:
+    """The section without the keys in `names`, which move to `outer`, where an override replaces them."""
+    rest: dict[str, Any] = {}
+    for key, value in section.items():
+        if key in _UNSCALED_OF_LAYER_TYPE and isinstance(value, Mapping):
+            rest[key] = _lifted(value, _UNSCALED_OF_LAYER_TYPE[key], outer)
+        elif key in names and value is not None:
+            outer[names[key]] = value
+        else:
+            rest[key] = value
+    return rest
 
 
 def rope_settings(config: HFConfig) -> HFConfig:
-    """Both forms as one section with a `rope_type`. `rope_scaling` wins, as hf_overrides often add it."""
+    """Both forms as one section with a `rope_type`. `rope_scaling` wins, as in Transformers."""
     new, old = config.section("rope_parameters"), config.section("rope_scaling")
     given = old if old.values else new
     if any(isinstance(value, Mapping) for value in given.values.values()):

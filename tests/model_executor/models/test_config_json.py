@@ -125,3 +125,28 @@ def test_a_malformed_value_raises_nothing_but_a_checkpoint_error(checkpoint, tmp
         except CheckpointError:
             refused += 1
     assert refused > 50
+
+
+@pytest.mark.parametrize("form", ["rope_parameters", "rope_scaling"])
+def test_an_override_of_rope_replaces_what_is_stored(tmp_path, form):
+    spec_of(tmp_path, SIZES | {"architectures": ["LlamaForCausalLM"], form: LLAMA3 | {"rope_theta": 500.0}})
+
+    def rope(**overrides):
+        found = read_spec(Checkpoint(str(tmp_path)), overrides).layers[0].rope
+        return found.rope_type, found.theta
+
+    assert rope(rope_theta=1e6) == ("llama3", 1e6)
+    assert rope(rope_scaling=None) == rope(rope_parameters=None) == ("default", 500)
+    assert rope(rope_parameters={"rope_type": "linear", "factor": 2.0}) == ("linear", 500)
+    with pytest.raises(CheckpointError, match="'dynamic' is not supported"):
+        rope(rope_scaling={"type": "dynamic"})
+    with pytest.raises(CheckpointError, match="needs a rope_type"):
+        rope(rope_scaling={"factor": 2.0})
+
+
+def test_an_override_of_rope_keeps_each_layer_type_its_theta(tmp_path):
+    by_type = {"full_attention": LINEAR | {"rope_theta": 500.0}, "sliding_attention": {"rope_theta": 50.0}}
+    spec_of(tmp_path, {"architectures": ["Gemma3ForCausalLM"], "rope_parameters": by_type})
+    for overrides, full in (({"rope_theta": 9.0}, ("linear", 9)), ({"rope_scaling": None}, ("default", 500))):
+        layers = read_spec(Checkpoint(str(tmp_path)), overrides).layers
+        assert {(layer.rope.rope_type, layer.rope.theta) for layer in layers} == {full, ("default", 50)}
