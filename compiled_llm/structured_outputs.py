@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from compilation.options import suggest
 from compiled_llm.inputs import RequestError
@@ -21,6 +21,10 @@ class StructuredOutputsParams:
     grammar: str | None = None
     # Free text in <think> tags comes first: if the model so chooses, or because the prompt has opened them.
     reasoning: Literal["optional", "open"] | None = None
+
+    def __new__(cls, **values: Any) -> Self:
+        _check_names(values)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         given = [name for name in _FORMS if getattr(self, name) not in (None, False)]
@@ -60,8 +64,12 @@ def as_structured_outputs(value: Any) -> StructuredOutputsParams:
         raise RequestError(
             f"structured_outputs must be a StructuredOutputsParams or a dict; got {value!r:.80}"
         )
+    _check_names(value)
+    return StructuredOutputsParams(**value)
+
+
+def _check_names(values: dict[Any, Any]) -> None:
     known = StructuredOutputsParams.__dataclass_fields__
-    for name in value:
+    for name in values:
         if name not in known:
             raise RequestError(f"structured_outputs has no key {name!r:.80}{suggest(str(name)[:80], known)}")
-    return StructuredOutputsParams(**value)

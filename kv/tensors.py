@@ -41,5 +41,11 @@ def allocate_caches(
 
 def _untouched_memory(num_bytes: int) -> torch.UntypedStorage:
     """Reads as zeros, and a page becomes resident only when it is written."""
-    pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    try:
+        pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    except (OSError, OverflowError) as error:
+        raise ValueError(
+            f"cannot reserve {num_bytes:,} bytes for one tensor of the KV cache ({error}); "
+            "lower num_gpu_blocks_override or kv_cache_memory_bytes"
+        ) from None
     return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()

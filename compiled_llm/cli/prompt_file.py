@@ -74,6 +74,8 @@ def _parse(location: str, line: str) -> dict[str, Any]:
         raise ValueError(
             f"{location}: not valid JSON at column {error.colno} ({error.msg}); write one object a line"
         ) from None
+    except RecursionError:
+        raise ValueError(f"{location}: the JSON is nested too deeply") from None
     if isinstance(record, str):
         return {"prompt": record}
     if not isinstance(record, dict):

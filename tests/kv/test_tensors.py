@@ -28,3 +28,9 @@ def test_untouched_blocks_are_zero_and_not_resident():
     keys[-1] = 1
     assert keys[-1].all() and not keys[0].any() and not values[-1].any()
     assert psutil.Process().memory_info().rss - before < 2**26
+
+
+@pytest.mark.parametrize("num_blocks", [10**13, 10**30])
+def test_a_cache_beyond_the_address_space_names_the_options(num_blocks):
+    with pytest.raises(ValueError, match="num_gpu_blocks_override or kv_cache_memory_bytes"):
+        allocate_caches(CacheLayout(1, 8, 128, 16, "float32", True), num_blocks, "cpu")

@@ -47,6 +47,7 @@ def test_what_is_skipped_is_reported(tmp_path, caplog):
         ('{"prompt": ""}', ":1: prompt must be a string that is not empty"),
         ('[{"prompt": "a"}]', ":1: each line must be an object"),
         ('"a"\n"caf\u00e9"'.encode("cp1252"), ":2: this is not UTF-8"),
+        pytest.param("[" * 100_000, ":1: the JSON is nested too deeply", id="nested"),
         ("\n\n", " holds no prompt"),
     ],
 )

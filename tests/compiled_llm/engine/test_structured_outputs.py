@@ -123,3 +123,8 @@ def test_reasoning_tags_may_be_tokens_of_their_own(make_llm, tiny_llama, tmp_pat
 def test_a_bad_structure_is_refused(make_llm, form, message):
     with pytest.raises(RequestError, match=message):
         make_llm().generate("x", SamplingParams(structured_outputs=form))
+
+
+def test_an_unknown_keyword_is_named():
+    with pytest.raises(RequestError, match="did you mean 'regex'"):
+        StructuredOutputsParams(regx="a")
