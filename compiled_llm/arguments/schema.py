@@ -96,6 +96,8 @@ def explain_missing(name: str) -> str | None:
         return f"{name} is an option of vLLM that this engine does not have; remove it"
     if key in options_of(ServerConfig) | options_of(FrontendConfig):
         return f"{name} is an option of `compiled-llm serve` and AsyncEngineArgs; it has no use here"
+    if key == "attention_config":
+        return f"{name} is an option of vLLM that this engine does not have; use attention_backend"
     if key == "level":
         return "there is no option 'level'; use optimization_level (-O) or compilation_config.mode"
     for path, field in leaves(CompilationConfig):

@@ -39,6 +39,7 @@ def test_top_level_help_and_version(capsys):
         ("config --max-modl-len 9 MODEL", "unknown flag --max-modl-len; did you mean '--max-model-len'"),
         ("config MODEL --max-model 9", "did you mean '--max-model-len'"),
         ("config MODEL --swap-space=4", "an option of vLLM"),
+        ("config MODEL --attention-config.backend=X", "use attention_backend"),
         ("config MODEL --cudagraph-mode FULL", "-cc.cudagraph_mode=VALUE"),
         ("config MODEL -O9", "optimization_level must be from 0 to 3"),
         ("config MODEL -O.2", "optimization_level must be an integer"),
@@ -80,6 +81,13 @@ def test_config_shows_each_value_with_its_source(config_only, tmp_path, capsys):
     assert rows["scheduler_config.max_num_seqs"] == "128 (cpu default)"
     assert rows["model_config.max_logprobs"] == "20 (default)"
     assert "hunter2" not in out
+
+
+def test_config_reads_a_servers_options(config_only, tmp_path, capsys):
+    (path := tmp_path / "server.yaml").write_text("api-key: hunter2\n")
+    assert main(["config", config_only, "--config", str(path), "--port", "81"]) == 0
+    out = capsys.readouterr().out
+    assert "port 81 (flag)" in " ".join(out.split()) and "hunter2" not in out
 
 
 def test_config_as_json(config_only, capsys):
