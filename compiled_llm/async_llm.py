@@ -46,6 +46,11 @@ class AsyncLLM:
         return cls(args)
 
     @property
+    def max_new_tokens(self) -> int | None:
+        """The limit in the model's generation_config.json, if there is one."""
+        return self._engine.max_new_tokens
+
+    @property
     def config(self) -> EngineConfig:
         return self._engine.config
 

@@ -143,7 +143,7 @@ class ServerConfig:
     def __post_init__(self) -> None:
         # An unset shell variable would otherwise open the server to all.
         for name in ("host", "api_key"):
-            if getattr(self, name) == "":
+            if (value := getattr(self, name)) is not None and not value.strip():
                 raise ConfigError(f"{name} is empty; give it a value, or leave it out")
 
 

@@ -23,6 +23,8 @@ _PARAMETER_OF_KEY = {
 class GenerationConfig:
     eos_token_ids: frozenset[int]
     default_params: SamplingParams
+    # None if the model names none. `default_params` then has a limit that a server should not take.
+    max_new_tokens: int | None
 
 
 def load_generation_config(model: ModelConfig, load: LoadConfig) -> GenerationConfig:
@@ -42,7 +44,7 @@ def load_generation_config(model: ModelConfig, load: LoadConfig) -> GenerationCo
         name: preferred[key] for key, name in _PARAMETER_OF_KEY.items() if preferred.get(key) is not None
     }
     try:
-        return GenerationConfig(eos_token_ids, SamplingParams(**values))
+        return GenerationConfig(eos_token_ids, SamplingParams(**values), values.get("max_tokens"))
     except RequestError as error:
         raise CheckpointError(
             f"in {_FILE}, {error}; generation_config='vllm' ignores its sampling"

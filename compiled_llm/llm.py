@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from compilation.options import suggest
 from compilation.report import CompileReport
-from compiled_llm.chat import Conversation, render_conversation
+from compiled_llm.chat import Conversation, load_template, render_conversation
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.request import Request
@@ -122,7 +122,7 @@ class CompiledLLM:
     ) -> list[TokensPrompt]:
         """A prompt for each conversation, to pass to `generate` or `stream`."""
         options = {
-            "chat_template": chat_template,
+            "chat_template": load_template(chat_template),
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,

@@ -1,5 +1,6 @@
 """Text to token ids and back. Transformers takes seconds to import, so it is loaded only where needed."""
 
+import contextlib
 import re
 import threading
 from functools import cached_property
@@ -12,8 +13,9 @@ from compiled_llm.inputs import RequestError
 from model_executor.checkpoint import Checkpoint, CheckpointError
 
 _LONG_TEXT = 10_000
-# Encoding takes about a hundred times a text's size in memory, so long texts take turns.
-_LONG_TEXT_TURN = threading.Lock()
+# Encoding takes about a hundred times a text's size in memory, so huge texts take turns.
+HUGE_TEXT = 200_000
+_HUGE_TEXT_TURN = threading.Lock()
 # Byte-level vocabularies write a printable byte as itself, and the others, in order, from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
 _BYTE_OF_SYMBOL = dict(enumerate(_UNPRINTABLE, 256))
@@ -71,7 +73,7 @@ class Tokenizer:
             raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
         if len(text) > _LONG_TEXT:
             # Only the batch methods release the GIL, which an engine on another thread needs for each step.
-            with _LONG_TEXT_TURN:
+            with _HUGE_TEXT_TURN if len(text) > HUGE_TEXT else contextlib.nullcontext():
                 return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
@@ -86,9 +88,22 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
+    def token_text(self, token_id: int) -> str:
+        """As it reads inside a text. Some decoders drop the space before a text's first token."""
+        anchor_ids, anchor_length = self._anchor
+        return self.decode([*anchor_ids, token_id])[anchor_length:]
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], int]:
+        token_ids = self.encode("a", False)
+        return token_ids, len(self.decode(token_ids))
+
+    def is_special(self, token_id: int) -> bool:
+        return self.decode([token_id], skip_special_tokens=True) != self.decode([token_id])
+
     def token_bytes(self, token_id: int) -> bytes:
         """Exact even for a token that holds only a part of a character."""
-        text, token = self.decode([token_id]), self._backend.id_to_token(token_id) or ""
+        text, token = self.token_text(token_id), self._backend.id_to_token(token_id) or ""
         if "\ufffd" not in text or "\ufffd" in token:
             return text.encode()
         if match := re.fullmatch("<0x(..)>", token):

@@ -61,6 +61,9 @@ class Settings:
             try:
                 name, *deeper = key.lstrip("-").split(".")
                 field, negated = self.schema.find(name, inside)
+                if value is None and field.name == "api_key" and isinstance(key, FileKey):
+                    # A template that failed to fill it in would otherwise open the server to all.
+                    raise ConfigError("api_key is empty; give it a value, or leave it out")
                 if value is None:
                     continue
                 value = nest(deeper, value)

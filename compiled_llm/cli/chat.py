@@ -12,7 +12,6 @@ from compiled_llm.cli.sampling import SamplingOptions
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import Prompt, RequestError
 from compiled_llm.sampling_params import SamplingParams
-from compiled_llm.text_files import read_text
 
 if TYPE_CHECKING:
     from compiled_llm.llm import CompiledLLM
@@ -24,7 +23,7 @@ class ChatOptions:
 
     system_prompt: str | None = option(None, "A system message to start with.", shapes_code=False)
     chat_template: str | None = option(
-        None, "A Jinja file that replaces the model's template.", shapes_code=False
+        None, "A Jinja file, or Jinja text, that replaces the model's template.", shapes_code=False
     )
 
 
@@ -37,12 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
+    from compiled_llm.chat import load_template
     from compiled_llm.llm import CompiledLLM
 
     args = read_engine_arguments(namespace, ChatArgs)
     silence_stats(args)
     options, sampling = args.build(ChatOptions), args.build(SamplingOptions)
-    template = read_text(options.chat_template) if options.chat_template else None
+    template = load_template(options.chat_template)
     opening = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
     with CompiledLLM.from_engine_args(args) as llm:
         params = sampling.over(llm.get_default_sampling_params(), max_tokens=None)

@@ -90,6 +90,6 @@ def logprob_table(entry: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int
     scores = {entry.token_id: (entry.logprob, entry.rank)}
     scores.update(zip(entry.top_token_ids, zip(entry.top_logprobs, ranks, strict=True), strict=True))
     return {
-        token_id: Logprob(logprob, rank, tokenizer.decode([token_id]) if tokenizer else None)
+        token_id: Logprob(logprob, rank, tokenizer.token_text(token_id) if tokenizer else None)
         for token_id, (logprob, rank) in scores.items()
     }

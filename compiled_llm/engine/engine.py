@@ -67,6 +67,7 @@ class Engine:
         self.config = config
         self.runner = runner
         self.default_params = generation.default_params
+        self.max_new_tokens = generation.max_new_tokens
         self.stats = Stats()
         self._block_size = config.cache_config.block_size
         eos_token_ids = set(generation.eos_token_ids)

@@ -1,6 +1,7 @@
 """Runs an engine on a thread of its own, and carries its outputs to event loops."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import queue
@@ -81,6 +82,8 @@ class StepThread:
         self._thread = threading.Thread(target=self._run, args=(start, started), name="engine", daemon=True)
         self._thread.start()
         self.engine = started.result()
+        # A thread that is inside torch when the interpreter ends takes the process down.
+        atexit.register(self.stop)
 
     def submit(self, requests: list[Request], streams: bool) -> OutputStream:
         def add() -> None:
@@ -118,6 +121,7 @@ class StepThread:
         """Waits for the current step. Unfinished requests get an EngineDeadError."""
         self._inbox.put(None)
         self._thread.join()
+        atexit.unregister(self.stop)
 
     def _abort(self, request_ids: list[str]) -> None:
         self._inbox.put(lambda: self.engine.abort(request_ids))

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -27,6 +28,10 @@ from compiled_llm.server.transport import (
     send_events,
     while_connected,
 )
+from compiled_llm.tokenizer import HUGE_TEXT
+
+# Leaves room for what a chat template adds.
+_LARGE_BODY = HUGE_TEXT // 2
 
 
 class _PostRoutes:
@@ -41,6 +46,8 @@ class _PostRoutes:
         self._frontend = frontend
         self._max_open = max_open
         self._num_open = 0
+        # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
+        self._large_bodies = ThreadPoolExecutor(1, "large-bodies")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -59,7 +66,10 @@ class _PostRoutes:
         try:
             handler = self.handlers[scope["path"]]
             # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
-            result = await asyncio.to_thread(lambda: handler(parse_object(body, "the body")))
+            result = await asyncio.get_running_loop().run_in_executor(
+                self._large_bodies if len(body) > _LARGE_BODY else None,
+                lambda: handler(parse_object(body, "the body")),
+            )
             if not isinstance(result, Reply):
                 await json_response(result)(scope, receive, send)
             elif result.streams:

@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 from compiled_llm.async_llm import AsyncLLM
+from compiled_llm.chat import load_template
 from compiled_llm.config import FrontendConfig
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import RequestError, TokensPrompt
 from compiled_llm.server.errors import ApiError
 from compiled_llm.server.parsers import THINK_CLOSE, THINK_OPEN, ReplyParser
-from compiled_llm.server.prompts import chat_prompt, completion_prompts, load_template
+from compiled_llm.server.prompts import chat_prompt, completion_prompts
 from compiled_llm.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, Json, TokenizeBody
 from compiled_llm.server.replies import ChatReply, CompletionReply, Reply
 from compiled_llm.server.tools import call_structure, callable_functions
@@ -76,9 +77,10 @@ class Frontend:
                 self._requests.tokenizer_for("echo")
             if scores_prompt and body.prompt_logprobs not in (None, body.logprobs):
                 raise RequestError("prompt_logprobs must equal logprobs, which scores the prompt under echo")
+            limit = self._defaults.max_tokens if body.max_tokens is None else body.max_tokens
             params = body.sampling_params(
                 self._defaults,
-                max_tokens=body.max_tokens or 1,
+                max_tokens=limit or 1,
                 logprobs=body.logprobs,
                 structured_outputs=body.structure(),
                 prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
@@ -101,7 +103,10 @@ class Frontend:
             if body.top_logprobs and not body.logprobs:
                 raise RequestError("top_logprobs needs logprobs to be true")
             functions, structure = callable_functions(body), body.structure()
-            prompt = chat_prompt(self._requests.tokenizer_for("chat"), self._template, body.messages, body)
+            tokenizer = self._requests.tokenizer_for("chat")
+            prompt = chat_prompt(tokenizer, self._template, body.messages, body)
+            if body.add_special_tokens:
+                prompt["prompt_token_ids"] = tokenizer.encode(prompt["prompt"])
             if functions and body.tool_choice == "auto":
                 self._check_auto_tool_choice()
             if functions and (
@@ -109,7 +114,7 @@ class Frontend:
             ):
                 structure = call_structure(body, functions, structure, self._requests.grammars)
             reasoning = self._reasoning_after(prompt["prompt"])
-            limits = (body.max_completion_tokens, body.max_tokens)
+            limits = (body.max_completion_tokens, body.max_tokens, self.llm.max_new_tokens)
             params = body.sampling_params(
                 self._defaults,
                 max_tokens=next((limit for limit in limits if limit is not None), None),

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 
 import uvicorn
 
-from compiled_llm import environment
+from compilation.option_types import ConfigError
 from compiled_llm.async_llm import AsyncLLM
 from compiled_llm.config import ServerConfig
 from compiled_llm.engine_args import EngineArgs
@@ -62,10 +63,11 @@ def url_of(listener: socket.socket) -> str:
 def serve(args: EngineArgs, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, and exits with status 1 if the engine fails."""
     options = args.build(ServerConfig)
+    key = api_key(options)
     frontend = Frontend(args)
     with frontend.llm as llm:
         _load_chat_tokenizer(llm)
-        app = create_app(frontend, api_key(options), options.max_queued_requests)
+        app = create_app(frontend, key, options.max_queued_requests)
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
         server = _Server(config, llm, options.shutdown_timeout)
         # uvicorn raises a signal again once it has drained, which by default would kill the process.
@@ -79,7 +81,11 @@ def serve(args: EngineArgs, listener: socket.socket) -> None:
 
 
 def api_key(options: ServerConfig) -> str | None:
-    return options.api_key or environment.read("COMPILED_LLM_API_KEY", str)
+    """Stripped, since a key from a file often ends in a newline, which no header can."""
+    key = options.api_key or os.environ.get("COMPILED_LLM_API_KEY")
+    if key is not None and not key.strip():
+        raise ConfigError("COMPILED_LLM_API_KEY is empty; give it a value, or unset it")
+    return key and key.strip()
 
 
 def _load_chat_tokenizer(llm: AsyncLLM) -> None:

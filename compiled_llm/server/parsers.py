@@ -42,6 +42,12 @@ class ReplyParser:
         self._after_tag = reasoning == "open"
         self._depth, self._in_string, self._escaped = 0, False, False
 
+    @property
+    def has_whole_calls(self) -> bool:
+        """Whether there are calls, and none that is returned breaks off inside its arguments."""
+        is_cut = self._state == self._arguments and self.num_calls <= self._max_calls
+        return self.num_calls > 0 and not is_cut
+
     def feed(self, text: str, is_last: bool) -> Delta:
         self._pending += text
         self._is_last, self._delta = is_last, Delta()

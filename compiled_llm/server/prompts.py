@@ -1,16 +1,13 @@
 """Gets from the fields of a request to the prompts that the engine takes."""
 
-import json
 from typing import Any
 
 from compiled_llm.chat import render_conversation
 from compiled_llm.inputs import RequestError, TokensPrompt, is_integer
 from compiled_llm.server import limits
 from compiled_llm.server.protocol import CompletionBody, Json, TemplateFields
-from compiled_llm.text_files import read_text
 from compiled_llm.tokenizer import Tokenizer
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Transformers would take these as its own arguments. The first would let a client run a template of its own.
 _RESERVED_VARIABLES = frozenset(
     (
@@ -18,10 +15,6 @@ _RESERVED_VARIABLES = frozenset(
         *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
     )
 )
-
-
-def load_template(value: str | None) -> str | None:
-    return value if value is None or "{{" in value or "{%" in value else read_text(value)
 
 
 def completion_prompts(body: CompletionBody) -> list[Any]:
@@ -48,27 +41,6 @@ def chat_prompt(
         "continue_final_message": fields.continue_final_message,
     }
     try:
-        return render_conversation(tokenizer, list(map(_for_template, messages)), **options)
+        return render_conversation(tokenizer, messages, **options)
     except RequestError as error:
         raise RequestError(str(error), "messages") from None
-
-
-def _for_template(message: Json) -> Json:
-    """Templates know no developer role, take null for a value, and want a call's arguments as an object."""
-    role = message.get("role")
-    if role not in _ROLES:
-        raise RequestError(f"a message's role must be one of {', '.join(_ROLES)}; got {role!r:.80}")
-    message = {key: value for key, value in message.items() if value is not None}
-    if role == "developer":
-        message["role"] = "system"
-    if "tool_calls" in message:
-        try:
-            message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
-        except (TypeError, KeyError, ValueError, RecursionError):
-            raise RequestError("each of tool_calls needs a function whose arguments are JSON text") from None
-    return message
-
-
-def _with_parsed_arguments(call: Json) -> Json:
-    arguments = json.loads(call["function"]["arguments"] or "{}")
-    return call | {"function": call["function"] | {"arguments": arguments}}

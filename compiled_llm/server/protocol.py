@@ -148,7 +148,7 @@ class GenerationBody(Body, _Sampling):
 class CompletionBody(GenerationBody):
     # Text, token ids, or a list of either.
     prompt: Any
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -171,6 +171,7 @@ class ChatBody(GenerationBody, TemplateFields):
     # "none", "auto", "required", or an object that names a function.
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    add_special_tokens: bool = False
     store: Literal[False] = False
 
 

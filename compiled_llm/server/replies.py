@@ -1,7 +1,6 @@
 """Writes the engine's outputs in OpenAI's shapes. A whole reply is built as a stream of one piece."""
 
 import dataclasses
-import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -12,6 +11,7 @@ from typing import ClassVar
 from compiled_llm.engine.request import Request
 from compiled_llm.outputs import CompletionOutput, Logprob, RequestOutput
 from compiled_llm.server.errors import ApiError
+from compiled_llm.server.offsets import TextOffsets
 from compiled_llm.server.parsers import CallDelta, ReplyParser
 from compiled_llm.server.protocol import ChatBody, CompletionBody, GenerationBody, Json
 from compiled_llm.tokenizer import Tokenizer
@@ -98,27 +98,34 @@ class CompletionReply(Reply):
 
     def __init__(self, body: CompletionBody, model: str, requests: list[Request]) -> None:
         super().__init__(body, model, requests)
-        self._text_offsets: dict[int, int] = defaultdict(int)
+        self._offsets: dict[int, TextOffsets] = {}
 
     def _kept(self, new: CompletionOutput) -> CompletionOutput:
         # The engine cannot score a prompt without sampling a token.
-        return new if self._body.max_tokens else CompletionOutput(new.index, "", [], None, [], "length", None)
+        if self._body.max_tokens == 0:
+            return CompletionOutput(new.index, "", [], None, [], "length", None)
+        return new
 
     def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
         echoes, tokenizer = self._body.echo and is_first, self.requests[0].tokenizer
-        text = new.text
+        echo = ""
         if echoes:
             assert tokenizer is not None
-            text = (output.prompt or tokenizer.decode(output.prompt_token_ids)) + text
+            echo = output.prompt or tokenizer.decode(output.prompt_token_ids)
+        text = echo + new.text
         if self._body.logprobs is None:
             return {"text": text, "logprobs": None}
 
         token_ids = [*(output.prompt_token_ids if echoes else ()), *new.token_ids]
         tables = [*(output.prompt_logprobs or () if echoes else ()), *(new.logprobs or ())]
-        tokens = [tokenizer.decode([each]) if tokenizer else _name(each) for each in token_ids]
-        *offsets, self._text_offsets[index] = itertools.accumulate(
-            map(len, tokens), initial=self._text_offsets[index]
-        )
+        if tokenizer is None:
+            tokens, offsets = list(map(_name, token_ids)), [0] * len(token_ids)
+        else:
+            if is_first:
+                self._offsets[index] = TextOffsets(tokenizer, self._body.skip_special_tokens is not False)
+            tokens = list(map(tokenizer.token_text, token_ids))
+            offsets = self._offsets[index].of_prompt(output.prompt_token_ids, echo) if echoes else []
+            offsets += self._offsets[index].of_output(new.token_ids)
         logprobs = {
             "tokens": tokens,
             "token_logprobs": [
@@ -154,7 +161,7 @@ class ChatReply(Reply):
         fields: Json = {"delta" if self.streams else "message": message, "logprobs": None}
         if new.logprobs is not None:
             fields["logprobs"] = {"content": list(map(self._scored, new.token_ids, new.logprobs))}
-        if parser.num_calls and new.finish_reason == "stop":
+        if parser.has_whole_calls and new.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         return fields
 

@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 import tokenizers
-from tokenizers import models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from compiled_llm.server.offsets import TextOffsets
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.checkpoint import CheckpointError
 
@@ -54,6 +55,9 @@ def test_a_llama_2_style_tokenizer_agrees(tmp_path, legacy):
     backend.add_special_tokens(vocabulary[:3])
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
     backend.save(str(tmp_path / "tokenizer.json"))
     settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -61,6 +65,17 @@ def test_a_llama_2_style_tokenizer_agrees(tmp_path, legacy):
     assert [ours.encode(text) for text in TEXTS] == [
         ours.transformers_tokenizer.encode(text) for text in TEXTS
     ]
+    token_ids = ours.encode("a aéb")
+    assert list(map(ours.token_text, token_ids)) == ["<s>", " a", " a", "\ufffd", "\ufffd", "b"]
+    assert b"".join(map(ours.token_bytes, token_ids)) == "<s> a aéb".encode()
+    offsets = TextOffsets(ours, skip_special_tokens=True)
+    assert offsets.of_prompt(token_ids, "a aéb") == [0, 0, 1, 3, 3, 4]
+    assert offsets.of_output(token_ids) == [5, 5, 7, 9, 9, 10]
+
+
+def test_offsets_count_a_character_once_however_many_tokens_it_takes():
+    tokenizer, text = Tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), "café 😀 ok"
+    assert TextOffsets(tokenizer, True).of_prompt(tokenizer.encode(text), text)[-1] == text.index(" ok")
 
 
 def test_a_folder_with_only_vocabulary_and_merges_works(tmp_path):

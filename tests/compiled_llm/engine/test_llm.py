@@ -217,3 +217,15 @@ def test_with_no_compiler_only_the_default_level_falls_back(tiny_llama, monkeypa
     assert "install g++" in caplog.text
     with pytest.raises(CompilerNotFoundError):
         CompiledLLM(tiny_llama, device="cpu", optimization_level=2)
+
+
+def test_chat_reads_a_template_file_and_prepares_messages_as_the_server_does(make_llm, tmp_path):
+    llm, path = make_llm(), tmp_path / "t.jinja"
+    path.write_text("{% generation %}{{ messages[0].tool_calls[0].function | tojson }}{% endgeneration %}")
+    for arguments in ('{"a": 1}', {"a": 1}):
+        messages = [{"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}]
+        assert llm.render_chat(messages, chat_template=str(path))[0]["prompt"] == '{"arguments": {"a": 1}}'
+    with pytest.raises(RequestError, match="role must be one of"):
+        llm.chat([{"role": "usr", "content": "Hi"}])
+    with pytest.raises(RequestError, match="cannot read"):
+        llm.chat(CONVERSATION, chat_template=str(tmp_path / "absent.jinja"))

@@ -1,19 +1,24 @@
+import asyncio
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import openai
 import pytest
 from starlette.testclient import TestClient
 
-from compiled_llm import AsyncEngineArgs
+from compiled_llm import AsyncEngineArgs, AsyncLLM
 from compiled_llm.cli.main import main
-from compiled_llm.engine import startup
+from compiled_llm.config import ServerConfig
+from compiled_llm.engine import startup, step_thread
 from compiled_llm.server.app import create_app
 from compiled_llm.server.frontend import Frontend
-from compiled_llm.tokenizer import Tokenizer
+from compiled_llm.server.launch import api_key
+from compiled_llm.tokenizer import HUGE_TEXT, Tokenizer
+from tests.checkpoints import CHAT_TEMPLATE
 from tests.compiled_llm.server.scripted_cli import scripted_runner
 from tests.compiled_llm.server.servers import KEY, SCRIPTED, eventually, serving
 
@@ -80,10 +85,12 @@ def test_a_dead_engine_fails_open_requests_and_the_process(tiny_llama, tmp_path)
 
 
 @pytest.fixture
-def client(tiny_llama, monkeypatch):
+def client(tiny_llama, monkeypatch, tmp_path):
     """Of an app in this process, which outlives its engine."""
     monkeypatch.setattr(startup, "start_runner", scripted_runner)
-    frontend = Frontend(AsyncEngineArgs(tiny_llama, optimization_level=0))
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 90}')
+    options = {"generation_config": str(tmp_path), "chat_template": "{# tools #}" + CHAT_TEMPLATE}
+    frontend = Frontend(AsyncEngineArgs(tiny_llama, optimization_level=0, **options))
     with frontend.llm, TestClient(create_app(frontend, None, 1)) as client:
         yield client
 
@@ -94,22 +101,61 @@ def test_health_fails_once_the_engine_is_dead(client):
     assert client.get("/health").status_code == 503
 
 
-def test_a_stream_runs_while_another_prompt_is_tokenized(client, monkeypatch):
+def test_a_stream_runs_while_huge_prompts_wait_to_be_tokenized(client, monkeypatch):
     tokenizing, streamed, encode = threading.Event(), threading.Event(), Tokenizer.encode
 
     def slow_encode(self, text, *rest):
-        if text == "huge":
+        if len(text) > HUGE_TEXT:
             tokenizing.set()
-            assert streamed.wait(60)
-        return encode(self, text, *rest)
+            assert streamed.wait(20)
+        return encode(self, text[:9], *rest)
 
     monkeypatch.setattr(Tokenizer, "encode", slow_encode)
+    # With one shared thread, a single huge prompt that took it would hold up the stream.
+    client.portal.call(lambda: asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1)))
     with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(client.post, "/v1/completions", json={"prompt": "huge"})
+        huge = pool.submit(client.post, "/v1/completions", json={"prompt": "x" * (HUGE_TEXT + 1)})
         assert tokenizing.wait(60)
         assert '"text":"a"' in client.post("/v1/completions", json={"prompt": "SAYa|", "stream": True}).text
         streamed.set()
         assert huge.result().status_code == 200
+
+
+def test_a_call_that_a_stop_string_cuts_short_is_not_reported_as_made(client):
+    script = 'SAY<tool_call>\n{"name": "f", "arguments": {"a": "b"}}\n</tool_call>|'
+    body = {
+        "messages": [{"role": "user", "content": script}],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    for stop, reason in (("b", "stop"), ("</tool_call>", "tool_calls")):
+        (choice,) = client.post("/v1/chat/completions", json=body | {"stop": stop}).json()["choices"]
+        assert choice["finish_reason"] == reason
+
+
+def test_the_models_max_new_tokens_is_the_default(client):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "add_special_tokens": True}
+    for path, body in (("/v1/completions", {"prompt": "Hi"}), ("/v1/chat/completions", chat)):
+        usage = client.post(path, json=body | {"ignore_eos": True}).json()["usage"]
+        assert usage["completion_tokens"] == 90
+
+
+def test_a_broken_template_is_reported_before_the_model_is_read(capsys):
+    assert main(["serve", "./no-such-model", "--port", "0", "--chat-template", "{% if %}"]) == 2
+    assert "chat template cannot render" in capsys.readouterr().err
+
+
+def test_a_key_is_stripped_and_a_blank_one_is_refused(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("COMPILED_LLM_API_KEY", "key\n")
+    assert api_key(ServerConfig()) == api_key(ServerConfig(api_key=" key\n")) == "key"
+    monkeypatch.setenv("COMPILED_LLM_API_KEY", "")
+    (path := tmp_path / "server.yaml").write_text("api-key:\n")
+    for flags, name in (
+        ([], "API_KEY"),
+        (["--config", str(path)], "api_key"),
+        (["--api-key", " "], "api_key"),
+    ):
+        assert main(["serve", "./no-such-model", "--port", "0", *flags]) == 2
+        assert f"{name} is empty" in capsys.readouterr().err
 
 
 def test_a_busy_port_is_reported_before_the_model_is_read(capsys):
@@ -132,3 +178,17 @@ def test_bench_serve_measures_a_running_server(server, capsys):
     assert main(["bench", "serve", *flags.split()]) == 0
     assert list(json.loads(capsys.readouterr().out)["inter_token_latency_ms"]) == ["p50", "p90", "p99"]
     assert server.metric("generation_tokens_total") == before + 2 * 3 * 4
+
+
+def test_the_engine_stops_at_exit_unless_it_was_shut_down(tiny_llama, monkeypatch):
+    hooks = []
+    monkeypatch.setattr(
+        step_thread, "atexit", SimpleNamespace(register=hooks.append, unregister=hooks.remove)
+    )
+    monkeypatch.setattr(startup, "start_runner", scripted_runner)
+    llm = AsyncLLM(AsyncEngineArgs(tiny_llama, optimization_level=0))
+    (stop,) = hooks
+    stop()
+    assert not hooks
+    with pytest.raises(step_thread.EngineDeadError, match="shut down"):
+        asyncio.run(llm.check_health())
