@@ -72,4 +72,10 @@ def run(namespace: argparse.Namespace) -> None:
         rows = alternate(
             field, args.build(WorkloadOptions).workloads, rounds.rounds, contenders.vocab_size(llm)
         )
-        print_rows(rows, {"model": model.model, **machine.describe(device)}, rounds.json)
+        # The other peers have processes of their own.
+        memory = (
+            {}
+            if "transformers" in options.peers
+            else {"peak_resident_mb": machine.peak_resident_bytes() // 10**6}
+        )
+        print_rows(rows, {"model": model.model, **memory, **machine.describe(device)}, rounds.json)

@@ -19,6 +19,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "O1": {"optimization_level": 1},
     "O3": {"optimization_level": 3},
     "no_graphs": {"compilation_config.cudagraph_mode": "NONE"},
+    "small_pool": {"num_gpu_blocks_override": 640},
     **{f"no_{name}": {f"compilation_config.pass_config.{name}": False} for name in _PASSES},
 }
 _SAMPLING = "sampling"

@@ -2,6 +2,8 @@
 
 import contextlib
 import platform
+import resource
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +19,10 @@ def describe(device: str) -> dict[str, Any]:
         "read_gb_per_second": round(read_bandwidth(device) / 1e9, 1),
         "matmul_gflop_per_second": round(matmul_rate(device) / 1e9),
     }
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def read_bandwidth(device: str) -> float:
