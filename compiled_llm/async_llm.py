@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +20,7 @@ from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import Prompt, RequestError
 from compiled_llm.outputs import CompletionOutput, RequestOutput
 from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
+from compiled_llm.tokenizer import HUGE_TEXT
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class AsyncLLM:
         self._thread = StepThread(lambda: start_engine(args))
         self._engine = self._thread.engine
         self._calls: dict[str, _Call] = {}
+        # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
+        self.huge_text_executor = ThreadPoolExecutor(1, "huge-texts")
 
     @classmethod
     def from_engine_args(cls, args: EngineArgs) -> Self:
@@ -78,7 +82,11 @@ class AsyncLLM:
             raise RequestError(f"request_id {request_id!r} is in use by an unfinished request")
         call = self._calls[request_id] = _Call()
         try:
-            request = await asyncio.to_thread(self.requests.create, prompt, params, priority)
+            text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
+            executor = self.huge_text_executor if isinstance(text, str) and len(text) > HUGE_TEXT else None
+            request = await asyncio.get_running_loop().run_in_executor(
+                executor, self.requests.create, prompt, params, priority
+            )
             kind = params.output_kind
             call.stream = self.submit(request_id, [request], streams=kind is not RequestOutputKind.FINAL_ONLY)
             if call.aborted:

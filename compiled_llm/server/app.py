@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -46,8 +45,6 @@ class _PostRoutes:
         self._frontend = frontend
         self._max_open = max_open
         self._num_open = 0
-        # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
-        self._large_bodies = ThreadPoolExecutor(1, "large-bodies")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -67,7 +64,7 @@ class _PostRoutes:
             handler = self.handlers[scope["path"]]
             # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
             result = await asyncio.get_running_loop().run_in_executor(
-                self._large_bodies if len(body) > _LARGE_BODY else None,
+                self._frontend.llm.huge_text_executor if len(body) > _LARGE_BODY else None,
                 lambda: handler(parse_object(body, "the body")),
             )
             if not isinstance(result, Reply):
