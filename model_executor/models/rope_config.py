@@ -23,6 +23,8 @@ def without_overridden_rope(stored: Mapping[str, Any], overrides: Mapping[str, A
     values = dict(stored)
     if not overrides.keys() & {*_FORMS, *_UNSCALED, "rope_local_base_freq"}:
         return values
+    if "text_config" in stored:
+        raise CheckpointError("this model's RoPE settings are in text_config; put them there in hf_overrides")
     for form in _FORMS:
         given = overrides.get(form)
         if isinstance(given, Mapping) and "factor" in given and not given.keys() & {"rope_type", "type"}:

@@ -150,3 +150,11 @@ def test_an_override_of_rope_keeps_each_layer_type_its_theta(tmp_path):
     for overrides, full in (({"rope_theta": 9.0}, ("linear", 9)), ({"rope_scaling": None}, ("default", 500))):
         layers = read_spec(Checkpoint(str(tmp_path)), overrides).layers
         assert {(layer.rope.rope_type, layer.rope.theta) for layer in layers} == {full, ("default", 50)}
+
+
+def test_an_override_of_rope_belongs_in_the_text_config_if_there_is_one(tmp_path):
+    spec_of(tmp_path, {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": {"head_dim": 8}})
+    checkpoint = Checkpoint(str(tmp_path))
+    assert read_spec(checkpoint, {"text_config": {"rope_theta": 9.0}}).layers[5].rope.theta == 9
+    with pytest.raises(CheckpointError, match="are in text_config"):
+        read_spec(checkpoint, {"rope_theta": 9.0})
