@@ -54,7 +54,8 @@ def test_other_types_and_small_limits(tiny_llama, options):
         {"mode": 1},
         {"mode": 2},
         {"cudagraph_mode": "FULL"},
-        {"compile_sizes": [2], "compile_ranges_endpoints": [30]},
+        {"compile_sizes": [2]},
+        {"compile_ranges_endpoints": [30]},
     ],
     ids=str,
 )
