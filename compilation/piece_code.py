@@ -4,7 +4,7 @@ import ctypes
 import linecache
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -38,7 +38,7 @@ class _ExternKernels:
 
 
 def _assert_tensor_metadata(
-    tensor: Tensor | None, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, op: str = ""
+    tensor: Tensor | None, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, op: str = ""
 ) -> None:
     """Torch 2.14 takes this check of an op's result from Inductor."""
     if tensor is not None:
