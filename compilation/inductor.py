@@ -49,6 +49,14 @@ def compile_piece(
     graph = copy.deepcopy(piece.graph)
     for node in graph.nodes:
         node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
+    # AOTAutograd would make a symbol of an integer input again.
+    fixed = {
+        node: value
+        for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+        if isinstance(value, int)
+    }
+    for user in {user for node in fixed for user in node.users}:
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda node: fixed.get(node, node))
     expected = len(inputs), len(graph.output_node().args[0])  # type: ignore[arg-type]
     try:
         output = torch_internals.compile_with_inductor(

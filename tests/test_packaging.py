@@ -10,7 +10,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_generates_text(source, pytestconfig, tmp_path):
+def test_an_install_generates_text(source, pytestconfig, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 

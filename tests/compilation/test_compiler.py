@@ -70,12 +70,12 @@ def test_sizes_that_inductor_sets_apart_get_code_of_their_own(monkeypatch):
 
 def test_an_exact_size_beats_its_range():
     def scale(x, weight):
-        return x * weight
+        return (x.view(x.shape[0], 2, 4) * weight.view(2, 4)).flatten(1)
 
     compiled, report = compile_toy(scale, backend="inductor", compile_sizes=[2], compile_ranges_endpoints=[8])
     (variants,) = compiled.stored.code
     assert [(variant.low, variant.high) for variant in variants] == [(2, 2), (1, 8), (9, 64)]
-    assert "(2, 8)" in variants[0].code.source and report.compilations == 3
+    assert "empty_strided_cpu((2, " in variants[0].code.source and report.compilations == 3
     assert_equals_eager(compiled, scale, sizes=(1, 2, 8, 9, 64))
 
 
