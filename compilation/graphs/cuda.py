@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from compilation.collector import collector_paused
 from compilation.graphs.backend import Graph, T
 from compilation.torch_internals import unowned
 
@@ -23,16 +24,10 @@ class CudaGraphBackend:
     def capturing(self) -> Iterator[None]:
         # A collection in the middle of a capture can unload a Triton module, which spoils the graph.
         gc.collect()
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
-                yield
-            torch.cuda.synchronize()
-        finally:
-            if collecting:
-                gc.enable()
+        torch.cuda.synchronize()
+        with collector_paused(), torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
 
     def capture(self, run: Callable[[], T]) -> tuple[Graph, T]:
         # Not torch.cuda.graph, which would sync and empty the allocator's cache for every piece.

@@ -1,5 +1,7 @@
 """The memory that launch lists share."""
 
+import bisect
+import operator
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,18 +23,20 @@ class MemoryPool:
 
     def __init__(self) -> None:
         self._blocks: list[_Block] = []  # smallest first
+        self._sizes: list[int] = []
         self._by_address: dict[int, _Block] = {}
 
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        last = sum(map(operator.mul, shape, strides)) - sum(strides)
         size = max(1, last + 1) * dtype.itemsize
-        for block in self._blocks:
-            if len(block.buffer) >= size and (block.loan is None or block.loan() is None):
+        for block in self._blocks[bisect.bisect_left(self._sizes, size) :]:
+            if block.loan is None or block.loan() is None:
                 break
         else:
             memory = torch.zeros(size, dtype=torch.uint8)
             block = self._by_address[memory.data_ptr()] = _Block(memory, memory.numpy().data)
-            self._blocks = sorted([*self._blocks, block], key=lambda block: len(block.buffer))
+            self._blocks.insert(bisect.bisect_left(self._sizes, size), block)
+            bisect.insort(self._sizes, size)
         loan = block.buffer[:size]
         block.loan = weakref.ref(loan)
         return torch.frombuffer(loan, dtype=dtype).as_strided(shape, strides)

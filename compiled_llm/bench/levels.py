@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 import copy
-from typing import Any
+from typing import Any, Literal
 
-from compilation.options import config, option, suggest
+from compilation.options import config, option
 from compiled_llm.bench.alternation import alternate, print_rows
 from compiled_llm.bench.options import RoundOptions, WorkloadOptions
 from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
@@ -23,13 +23,14 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     **{f"no_{name}": {f"compilation_config.pass_config.{name}": False} for name in _PASSES},
 }
 _SAMPLING = "sampling"
+_Variant: Any = Literal[(*_VARIANTS, _SAMPLING)]
 
 
 @config
 class VariantOptions:
     """What to set beside -O2."""
 
-    variants: list[str] = option(
+    variants: list[_Variant] = option(
         [*_VARIANTS, _SAMPLING],
         "Each is an engine of its own, but for sampling: -O2 at temperature 0.8 and top-p 0.95.",
         shapes_code=False,
@@ -50,13 +51,7 @@ def run(namespace: argparse.Namespace) -> None:
 
     args = read_engine_arguments(namespace, LevelsArgs)
     silence_stats(args)
-    variants, rounds, known = (
-        args.build(VariantOptions).variants,
-        args.build(RoundOptions),
-        [*_VARIANTS, _SAMPLING],
-    )
-    for name in set(variants).difference(known):
-        raise ValueError(f"variants takes {', '.join(known)}; got {name!r}{suggest(name, known)}")
+    variants, rounds = args.build(VariantOptions).variants, args.build(RoundOptions)
     with contextlib.ExitStack() as stack:
 
         def start(changes: dict[str, Any]) -> CompiledLLM:

@@ -1,5 +1,6 @@
 """Where a model's weights come from: safetensors files, or a random generator."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,10 +59,13 @@ class RandomWeights:
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)
+        # Drawing is slow, so a large tensor repeats a stretch whose prime length no row divides.
+        count = math.prod(shape)
+        stretch = torch.empty(min(count, 65_537), dtype=self.dtype, device=self._generator.device)
         bound = shape[-1] ** -0.5
         centre = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
-        return tensor.uniform_(centre - bound, centre + bound, generator=self._generator)
+        stretch.uniform_(centre - bound, centre + bound, generator=self._generator)
+        return stretch.repeat(-(-count // len(stretch)))[:count].view(shape)
 
 
 def _weight_files(checkpoint: Checkpoint) -> list[Path]:

@@ -1,5 +1,6 @@
 """How many bytes the KV cache may take."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -32,6 +33,7 @@ class GpuBudget:
         reserved = _peak_bytes(largest_step)
         if largest_graph is not None:  # graphs have a pool of their own
             reserved += _peak_bytes(largest_graph) + graph_layers * _GRAPH_BYTES_PER_LAYER
+        gc.collect()
         torch.cuda.empty_cache()
         in_use = max(0, self._free_at_start - torch.cuda.mem_get_info()[0])
         return self._allowed - in_use - reserved - _HEADROOM_BYTES

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compilation.cache.store import CompileCache
+from compilation.collector import collector_paused
 from compilation.compiler import Compiler
 from compilation.graphs.backend import GraphBackend
 from compilation.graphs.cuda import CudaGraphBackend
@@ -57,7 +58,8 @@ class ModelRunner:
         self._in_flight: tuple[Tensor, dict[int, int]] | None = None
         try:
             # Buffers made in a caller's inference mode could not be written outside it.
-            with torch.inference_mode(False), torch.no_grad():
+            # Start-up makes millions of lasting objects, which the collector would walk again and again.
+            with torch.inference_mode(False), torch.no_grad(), collector_paused():
                 self._start()
         except torch.OutOfMemoryError as error:
             raise ValueError(
