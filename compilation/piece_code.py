@@ -14,7 +14,8 @@ from torch import Tensor
 
 from compilation import torch_internals
 from compilation.cache.entry import checksum
-from compilation.native.launch import Launcher, NativeKernel, empty_strided
+from compilation.native.launch import Launcher, NativeKernel, active_recorder, empty_strided
+from compilation.ops.registry import recordable_kernels
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,15 @@ def _assert_tensor_metadata(
         torch_internals.assert_size_stride(tensor, shape, strides, op)
 
 
+def _direct_while_recording(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The way through the dispatcher to the recorder and back would double the time of a capture."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (op if active_recorder.get() is None else recordable_kernels[op])(*args, **kwargs)
+
+    return call
+
+
 # What Python source may use without defining it.
 PROVIDED_NAMES = {
     "torch": torch,
@@ -76,7 +86,13 @@ class PieceLoader:
             namespace[name] = NativeKernel(
                 self.launcher(), ctypes.CDLL(str(self.folder / file)), "kernel", signature, name
             )
+        source = code.source
+        for op in recordable_kernels:
+            if f"torch.ops.{op}(" in source:
+                name = str(op).replace(".", "_")
+                source = source.replace(f"torch.ops.{op}(", f"{name}(")
+                namespace[name] = _direct_while_recording(op)
         filename = f"<compiled piece {checksum(code.source.encode())[:8]}>"
         linecache.cache[filename] = (len(code.source), None, code.source.splitlines(keepends=True), filename)
-        exec(compile(code.source, filename, "exec"), namespace)
+        exec(compile(source, filename, "exec"), namespace)
         return namespace["call"]
