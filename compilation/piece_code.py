@@ -52,7 +52,8 @@ def _direct_while_recording(op: Callable[..., Any]) -> Callable[..., Any]:
     """The way through the dispatcher to the recorder and back would double the time of a capture."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (op if active_recorder.get() is None else recordable_kernels[op])(*args, **kwargs)
+        direct = getattr(active_recorder.get(), "needs_only_launches", False)
+        return (recordable_kernels[op] if direct else op)(*args, **kwargs)
 
     return call
 

@@ -77,7 +77,9 @@ def generated_code(llm):
     ],
 )
 def test_turning_a_pass_off_changes_the_code_but_not_the_tokens(tiny_llama, name, fused_op):
-    with start(tiny_llama) as on, start(tiny_llama, {"pass_config": {name: False}}) as off:
+    # Inductor drops identity views by itself, so their removal shows only in the eager backend's code.
+    base = {} if fused_op else {"backend": "eager", "custom_ops": ["none"]}
+    with start(tiny_llama, base) as on, start(tiny_llama, {**base, "pass_config": {name: False}}) as off:
         assert generated_code(on) != generated_code(off)
         if fused_op:
             assert fused_op in generated_code(on) and fused_op not in generated_code(off)

@@ -57,6 +57,9 @@ class LaunchListBackend:
 class _Recorder(torch_internals.OpInterceptor):
     """Native kernels report themselves. Every other op is seen here, so that none can be missed."""
 
+    # Lets compiled pieces call our kernels directly. A recorder that names ops must see them.
+    needs_only_launches = True
+
     def __init__(self, backend: LaunchListBackend) -> None:
         super().__init__()
         self.graph = LaunchList()
