@@ -6,6 +6,7 @@ from typing import Any, Literal
 from compilation.config import CompilationConfig
 from compilation.option_types import ConfigError, expand_home, to_json
 from compilation.options import MASK, config, option, options_of
+from compiled_llm.parallel_config import ParallelConfig
 from kv.config import CacheConfig
 from model_executor.config import (
     AttentionConfig,
@@ -15,6 +16,7 @@ from model_executor.config import (
     ModelConfig,
     RunnerConfig,
 )
+from model_executor.lora.config import LoRAConfig
 
 PROFILER_EXAMPLE = '{"profiler": "torch", "torch_profiler_dir": "DIR"}'
 
@@ -41,26 +43,6 @@ class SchedulerConfig:
         "Prepare the next step while the device runs this one. Default: on for CUDA, off for CPU.",
         shapes_code=False,
     )
-
-
-@config
-class ParallelConfig:
-    """An engine runs on one device, so each size must be 1."""
-
-    tensor_parallel_size: int = option(
-        1, "Devices that share each layer.", shapes_code=True, minimum=1, aliases=("tp",)
-    )
-    pipeline_parallel_size: int = option(
-        1, "Stages that the layers are divided into.", shapes_code=True, minimum=1, aliases=("pp",)
-    )
-    data_parallel_size: int = option(
-        1, "Replicas of the model.", shapes_code=False, minimum=1, aliases=("dp",)
-    )
-
-    def __post_init__(self) -> None:
-        for name in options_of(self):
-            if (size := getattr(self, name)) != 1:
-                raise ConfigError(f"{name} must be 1, as an engine runs on one device; got {size}")
 
 
 @config
@@ -104,6 +86,11 @@ class FrontendConfig:
     enable_log_requests: bool = option(False, "Log each request, prompt included.", shapes_code=False)
     served_model_name: list[str] = option(
         [], "A name that requests may give as their model. Repeatable. Default: MODEL.", shapes_code=False
+    )
+    lora_modules: list[str] = option(
+        [],
+        "An adapter as NAME=PATH, which requests may then give as their model. Repeatable.",
+        shapes_code=False,
     )
     chat_template: str | None = option(
         None, "A Jinja file, or Jinja text, that replaces the model's template.", shapes_code=False
@@ -159,6 +146,7 @@ class EngineConfig:
     load_config: LoadConfig = option(LoadConfig(), "Weight loading.", shapes_code=False)
     attention_config: AttentionConfig = option(AttentionConfig(), "The attention kernel.", shapes_code=True)
     kernel_config: KernelConfig = option(KernelConfig(), "The other kernels.", shapes_code=True)
+    lora_config: LoRAConfig = option(LoRAConfig(), "Adapters.", shapes_code=True)
     compilation_config: CompilationConfig = option(
         CompilationConfig(),
         "A JSON object, or a mode alone. Dotted flags merge into it, as in "
@@ -170,7 +158,7 @@ class EngineConfig:
     optimization_level: int = option(
         2,
         "0 is eager PyTorch; 1 compiles, with tuned kernels and piecewise graphs; 2 adds the fusions and "
-        "full graphs for decode; 3 adds static-shape compiles of the small buckets.",
+        "full graphs for decode; 3 specialises the small buckets and tunes the kernels to this machine.",
         shapes_code=False,
         minimum=0,
         maximum=3,
@@ -194,6 +182,7 @@ class EngineConfig:
             attention=self.attention_config,
             kernel=self.kernel_config,
             cache=self.cache_config,
+            lora=self.lora_config,
             compilation=self.compilation_config,
             max_num_seqs=scheduler.max_num_seqs,
             max_num_batched_tokens=scheduler.max_num_batched_tokens,

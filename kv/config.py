@@ -1,6 +1,7 @@
 """The shape and size of the paged cache."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,13 @@ class CacheConfig:
             "help": "Tokens in a block. Default: the attention backend's, 16 or for flash_attn 256.",
             "shapes_code": True,
             "minimum": 1,
+        },
+    )
+    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = field(
+        default="auto",
+        metadata={
+            "help": "Type of keys and values; int8 has a scale for each token and head. auto follows dtype.",
+            "shapes_code": True,
         },
     )
     enable_prefix_caching: bool = field(

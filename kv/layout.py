@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-_ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,12 @@ class CacheLayout:
             )
 
     @property
+    def stored_dim(self) -> int:
+        """Elements of a key or a value. In int8, the bytes of its fp32 scale follow its codes."""
+        return self.head_dim + (_SCALE_BYTES if self.dtype == "int8" else 0)
+
+    @property
     def block_bytes(self) -> int:
         """What one block id costs: its keys and its values, in every layer."""
-        elements = self.block_size * self.num_kv_heads * self.head_dim
+        elements = self.block_size * self.num_kv_heads * self.stored_dim
         return 2 * self.num_layers * elements * _ELEMENT_BYTES[self.dtype]

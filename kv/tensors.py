@@ -21,7 +21,7 @@ def allocate_caches(
     [blocks, kv_heads, block_size, head_dim]. No tensor is a view: the compiler copies inputs that alias
     when a graph writes to them.
     """
-    tokens, heads, dim = layout.block_size, layout.num_kv_heads, layout.head_dim
+    tokens, heads, dim = layout.block_size, layout.num_kv_heads, layout.stored_dim
     shape = (num_blocks, tokens, heads, dim)
     block = tokens * heads * dim
     if layout.heads_first:

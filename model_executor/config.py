@@ -7,6 +7,8 @@ from compilation.config import CompilationConfig
 from compilation.option_types import expand_home
 from compilation.options import config, option
 from kv.config import CacheConfig
+from model_executor.distributed.config import ShardConfig
+from model_executor.lora.config import LoRAConfig
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -41,6 +43,22 @@ class ModelConfig:
         "Precision. auto follows the checkpoint; half means float16 and float means float32.",
         shapes_code=True,
         normalize=_dtype_name,
+    )
+    quantization: Literal["int8", "int4", "compressed-tensors"] | None = option(
+        None,
+        "int8 and int4 round the weights while loading. A compressed-tensors checkpoint is detected.",
+        shapes_code=True,
+    )
+    quantization_group_size: int | None = option(
+        None,
+        "Inputs that share a scale, a multiple of 32. Default: 128 for int8, 32 for int4.",
+        shapes_code=True,
+        minimum=32,
+    )
+    quantize_activations: bool | None = option(
+        None,
+        "Round the inputs of quantized matmuls to int8. Default: on CPU, where that is faster.",
+        shapes_code=True,
     )
     max_model_len: int | None = option(
         None,
@@ -86,6 +104,9 @@ class ModelConfig:
         "Where default sampling parameters come from: auto for the model's generation_config.json, vllm for "
         "neutral ones, or a folder that holds such a file.",
         shapes_code=False,
+    )
+    enable_sleep_mode: bool = option(
+        False, "For scripts that pass it. Every engine can sleep.", shapes_code=False
     )
     enforce_eager: bool = option(
         False, "Compile nothing and capture no graphs, whatever else is set.", shapes_code=False
@@ -149,7 +170,9 @@ class RunnerConfig:
     attention: AttentionConfig = field(metadata={"shapes_code": True})
     kernel: KernelConfig = field(metadata={"shapes_code": True})
     cache: CacheConfig = field(metadata={"shapes_code": True})
+    lora: LoRAConfig = field(metadata={"shapes_code": True})
     compilation: CompilationConfig = field(metadata={"shapes_code": True})
     max_num_seqs: int = field(metadata={"shapes_code": False})
     max_num_batched_tokens: int = field(metadata={"shapes_code": True})
     async_scheduling: bool = field(metadata={"shapes_code": False})
+    shard: ShardConfig = field(default=ShardConfig(), metadata={"shapes_code": True})

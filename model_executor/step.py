@@ -41,6 +41,14 @@ class PromptLogprobsSpec:
     num_logprobs: int
 
 
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter. Equal ones have equal weights."""
+
+    path: str
+    checksum: str
+
+
 @dataclass(slots=True)
 class ScheduledSequence:
     sequence_id: int
@@ -53,6 +61,7 @@ class ScheduledSequence:
     samples: bool
     sampling: SamplingSpec = SamplingSpec()
     prompt_logprobs: PromptLogprobsSpec | None = None
+    adapter: Adapter | None = None
 
     @property
     def num_tokens(self) -> int:

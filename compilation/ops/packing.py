@@ -14,14 +14,29 @@ def packed_shape(parts: int, part_features: int, in_features: int, width: int) -
 
 
 def pack_weight(weight: Tensor, packed: Tensor) -> None:
-    """Writes weight [parts * part_features, K] into `packed`, without a temporary of its size."""
+    """Writes all of weight [parts * part_features, K] into `packed`."""
+    packed[:, -1].zero_()
+    write_rows(weight, packed, 0, len(weight) // len(packed))
+
+
+def write_rows(rows: Tensor, packed: Tensor, first: int, part_features: int) -> None:
+    """Writes the features from `first` on, without a temporary of their size. Others keep their values."""
     width = packed.shape[-1]
-    for source, target in zip(weight.chunk(len(packed)), packed, strict=True):
-        whole, left = divmod(len(source), width)
-        _pack_panels(source[: whole * width], target[:whole])
-        if left:
-            padding = source.new_zeros(width - left, source.shape[1])
-            _pack_panels(torch.cat([source[-left:], padding]), target[whole:])
+    while len(rows):
+        part, feature = divmod(first, part_features)
+        panel, offset = divmod(feature, width)
+        count = min(len(rows), part_features - feature)
+        if offset == 0 and count >= width:
+            count -= count % width
+            _pack_panels(rows[:count], packed[part, panel : panel + count // width])
+        else:
+            count = min(count, width - offset)
+            target = packed[part, panel : panel + 1]
+            merged = unpack_weight(target[None], width).clone()
+            merged[offset : offset + count] = rows[:count]
+            merged[part_features - panel * width :] = 0
+            _pack_panels(merged, target)
+        rows, first = rows[count:], first + count
 
 
 def _pack_panels(rows: Tensor, panels: Tensor) -> None:

@@ -2,16 +2,27 @@
 
 T is the step's tokens, S its sequences and D the head size. Activations may be strided views whose last
 dimension is dense; results are contiguous. Norm weights and rotary tables are fp32 on every device. A cache
-has the shape [blocks, block_size, kv_heads, D], with strides that the attention backend chooses.
+has the shape [blocks, block_size, kv_heads, D], with strides that the attention backend chooses. An int8
+cache has D + 4 in place of D; `quantized` has that layout, and those of quantized weights.
 
 Functions that models trace avoid indexing syntax, which a CPU build of torch cannot run on fake CUDA tensors.
 """
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from compilation.ops.packing import unpack_weight
+from compilation.ops.quantized import (
+    BLOCK,
+    dequantize_weight,
+    from_scaled_int8,
+    from_words,
+    scaled,
+    to_scaled_int8,
+)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -54,9 +65,19 @@ def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: T
     real = slots >= 0
     block_size = key_cache.shape[1]
     blocks, offsets = slots[real] // block_size, slots[real] % block_size
-    limit = torch.finfo(key_cache.dtype).max  # a narrower cache saturates instead of storing infinity
-    key_cache[blocks, offsets] = key[real].clamp(-limit, limit).to(key_cache.dtype)
-    value_cache[blocks, offsets] = value[real].clamp(-limit, limit).to(value_cache.dtype)
+    key_cache[blocks, offsets] = _to_cache(key[real], key_cache.dtype)
+    value_cache[blocks, offsets] = _to_cache(value[real], value_cache.dtype)
+
+
+def _to_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.int8:
+        return to_scaled_int8(x)
+    limit = torch.finfo(dtype).max  # a narrower cache saturates instead of storing infinity
+    return x.float().clamp(-limit, limit).to(dtype)
+
+
+def _from_cache(stored: Tensor) -> Tensor:
+    return from_scaled_int8(stored) if stored.dtype == torch.int8 else stored.float()
 
 
 def rope_and_cache(
@@ -105,8 +126,8 @@ def paged_attention(
         if start == end or length == 0:
             continue
         blocks = table[: -(-length // block_size)].long()
-        keys = key_cache[blocks].flatten(0, 1)[:length].float()
-        values = value_cache[blocks].flatten(0, 1)[:length].float()
+        keys = _from_cache(key_cache[blocks].flatten(0, 1)[:length])
+        values = _from_cache(value_cache[blocks].flatten(0, 1)[:length])
         key_positions = torch.arange(length, device=query.device)
         for rows in torch.arange(start, end, device=query.device).split(256):  # bounds the scores' memory
             grouped = query[rows].float().unflatten(1, (kv_heads, -1))
@@ -135,6 +156,57 @@ def packed_gated_linear(
     return gated_activation(packed_linear(x, weight, bias, part_features), activation)
 
 
+def quantize_activations(x: Tensor) -> Tensor:
+    """x [T, K], padded with zeros to whole blocks, as int8 [T, blocks, BLOCK + 4]: codes, then a scale."""
+    return to_scaled_int8(F.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK)))
+
+
+def quantized_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, part_features: int, bits: int, group: int
+) -> Tensor:
+    """The weight is quantized. x is [T, K], or from `quantize_activations` for an fp32 result."""
+    wide = from_scaled_int8(x).flatten(1) if x.dtype == torch.int8 else x.float()
+    matrix = dequantize_weight(weight, scales, part_features, wide.shape[1], bits, group)
+    out = F.linear(wide, matrix, None if bias is None else bias.float())
+    return out if x.dtype == torch.int8 else out.to(x.dtype)
+
+
+def quantized_rows(
+    weight: Tensor, scales: Tensor, features: Tensor, depth: int, bits: int, group: int
+) -> Tensor:
+    """As `packed_rows`, of a quantized weight with `depth` inputs."""
+    panels, columns = features // weight.shape[3], features % weight.shape[3]
+    return scaled(
+        from_words(weight[0, panels, :, columns], bits), scales[0, panels, :, columns], depth, group
+    )
+
+
+def quantized_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor,
+    down: Tensor,
+    down_scales: Tensor,
+    inner: int,
+    bits: int,
+    group: int,
+    top_k: int,
+    renormalize: bool,
+    activation: str,
+) -> Tensor:
+    """As `mixture_of_experts`, over stacks of quantized weights with `inner` features between them."""
+    hidden = x.shape[1]
+
+    def matrices(expert: int) -> tuple[Tensor, Tensor]:
+        return (
+            dequantize_weight(gate_up[expert], gate_up_scales[expert], inner, hidden, bits, group),
+            dequantize_weight(down[expert], down_scales[expert], hidden, inner, bits, group),
+        )
+
+    return _mix(x, router_logits, matrices, top_k, renormalize, activation)
+
+
 def mixture_of_experts(
     x: Tensor,
     router_logits: Tensor,
@@ -149,15 +221,31 @@ def mixture_of_experts(
     A tie goes to the lower index. An expert counts by its softmax share: among the chosen with `renormalize`,
     else among all. gate_up is [E, gate | up, H] and down is [E, H, I], or each is a stack of packed weights.
     """
+
+    def matrices(expert: int) -> tuple[Tensor, Tensor]:
+        first, second = gate_up[expert], down[expert]
+        if second.ndim == 2:
+            return first, second
+        return unpack_weight(first, second.shape[2]), unpack_weight(second, x.shape[1])
+
+    return _mix(x, router_logits, matrices, top_k, renormalize, activation)
+
+
+def _mix(
+    x: Tensor,
+    router_logits: Tensor,
+    matrices: Callable[[int], tuple[Tensor, Tensor]],
+    top_k: int,
+    renormalize: bool,
+    activation: str,
+) -> Tensor:
     chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
     shares = router_logits.float().softmax(-1).gather(1, chosen)
     if renormalize:
         shares = shares / shares.sum(-1, keepdim=True)
     out = x.new_zeros(x.shape, dtype=torch.float32)
     for expert in chosen.unique().tolist():
-        first, second = gate_up[expert], down[expert]
-        if second.ndim > 2:
-            first, second = unpack_weight(first, second.shape[2]), unpack_weight(second, x.shape[1])
+        first, second = matrices(expert)
         rows, ranks = torch.where(chosen == expert)
         inner = gated_activation(F.linear(x[rows].float(), first.float()), activation)
         out[rows] += F.linear(inner, second.float()) * shares[rows, ranks, None]

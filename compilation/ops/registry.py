@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from compilation.ops import reference
+from compilation.ops.quantized import BLOCK, SCALE_BYTES, count_blocks
 
 NAMESPACE = "compiled_llm"
 REFERENCE = "reference"
@@ -28,6 +29,19 @@ def _no_result(*_: object) -> None:
     return None
 
 
+def _quantized_linear(x: Tensor, weight: Tensor, _s: Tensor, _b: object, features: int, *_: object) -> Tensor:
+    dtype = torch.float32 if x.dtype == torch.int8 else x.dtype
+    return x.new_empty(x.shape[0], weight.shape[0] * features, dtype=dtype)
+
+
+def _quantized_rows(weight: Tensor, _s: Tensor, features: Tensor, depth: int, *_: object) -> Tensor:
+    return weight.new_empty(features.shape[0], depth, dtype=torch.float32)
+
+
+def _quantized_activations(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], count_blocks(x.shape[1]), BLOCK + SCALE_BYTES, dtype=torch.int8)
+
+
 _CACHES = ("key_cache", "value_cache")
 # name: (fake, mutated arguments). An undeclared write would be dropped as dead code.
 _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
@@ -42,12 +56,23 @@ _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
     "packed_rows": (lambda w, features: w.new_empty(features.shape[0], w.shape[2], dtype=torch.float32), ()),
     "packed_gated_linear": (lambda x, _w, _b, features, _a: x.new_empty(x.shape[0], features), ()),
     "mixture_of_experts": (_like_first, ()),
+    "quantize_activations": (_quantized_activations, ()),
+    "quantized_linear": (_quantized_linear, ()),
+    "quantized_rows": (_quantized_rows, ()),
+    "quantized_experts": (_like_first, ()),
 }
 
 # Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import Dynamo.
 _library = torch.library.Library(NAMESPACE, "DEF")
+_definitions: dict[str, tuple[Op, Op, tuple[str, ...]]] = {}
 _kernels: dict[tuple[str, str], Op] = {}
 recordable_kernels: dict[Op, Op] = {}
+
+
+def define_op(meaning: Op, fake: Op, mutated: tuple[str, ...] = ()) -> None:
+    """Adds an op with the name and signature of `meaning`, which is its reference."""
+    _definitions[meaning.__name__] = meaning, fake, mutated
+    register_kernel(meaning.__name__, REFERENCE)(meaning)
 
 
 def register_kernel(
@@ -58,12 +83,12 @@ def register_kernel(
     `recordable` promises that it touches tensor contents only through torch ops and native launches, so
     that a launch list may replay those without calling it again.
     """
-    fake, mutated = _OPS[name]
+    meaning, fake, mutated = _definitions[name]
     overload = "" if backend == REFERENCE else backend
     full_name = f"{name}.{overload}" if overload else name
 
     def register(implementation: Implementation) -> Implementation:
-        schema = torch.library.infer_schema(getattr(reference, name), mutates_args=mutated)
+        schema = torch.library.infer_schema(meaning, mutates_args=mutated)
         _library.define(full_name + schema, tags=(torch.Tag.needs_exact_strides,))
         _library.impl(full_name, implementation, "CompositeExplicitAutograd")
         _library.impl(full_name, fake, "Meta")
@@ -83,5 +108,5 @@ def find_kernel(name: str, backend: str) -> Op:
     return _kernels[name, backend]
 
 
-for _name in _OPS:
-    register_kernel(_name, REFERENCE)(getattr(reference, _name))
+for _name, _definition in _OPS.items():
+    define_op(getattr(reference, _name), *_definition)

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.engine.startup import start_runner
+    from compiled_llm.executor import start_runner
 
     config = read_engine_arguments(namespace, EngineArgs).create_engine_config()
     compilation = config.compilation_config

@@ -209,6 +209,7 @@ class Engine:
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
             limits.enable_chunked_prefill,
+            self.config.lora_config.max_loras,
         )
 
     def _load(self) -> Load:

@@ -23,12 +23,14 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         enable_chunked_prefill: bool,
+        max_adapters: int = 1,
     ) -> None:
         self.blocks = blocks
         self._stats = stats
         self._max_num_seqs = max_num_seqs
         self._max_num_batched_tokens = max_num_batched_tokens
         self._enable_chunked_prefill = enable_chunked_prefill
+        self._max_adapters = max_adapters
         self._unfinished: dict[int, Sequence] = {}
         # A heap. A sequence that finishes here is dropped when it reaches the top.
         self._waiting: list[Sequence] = []
@@ -118,6 +120,10 @@ class Scheduler:
         if not self._waiting or len(self._running) == self._max_num_seqs:
             return None
         sequence = self._waiting[0]
+        if sequence.adapter is not None:
+            others = {other.adapter for other in self._running} - {None, sequence.adapter}
+            if len(others) == self._max_adapters:
+                return None
         # One that no step could hold whole is chunked in any case, or it would wait for ever.
         if not self._enable_chunked_prefill and budget < sequence.length <= self._max_num_batched_tokens:
             return None
@@ -148,6 +154,7 @@ class Scheduler:
             block_ids=self.blocks.block_ids(sequence.sequence_id, end),
             samples=end == sequence.length,
             prompt_logprobs=sequence.take_prompt_logprobs(start, end),
+            adapter=sequence.adapter,
         )
         if item.samples:
             item.sampling = sequence.next_sampling()

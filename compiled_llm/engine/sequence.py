@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from compiled_llm.outputs import FinishReason
-from model_executor.step import Penalties, PromptLogprobsSpec, SamplingSpec
+from model_executor.step import Adapter, Penalties, PromptLogprobsSpec, SamplingSpec
 
 if TYPE_CHECKING:
     from compiled_llm.engine.grammar import Grammar
@@ -52,6 +52,7 @@ class Sequence:
     # Siblings that stay out of the queue until this sequence has computed the prompt for them.
     followers: list["Sequence"] = field(default_factory=list)
     grammar: "Grammar | None" = None
+    adapter: Adapter | None = None
 
     status: Status = Status.WAITING
     finish_reason: FinishReason | None = None

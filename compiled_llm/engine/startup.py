@@ -2,11 +2,11 @@
 
 import logging
 
-from compilation.dump import Dump
 from compilation.errors import ToolchainError
 from compiled_llm.config import EngineConfig
-from compiled_llm.engine.engine import Engine, Runner
+from compiled_llm.engine.engine import Engine
 from compiled_llm.engine_args import EngineArgs
+from compiled_llm.executor import start_runner
 from compiled_llm.generation_config import load_generation_config
 from compiled_llm.logs import configure_logging
 from compiled_llm.tokenizer import Tokenizer
@@ -29,16 +29,6 @@ def start_engine(args: EngineArgs) -> Engine:
         logger.warning("Running eagerly, which is several times slower: %s", error)
     config = eager_args.create_engine_config()
     return Engine(config, start_runner(config), tokenizer, generation)
-
-
-def start_runner(config: EngineConfig) -> Runner:
-    dump = Dump(config.compilation_config.debug_dump_path)
-    dump.start()
-    dump.data("engine_config", config.to_dict())
-
-    from model_executor.runner import ModelRunner  # Imports torch.
-
-    return ModelRunner(config.runner_config())
 
 
 def _load_tokenizer(config: EngineConfig) -> Tokenizer | None:

@@ -13,7 +13,7 @@ from compilation.report import BucketReport
 from compilation.stages import RECORD
 from compiled_llm.bench import machine
 from compiled_llm.config import EngineConfig
-from compiled_llm.engine.startup import start_runner
+from compiled_llm.executor import start_runner
 from compiled_llm.explain.profile import example_steps, profile_kernels, step_seconds
 
 logger = logging.getLogger(__name__)

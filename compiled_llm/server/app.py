@@ -100,7 +100,7 @@ def create_app(frontend: Frontend, api_key: str | None, max_queued_requests: int
         card: Json = {"object": "model", "created": started, "owned_by": "compiled-llm"}
         card["max_model_len"] = llm.config.model_config.max_model_len
         return json_response(
-            {"object": "list", "data": [{"id": name} | card for name in frontend.model_names]}
+            {"object": "list", "data": [{"id": name} | card for name in frontend.listed_models]}
         )
 
     @app.get("/health")

@@ -33,6 +33,10 @@ class Frontend:
         self._requests = self.llm.requests
         self._defaults = self.llm.get_default_sampling_params()
 
+    @property
+    def listed_models(self) -> list[str]:
+        return self.model_names
+
     async def answer(self, reply: Reply) -> Json:
         """Runs the requests of a reply that does not stream. Cancelling it aborts them."""
         stream = self.llm.submit(reply.id, reply.requests, streams=False)

@@ -11,6 +11,7 @@ from compilation.ops import OpSet
 from compiled_llm.verify.cases import Case, Chunk, Text
 from kv.tensors import allocate_caches
 from model_executor.layers.attention import PagedAttention
+from model_executor.loader.build import build_model
 from model_executor.models.base import CausalLM
 from model_executor.runner import ModelRunner
 from model_executor.runner.inputs import InputBuffers
@@ -63,7 +64,7 @@ def _eager_model(runner: ModelRunner, dtype: torch.dtype) -> CausalLM:
         activation_dtype=dtype,
         allocate=lambda _, dtype: torch.empty(0, dtype=dtype, device=runner.context.device),
     )
-    model = type(runner.model)(runner.model.spec, context)
+    model = build_model(type(runner.model), runner.model.spec, context)
     for name, parameter in model.named_parameters():
         parameter.data = runner.model.get_parameter(name).to(parameter.dtype)
     return model

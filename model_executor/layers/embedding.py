@@ -1,9 +1,11 @@
 """Token embeddings and the output projection, which may share their weights."""
 
+from collections.abc import Container, Iterator
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model_executor.layers.context import BuildContext, WeightedLayer, Weights
+from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.linear import Linear
 from model_executor.models.spec import ModelSpec
 
@@ -17,8 +19,8 @@ class Embedding(WeightedLayer):
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight).to(self.dtype)
 
-    def load(self, weights: Weights, name: str) -> None:
-        self.weight.copy_(weights.get(f"{name}.weight", tuple(self.weight.shape)))
+    def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
+        yield Target(f"{name}.weight", tuple(self.weight.shape), self.weight.copy_)
 
 
 class TiedEmbedding(nn.Module):
@@ -28,12 +30,17 @@ class TiedEmbedding(nn.Module):
         super().__init__()
         self.dtype = context.activation_dtype
         self.packed_rows = context.ops.kernel("packed_rows") if context.ops.panel_width else None
-        self.weight = head.weight
+        # In a tuple, so that the head keeps its one name in the model.
+        self.head = (head,)
 
     def forward(self, ids: Tensor) -> Tensor:
+        (head,) = self.head
+        if head.scales is not None:
+            rows = head.quantized_rows(head.weight, head.scales, ids, head.in_features, *head.quantization)
+            return rows.to(self.dtype)
         if self.packed_rows is not None:
-            return self.packed_rows(self.weight, ids)
-        return F.embedding(ids, self.weight).to(self.dtype)
+            return self.packed_rows(head.weight, ids)
+        return F.embedding(ids, head.weight).to(self.dtype)
 
 
 def embedding_and_head(

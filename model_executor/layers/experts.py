@@ -1,11 +1,18 @@
 """A mixture of experts: gated MLPs, of which a router picks a few for each token."""
 
-import torch
+import functools
+from collections.abc import Container, Iterator
+
 from torch import Tensor, nn
 
-from model_executor.layers.context import BuildContext, WeightedLayer, Weights
-from model_executor.layers.linear import Linear, matrix_shape, store_matrix
+from model_executor.checkpoint import CheckpointError
+from model_executor.layers.context import BuildContext, Target, WeightedLayer
+from model_executor.layers.linear import Linear
+from model_executor.layers.matrix import MatrixFormat
 from model_executor.models.spec import ExpertsSpec, ModelSpec
+from model_executor.quantization.rounding import QuantizedMatrix
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class MixtureOfExperts(nn.Module):
@@ -19,36 +26,68 @@ class MixtureOfExperts(nn.Module):
 
 
 class Experts(WeightedLayer):
-    """Routing is inside the op, so no shape in the graph depends on what the router picks."""
+    """Routing is inside the op, so no shape in the graph depends on what the router picks.
 
-    def __init__(self, spec: ModelSpec, experts: ExpertsSpec, context: BuildContext) -> None:
+    A shard keeps only the features `inner` of every expert.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, experts: ExpertsSpec, context: BuildContext, inner: range | None = None
+    ) -> None:
         super().__init__()
-        self.sizes = count, hidden, inner = experts.count, spec.hidden_size, experts.intermediate_size
+        self.sizes = (experts.count, spec.hidden_size, experts.intermediate_size)
+        self.inner = range(experts.intermediate_size) if inner is None else inner
         self.options = (experts.top_k, experts.renormalize, spec.activation)
-        self.mix = context.ops.kernel("mixture_of_experts")
-        dtype = context.weight_dtype
-        self.gate_up_proj = context.parameter((count, *matrix_shape(2, inner, hidden, context)), dtype)
-        self.down_proj = context.parameter((count, *matrix_shape(1, hidden, inner, context)), dtype)
+
+    def allocate(self, name: str, context: BuildContext) -> None:
+        count, hidden, _ = self.sizes
+        names = (f"{name}.{index}.{projection}" for index in range(count) for projection in _PROJECTIONS)
+        if len(schemes := set(map(context.scheme_of, names))) > 1:
+            raise CheckpointError(f"the experts of {name} run as one op, so they must be quantized alike")
+        scheme = schemes.pop()
+        self.gate_up_format = MatrixFormat(2, len(self.inner), range(hidden), scheme)
+        self.down_format = MatrixFormat(1, hidden, self.inner, scheme)
+        self.gate_up_proj, self.gate_up_scales = self.gate_up_format.allocate(context, count)
+        self.down_proj, self.down_scales = self.down_format.allocate(context, count)
+        self.mix = context.ops.kernel("quantized_experts" if scheme else "mixture_of_experts")
+        if scheme is not None:
+            group = max(self.gate_up_format.group, self.down_format.group)
+            self.quantization = (len(self.inner), scheme.bits, group)
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
-        return self.mix(x, router_logits, self.gate_up_proj, self.down_proj, *self.options)
+        if self.down_scales is None:
+            return self.mix(x, router_logits, self.gate_up_proj, self.down_proj, *self.options)
+        weights = (self.gate_up_proj, self.gate_up_scales, self.down_proj, self.down_scales)
+        return self.mix(x, router_logits, *weights, *self.quantization, *self.options)
 
-    def load(self, weights: Weights, name: str) -> None:
-        """Takes a tensor for each expert, or the stacked ones that Transformers 5 can save."""
+    def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
+        """A tensor for each expert, or the stacked ones that Transformers 5 has."""
         count, hidden, inner = self.sizes
+        if f"{name}.gate_up_proj" in stored or f"{name}.down_proj" in stored:
+            yield Target(f"{name}.gate_up_proj", (count, 2 * inner, hidden), self._store_gate_ups)
+            yield Target(f"{name}.down_proj", (count, hidden, inner), self._store_downs)
+            return
+        for index in range(count):
+            for part, projection in enumerate(_PROJECTIONS[:2]):
+                store = functools.partial(self._store_part, index, part)
+                yield Target(f"{name}.{index}.{projection}.weight", (inner, hidden), store)
+            store = functools.partial(self._store_down, index)
+            yield Target(f"{name}.{index}.down_proj.weight", (hidden, inner), store)
 
-        def of_expert(index: int, projection: str, *shape: int) -> Tensor:
-            return weights.get(f"{name}.{index}.{projection}.weight", shape)
+    def _store_gate_ups(self, stack: Tensor) -> None:
+        for index, gate_up in enumerate(stack):
+            for part, matrix in enumerate(gate_up.chunk(2)):
+                self._store_part(index, part, matrix)
 
-        if f"{name}.gate_up_proj" in weights:
-            gate_ups = iter(weights.get(f"{name}.gate_up_proj", (count, 2 * inner, hidden)))
-            downs = iter(weights.get(f"{name}.down_proj", (count, hidden, inner)))
-        else:
-            gate_ups = (
-                torch.cat([of_expert(index, half, inner, hidden) for half in ("gate_proj", "up_proj")])
-                for index in range(count)
-            )
-            downs = (of_expert(index, "down_proj", hidden, inner) for index in range(count))
-        for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
-            store_matrix(gate_up, self.gate_up_proj[index])
-            store_matrix(down, self.down_proj[index])
+    def _store_downs(self, stack: Tensor) -> None:
+        for index, matrix in enumerate(stack):
+            self._store_down(index, matrix)
+
+    def _store_part(self, index: int, part: int, matrix: Tensor | QuantizedMatrix) -> None:
+        scales = None if self.gate_up_scales is None else self.gate_up_scales[index]
+        first = part * len(self.inner)
+        self.gate_up_format.store(matrix, self.inner, first, self.gate_up_proj[index], scales)
+
+    def _store_down(self, index: int, matrix: Tensor | QuantizedMatrix) -> None:
+        scales = None if self.down_scales is None else self.down_scales[index]
+        self.down_format.store(matrix, range(matrix.shape[0]), 0, self.down_proj[index], scales)

@@ -1,23 +1,42 @@
-"""A linear layer, which may merge several of the checkpoint's."""
+"""A linear layer, which may merge several of the checkpoint's, or keep only a shard of them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from compilation.ops.packing import pack_weight, packed_shape
-from model_executor.layers.context import BuildContext, WeightedLayer, Weights
+from model_executor.checkpoint import CheckpointError
+from model_executor.layers.context import BuildContext, Target, WeightedLayer
+from model_executor.layers.matrix import MatrixFormat
+from model_executor.quantization.rounding import QuantizedMatrix
 
 # Widened to fp32, a slab of this many weights still sits in the processor's cache.
 _SLAB_ELEMENTS = 1 << 20
 
 
+class Source(NamedTuple):
+    """One of the checkpoint's layers, as it goes into ours."""
+
+    name: str
+    out_features: int
+    # Each range of its features that is kept, and where in our output that begins.
+    spans: list[tuple[range, int]]
+
+
 class Linear(WeightedLayer):
     """`out_features` is a size, or the sizes of the sibling layers to merge, by their checkpoint names.
 
-    `parts` equal slices of the output are laid out so that a kernel can walk them side by side.
+    `parts` equal slices of the output are laid out so that a kernel can walk them side by side. A shard keeps
+    only `rows` of the merged output, or `columns` of the input; of the latter, the first holds the bias.
     """
+
+    weight: nn.Parameter
+    scales: nn.Parameter | None
+    # Whether the checkpoint stores [inputs, outputs].
+    transposed = False
 
     def __init__(
         self,
@@ -27,18 +46,39 @@ class Linear(WeightedLayer):
         *,
         bias: bool = False,
         parts: int = 1,
+        rows: Sequence[range] | None = None,
+        columns: range | None = None,
     ) -> None:
         super().__init__()
         self.merged = {} if isinstance(out_features, int) else dict(out_features)
-        self.in_features = in_features
-        self.out_features = out_features if isinstance(out_features, int) else sum(out_features.values())
-        self.part_features = self.out_features // parts
-        self.packed_linear = context.ops.kernel("packed_linear") if context.ops.panel_width else None
-        shape = matrix_shape(parts, self.part_features, in_features, context)
-        self.weight = context.parameter(shape, context.weight_dtype)
+        whole = out_features if isinstance(out_features, int) else sum(out_features.values())
+        self.whole_shape = (whole, in_features)
+        self.rows = list(rows or [range(whole)])
+        self.columns = range(in_features) if columns is None else columns
+        self.in_features, self.out_features = len(self.columns), sum(map(len, self.rows))
+        self.parts, self.part_features = parts, self.out_features // parts
         self.bias = context.parameter([self.out_features], context.activation_dtype) if bias else None
 
+    def allocate(self, name: str, context: BuildContext) -> None:
+        names = [name] if name == "lm_head" else [source.name for source in self.sources(name)]
+        if len(schemes := set(map(context.scheme_of, names))) > 1:
+            raise CheckpointError(f"{' and '.join(names)} run as one matmul, so they must be quantized alike")
+        self.format = MatrixFormat(self.parts, self.part_features, self.columns, scheme := schemes.pop())
+        self.weight, self.scales = self.format.allocate(context)
+        kernel = context.ops.kernel
+        self.packed_linear = kernel("packed_linear") if context.ops.panel_width else None
+        self.quantize_input = None
+        if scheme is not None:
+            self.quantized_linear, self.quantized_rows = kernel("quantized_linear"), kernel("quantized_rows")
+            self.quantization = (scheme.bits, self.format.group)
+            self.quantize_input = kernel("quantize_activations") if scheme.int8_activations else None
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.scales is not None:
+            x = x if self.quantize_input is None else self.quantize_input(x)
+            return self.quantized_linear(
+                x, self.weight, self.scales, self.bias, self.part_features, *self.quantization
+            )
         if self.packed_linear is not None:
             return self.packed_linear(x, self.weight, self.bias, self.part_features)
         if self.weight.dtype == x.dtype:
@@ -47,39 +87,40 @@ class Linear(WeightedLayer):
         out = torch.cat([F.linear(x, slab.to(x.dtype)) for slab in slabs], dim=-1)
         return out if self.bias is None else out + self.bias
 
-    def load(self, weights: Weights, name: str) -> None:
+    def sources(self, name: str) -> Iterator[Source]:
         parent = name[: name.rfind(".") + 1]
-        sources = {parent + sibling: size for sibling, size in self.merged.items()} or {
-            name: self.out_features
-        }
-        matrices = [self.read_matrix(weights, f"{source}.weight", size) for source, size in sources.items()]
-        store_matrix(torch.cat(matrices) if len(matrices) > 1 else matrices[0], self.weight)
-        if self.bias is not None:
-            self.bias.copy_(
-                torch.cat([weights.get(f"{source}.bias", (size,)) for source, size in sources.items()])
-            )
+        sizes = {parent + sibling: size for sibling, size in self.merged.items()}
+        start = 0
+        for source, size in (sizes or {name: self.whole_shape[0]}).items():
+            spans, first = [], 0
+            for rows in self.rows:
+                low, high = max(rows.start, start), min(rows.stop, start + size)
+                if low < high:
+                    spans.append((range(low - start, high - start), first + low - rows.start))
+                first += len(rows)
+            yield Source(source, size, spans)
+            start += size
 
-    def read_matrix(self, weights: Weights, name: str, out_features: int) -> Tensor:
-        return weights.get(name, (out_features, self.in_features))
+    def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
+        for source in self.sources(name):
+            shape = (source.out_features, self.whole_shape[1])
+            store = functools.partial(self._store_matrix, source)
+            yield Target(f"{source.name}.weight", shape[::-1] if self.transposed else shape, store)
+            if self.bias is not None:
+                yield Target(f"{source.name}.bias", shape[:1], functools.partial(self._store_bias, source))
+
+    def _store_matrix(self, source: Source, matrix: Tensor | QuantizedMatrix) -> None:
+        if self.transposed:
+            assert isinstance(matrix, Tensor)
+            matrix = matrix.T
+        for rows, first in source.spans:
+            self.format.store(matrix, rows, first, self.weight, self.scales)
+
+    def _store_bias(self, source: Source, bias: Tensor) -> None:
+        assert self.bias is not None
+        for rows, first in source.spans:
+            self.bias[first : first + len(rows)] = 0 if self.columns.start else bias[rows.start : rows.stop]
 
 
 class TransposedLinear(Linear):
-    """For a checkpoint that stores its matrices as [inputs, outputs]."""
-
-    def read_matrix(self, weights: Weights, name: str, out_features: int) -> Tensor:
-        return weights.get(name, (self.in_features, out_features)).T
-
-
-def matrix_shape(parts: int, part_features: int, in_features: int, context: BuildContext) -> tuple[int, ...]:
-    """The shape in which this engine's kernels want a weight."""
-    if width := context.ops.panel_width:
-        return packed_shape(parts, part_features, in_features, width)
-    return parts * part_features, in_features
-
-
-def store_matrix(matrix: Tensor, weight: Tensor) -> None:
-    """Writes [outputs, inputs] into a weight of `matrix_shape`."""
-    if weight.ndim == 2:
-        weight.copy_(matrix)
-    else:
-        pack_weight(matrix, weight)
+    transposed = True

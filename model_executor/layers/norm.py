@@ -1,10 +1,12 @@
 """Normalisation."""
 
+from collections.abc import Container, Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.layers.context import BuildContext, WeightedLayer, Weights
+from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.models.spec import ModelSpec
 
 
@@ -18,8 +20,10 @@ class RMSNorm(WeightedLayer):
     def forward(self, x: Tensor) -> Tensor:
         return self.rms_norm(x, self.weight, self.eps)
 
-    def load(self, weights: Weights, name: str) -> None:
-        self.weight.copy_(weights.get(f"{name}.weight", tuple(self.weight.shape)).float() + self.offset)
+    def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
+        yield Target(
+            f"{name}.weight", tuple(self.weight.shape), lambda x: self.weight.copy_(x.float() + self.offset)
+        )
 
 
 class LayerNorm(WeightedLayer):
@@ -32,6 +36,6 @@ class LayerNorm(WeightedLayer):
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
-    def load(self, weights: Weights, name: str) -> None:
+    def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
         for key, parameter in self.named_parameters():
-            parameter.copy_(weights.get(f"{name}.{key}", tuple(parameter.shape)))
+            yield Target(f"{name}.{key}", tuple(parameter.shape), parameter.copy_)

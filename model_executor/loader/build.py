@@ -9,7 +9,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from model_executor.attention.backends import get_attention_backend
 from model_executor.checkpoint import Checkpoint
 from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
-from model_executor.layers.context import BuildContext, WeightedLayer
+from model_executor.layers.context import BuildContext, weighted_layers
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights
 from model_executor.models.base import CausalLM
@@ -43,6 +43,11 @@ class Precision:
 
 def choose_precision(config: RunnerConfig, stored: torch.dtype) -> Precision:
     """`stored` is the type of the checkpoint's matrices."""
+    precision, cache = _precision_of_dtype(config, stored), config.cache.kv_cache_dtype
+    return precision if cache == "auto" else replace(precision, cache=getattr(torch, cache))
+
+
+def _precision_of_dtype(config: RunnerConfig, stored: torch.dtype) -> Precision:
     asked = None if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
     if config.device.device == "cpu" and config.kernel.kernel_backend != "triton":
         # Widening in registers is exact, so 16-bit weights give the fp32 result at half the bytes.
@@ -127,9 +132,15 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     layout = cache_layout(config, spec, precision.cache)
     allocate = HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device)
     context = BuildContext(
-        ops, device, precision.activations, precision.weights, options.max_model_len, allocate
+        ops,
+        device,
+        precision.activations,
+        precision.weights,
+        options.max_model_len,
+        allocate,
+        shard=config.shard,
     )
-    model = model_class(spec.architecture)(spec, context)
+    model = build_model(model_class(spec.architecture), spec, context)
     abandoned = threading.Event()
     with ThreadPoolExecutor() as background:
         kernels = (
@@ -142,6 +153,14 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
             abandoned.set()
 
 
+def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildContext) -> CausalLM:
+    """With room for its weights, which hold nothing yet."""
+    model = architecture(spec, context)
+    for name, layer in weighted_layers(model):
+        layer.allocate(name, context)
+    return model
+
+
 def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
@@ -150,12 +169,14 @@ def load_weights(
     model: CausalLM, source: SafetensorsWeights | RandomWeights, abandoned: threading.Event
 ) -> None:
     renamed = _Renamed(model, source)
-    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, WeightedLayer)]
     quiet = not logger.isEnabledFor(logging.INFO)
-    for name, layer in tqdm(layers, desc="Loading weights", unit="layer", delay=2, disable=quiet):
+    for name, layer in tqdm(
+        weighted_layers(model), desc="Loading weights", unit="layer", delay=2, disable=quiet
+    ):
         if abandoned.is_set():
             return
-        layer.load(renamed, name)
+        for target in layer.targets(name, renamed):
+            target.store(renamed.get(target.name, target.shape))
     if unused := sorted(name for name in source.names if name not in renamed.used and model.needs(name)):
         logger.warning(
             "The checkpoint holds %d tensors that config.json gives no use, such as %s.",
@@ -174,5 +195,5 @@ class _Renamed:
         self.used.add(name)
         return self._source.get(name, shape)
 
-    def __contains__(self, name: str) -> bool:
-        return self._model.checkpoint_name(name, self._source.names) in self._source.names
+    def __contains__(self, name: object) -> bool:
+        return self._model.checkpoint_name(str(name), self._source.names) in self._source.names

@@ -20,6 +20,7 @@ from kv.layout import CacheLayout
 from model_executor.attention.backends import AttentionBackend, register_attention_backend
 from model_executor.checkpoint import Checkpoint
 from model_executor.layers.context import BuildContext
+from model_executor.loader.build import build_model
 from model_executor.models.registry import model_class, read_spec
 from model_executor.runner import memory
 from model_executor.runner.compiled_model import traceable
@@ -185,7 +186,7 @@ def test_model_is_traced_fused_and_split_on_fake_cuda_tensors(tiny_llama, tmp_pa
         context = BuildContext(
             ops, cuda, dtype, dtype, 384, lambda shape, dtype: torch.empty(shape, dtype=dtype, device=cuda)
         )
-        model = model_class(spec.architecture)(spec, context)
+        model = build_model(model_class(spec.architecture), spec, context)
         target = traceable(
             model, runner_config, CacheLayout(3, 2, 24, 16, "bfloat16", heads_first=False), cuda
         )

@@ -1,0 +1,1 @@
+"""Quantized weights: the schemes, the rounding, and checkpoints that come quantized."""
