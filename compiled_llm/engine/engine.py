@@ -61,7 +61,12 @@ class Runner(Protocol):
 
 class Engine:
     def __init__(
-        self, config: EngineConfig, runner: Runner, tokenizer: Tokenizer | None, generation: GenerationConfig
+        self,
+        config: EngineConfig,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        generation: GenerationConfig,
+        make_scheduler: Callable[[BlockManager, Stats], Scheduler] | None = None,
     ) -> None:
         assert config.cache_config.block_size is not None
         self.config = config
@@ -76,6 +81,7 @@ class Engine:
         cache_tokens = runner.num_blocks * self._block_size
         self.requests = RequestFactory(config, tokenizer, eos_token_ids, runner.vocab_size, cache_tokens)
 
+        self._make_scheduler = make_scheduler
         self._scheduler = self._new_scheduler()
         self._outputs = OutputProcessor(self.stats)
         self._in_flight: tuple[Step, SubmittedStep] | None = None
@@ -201,10 +207,13 @@ class Engine:
         self._outputs.abandon_all()
 
     def _new_scheduler(self) -> Scheduler:
+        blocks = BlockManager(self.runner.num_blocks, self._block_size)
+        if self._make_scheduler is not None:
+            return self._make_scheduler(blocks, self.stats)
         limits = self.config.scheduler_config
         assert limits.max_num_seqs is not None and limits.max_num_batched_tokens is not None
         return Scheduler(
-            BlockManager(self.runner.num_blocks, self._block_size),
+            blocks,
             self.stats,
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
