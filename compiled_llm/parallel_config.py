@@ -1,24 +1,55 @@
 """How an engine spreads over devices."""
 
+from typing import Literal
+
 from compilation.option_types import ConfigError
-from compilation.options import config, option, options_of
+from compilation.options import config, option
 
 
 @config
 class ParallelConfig:
-    """An engine runs on one device, so each size must be 1."""
+    """Ranks share one copy of the model; replicas hold a copy each."""
 
     tensor_parallel_size: int = option(
-        1, "Devices that share each layer.", shapes_code=True, minimum=1, aliases=("tp",)
+        1,
+        "Ranks that share each layer, with a GPU or a part of the cores each.",
+        shapes_code=True,
+        minimum=1,
+        aliases=("tp",),
     )
     pipeline_parallel_size: int = option(
-        1, "Stages that the layers are divided into.", shapes_code=True, minimum=1, aliases=("pp",)
+        1, "Must be 1: layers are not divided into stages.", shapes_code=True, minimum=1, aliases=("pp",)
     )
     data_parallel_size: int = option(
-        1, "Replicas of the model.", shapes_code=False, minimum=1, aliases=("dp",)
+        1,
+        "Replicas of the model on Ray, for `serve` and `run-batch`.",
+        shapes_code=False,
+        minimum=1,
+        aliases=("dp",),
+    )
+    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
+        None,
+        "Where the ranks run: uni in the engine's process, mp in processes on its machine, ray on a Ray "
+        "cluster. Default: uni for one rank, else mp, or ray if ray_address is given.",
+        shapes_code=False,
+    )
+    ray_address: str | None = option(
+        None,
+        "HOST:PORT of a Ray cluster's head, or auto for the cluster that this machine has joined. "
+        "Default: a local Ray that stops with the engine.",
+        shapes_code=False,
     )
 
     def __post_init__(self) -> None:
-        for name in options_of(self):
-            if (size := getattr(self, name)) != 1:
-                raise ConfigError(f"{name} must be 1, as an engine runs on one device; got {size}")
+        if self.pipeline_parallel_size != 1:
+            raise ConfigError(
+                f"pipeline_parallel_size must be 1; got {self.pipeline_parallel_size}. "
+                "To divide a model among devices, use tensor_parallel_size."
+            )
+        if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
+            raise ConfigError(
+                f"distributed_executor_backend uni runs one rank, but tensor_parallel_size is "
+                f"{self.tensor_parallel_size}; use mp or ray"
+            )
+        if self.ray_address is not None and not self.ray_address.strip():
+            raise ConfigError("ray_address is empty; give it a value, or leave it out")
