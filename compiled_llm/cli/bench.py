@@ -11,6 +11,11 @@ BENCHMARKS = {
     "levels": "Each optimization level, and -O2 less each of its parts.",
     "startup": "Process start to first token, warm and cold, against Transformers.",
     "serve": "Streaming clients on a server, against the offline engine.",
+    "speculation": "Speculative decoding, against the same engine without it.",
+    "host": "The share of a step that goes to scheduling, inputs, sampling and detokenizing.",
+    "ranks": "One model split over several ranks, against a single rank.",
+    "replicas": "Several replicas of a model, against one.",
+    "weights": "Changing the weights of a running engine.",
 }
 
 

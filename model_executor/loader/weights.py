@@ -1,7 +1,7 @@
 """Where a model's weights come from: safetensors files, or a random generator."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,40 +11,86 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.quantization.compressed import compressed_layers
+from model_executor.quantization.rounding import QuantizedMatrix
+from model_executor.quantization.scheme import Scheme
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_SCALES = ".weight_scale"
+# What compressed-tensors adds to a weight's name.
+_QUANTIZED_PARTS = ("", "_packed", "_scale", "_shape", "_zero_point")
 
 
 class SafetensorsWeights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    """A quantized layer's codes and scales go by the one name that its weight would have."""
+
+    def __init__(self, checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> None:
         self._model = checkpoint.name
+        self._compressed = compressed_layers(checkpoint, hf_overrides)
         self._files: dict[str, Path] = {}
-        self.names = self._files.keys()
-        matrix_dtypes = set()
+        matrices = {}
         for path in _weight_files(checkpoint):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     self._files[name] = path
                     header = file.get_slice(name)
                     if len(header.get_shape()) in (2, 3):  # a matrix, or a stack of experts' matrices
-                        matrix_dtypes.add(_DTYPES.get(header.get_dtype(), torch.float32))
+                        matrices[name] = _DTYPES.get(header.get_dtype(), torch.float32)
+        self._quantized = {name.removesuffix("_scale") for name in self._files if name.endswith(_SCALES)}
+        parts = {name + suffix for name in self._quantized for suffix in _QUANTIZED_PARTS}
+        self.names = (self._files.keys() - parts) | self._quantized
         # The narrowest type that holds every matrix exactly; config.json can be wrong about it.
-        self.dtype = matrix_dtypes.pop() if len(matrix_dtypes) == 1 else torch.float32
+        dtypes = {dtype for name, dtype in matrices.items() if name not in parts}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor | QuantizedMatrix:
+        scheme = None
+        if self._compressed is not None and name in self.names and len(shape) > 1:
+            scheme = self._compressed.scheme_of_stored(name.removesuffix(".weight"))
+        if (scheme is not None) != (name in self._quantized):
+            said, stored = ("quantized", "is not") if scheme else ("not quantized", "is")
+            raise CheckpointError(
+                f"config.json of {self._model!r} says that {name} is {said}, but in the weights it {stored}"
+            )
+        if scheme is None:
+            return self._read(name, _DTYPES.values(), shape)
+        return QuantizedMatrix(self._codes(name, shape, scheme.bits), *self._scales(name, shape, scheme))
+
+    def _codes(self, name: str, shape: tuple[int, ...], bits: int) -> Tensor:
+        if f"{name}_packed" not in self._files:
+            codes = self._read(name, [torch.int8], shape)
+            if bits == 4 and not -8 <= codes.min() <= codes.max() < 8:
+                raise CheckpointError(f"{name} in {self._files[name]} has codes that do not fit 4 bits")
+            return codes
+        # Each word holds codes from its lowest bits up, offset so that none is negative.
+        features, depth = shape
+        words = self._read(f"{name}_packed", [torch.int32], (features, -(-depth * bits // 32)))
+        fields = words.view(torch.uint8)
+        if bits == 4:
+            fields = torch.stack([fields & 15, fields >> 4], dim=-1).flatten(1)
+        return (fields[:, :depth] - 2 ** (bits - 1)).view(torch.int8)
+
+    def _scales(self, name: str, shape: tuple[int, ...], scheme: Scheme) -> tuple[Tensor, int]:
+        features, depth = shape
+        group = scheme.group or depth
+        whole_tensor = [] if scheme.group else [(), (1,)]
+        scales = self._read(f"{name}_scale", _DTYPES.values(), (features, -(-depth // group)), *whole_tensor)
+        return scales.float().expand(features, -(-depth // group)), group
+
+    def _read(self, name: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> Tensor:
         if name not in self._files:
             raise CheckpointError(f"the weights of {self._model!r} lack the tensor {name}")
         # One mapping per tensor: a mapping that stayed open would keep a second copy of the model resident.
         with _opened(self._files[name]) as file:
             tensor = file.get_tensor(name)
-        if tensor.shape != shape:
+        if tensor.shape not in shapes:
             raise CheckpointError(
                 f"{name} in {self._files[name]} has the shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}"
+                f"but config.json implies {list(shapes[0])}"
             )
-        if tensor.dtype not in _DTYPES.values():
+        if tensor.dtype not in dtypes:
             raise CheckpointError(
-                f"{name} in {self._files[name]} is {tensor.dtype}; only 16- and 32-bit floats are supported"
+                f"{name} in {self._files[name]} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}"
             )
         return tensor
 
