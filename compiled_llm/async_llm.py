@@ -3,8 +3,9 @@
 import asyncio
 import dataclasses
 import logging
+import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,7 @@ from typing import Self
 from compilation.report import CompileReport
 from compiled_llm.config import EngineConfig, FrontendConfig
 from compiled_llm.engine.metrics import Metric
+from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.engine.startup import start_engine
@@ -140,6 +142,32 @@ class AsyncLLM:
         """Writes the trace, and returns its file. No step runs meanwhile."""
         return await asyncio.wrap_future(self._thread.call(self._engine.stop_profile))
 
+    async def update_weights(self, named_tensors: NamedTensors, *, mode: Mode = "wait") -> None:
+        """Replaces all weights or some, by Transformers' names, and clears the prefix cache.
+
+        `mode` says whether unfinished requests finish first or are aborted. Later ones get the new weights.
+        """
+        tensors = as_weights(named_tensors)
+        await self._in_turn(lambda: self._engine.update_weights(tensors), waits(mode))
+
+    async def reload_weights(
+        self, path: str | os.PathLike[str] | None = None, *, mode: Mode = "wait"
+    ) -> None:
+        """As `update_weights`, from a checkpoint: by default the one that the engine was started on."""
+        await self._in_turn(lambda: self._engine.reload_weights(path), waits(mode))
+
+    async def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
+        """Level 1 gives back the cache's memory and moves the weights off a GPU. Level 2 drops them."""
+        check_level(level)
+        await self._in_turn(lambda: self._engine.sleep(level), waits(mode))
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Dropped weights are read from their checkpoint again; updated ones must be given again."""
+        await self._in_turn(lambda: self._engine.wake_up(tags), when_idle=False)
+
+    async def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
     def shutdown(self) -> None:
         """Ends unfinished requests with an EngineDeadError, and gives back the engine's memory."""
         self._thread.stop()
@@ -149,6 +177,9 @@ class AsyncLLM:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    async def _in_turn(self, action: Callable[[], None], when_idle: bool) -> None:
+        await asyncio.wrap_future(self._thread.call_in_turn(action, when_idle))
 
 
 def _joined(earlier: CompletionOutput | None, new: CompletionOutput) -> CompletionOutput:

@@ -1,6 +1,8 @@
 """The forms that a prompt takes, and the error for a request that cannot be served."""
 
 import numbers
+import os
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 
@@ -28,6 +30,12 @@ Prompt = str | TextPrompt | TokensPrompt | list[int]
 
 def is_integer(value: Any) -> bool:
     return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
+def absolute_if_folder(name: str | os.PathLike[str]) -> str:
+    """It is read again later, or by a process that has another working directory."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.is_dir() else os.fspath(name)
 
 
 def as_token_ids(name: str, values: Any) -> list[int]:

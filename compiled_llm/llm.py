@@ -1,6 +1,7 @@
 """The offline API."""
 
 import copy
+import os
 import sys
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from compilation.report import CompileReport
 from compiled_llm.chat import Conversation, load_template, render_conversation
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine.metrics import Metric
+from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.startup import start_engine
 from compiled_llm.engine_args import EngineArgs
@@ -175,6 +177,33 @@ class CompiledLLM:
         """Forgets every cached prefix. Returns False, and does nothing, while a stream is unfinished."""
         return self._engine.reset_prefix_cache()
 
+    def update_weights(self, named_tensors: NamedTensors, *, mode: Mode = "wait") -> None:
+        """Replaces all weights or some, by Transformers' names, and clears the prefix cache.
+
+        `mode` says whether unfinished streams finish first or are aborted. A refusal changes nothing.
+        """
+        tensors = as_weights(named_tensors)
+        with self._engine.exclusive(waits(mode)):
+            self._engine.update_weights(tensors)
+
+    def reload_weights(self, path: str | os.PathLike[str] | None = None, *, mode: Mode = "wait") -> None:
+        """As `update_weights`, from a checkpoint: by default the one that the engine was started on."""
+        with self._engine.exclusive(waits(mode)):
+            self._engine.reload_weights(path)
+
+    def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
+        """Level 1 gives back the cache's memory and moves the weights off a GPU. Level 2 drops them."""
+        check_level(level)
+        with self._engine.exclusive(waits(mode)):
+            self._engine.sleep(level)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Dropped weights are read from their checkpoint again; updated ones must be given again."""
+        self._engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
     def close(self) -> None:
         """Aborts what is unfinished, and gives back the memory of the weights and the cache."""
         self._engine.close()
@@ -186,6 +215,7 @@ class CompiledLLM:
         self.close()
 
     def _create_requests(self, prompts: Any, params: Params, priority: Priorities) -> list[Request]:
+        self._engine.require_ready()
         prompts = _as_prompt_list(prompts)
         all_params = _one_each("sampling_params", params, self._engine.default_params, len(prompts))
         priorities = _one_each("priority", priority, 0, len(prompts))

@@ -1,6 +1,8 @@
 """The tensors behind the blocks."""
 
+import ctypes
 import mmap
+import os
 import sys
 
 import torch
@@ -37,6 +39,15 @@ def allocate_caches(
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
     return [(allocate(key_strides), allocate(value_strides)) for _ in range(layout.num_layers)]
+
+
+def release_pages(cache: Tensor) -> None:
+    """Makes a CPU tensor of `allocate_caches` untouched again, at the same address."""
+    storage, libc = cache.untyped_storage(), ctypes.CDLL(None, use_errno=True)
+    if libc.madvise(
+        ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED
+    ):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _untouched_memory(num_bytes: int) -> torch.UntypedStorage:

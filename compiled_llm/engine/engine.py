@@ -1,9 +1,11 @@
 """The step loop: schedule, run, update."""
 
 import contextlib
+import dataclasses
 import logging
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,11 +13,12 @@ from compilation.report import CompileReport
 from compiled_llm.config import PROFILER_EXAMPLE, EngineConfig
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
+from compiled_llm.engine.readiness import TAGS, Readiness, as_tags, check_level
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.generation_config import GenerationConfig
-from compiled_llm.inputs import RequestError
+from compiled_llm.inputs import RequestError, absolute_if_folder
 from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
 from model_executor.step import Step, StepResult
@@ -56,6 +59,16 @@ class Runner(Protocol):
 
     def compile_report(self) -> CompileReport: ...
 
+    def update_weights(self, tensors: Mapping[str, Any]) -> list[str]:
+        """Returns the weights that are still missing. A ValueError means that none was written."""
+
+    def reload_weights(self, path: str | None) -> None: ...
+
+    def sleep(self, level: int) -> None: ...
+
+    def wake_up(self) -> list[str]:
+        """Returns the weights that are missing."""
+
     def close(self) -> None: ...
 
 
@@ -89,6 +102,7 @@ class Engine:
         self._changing = False
         self._to_abort: list[str] = []
         self._closed = False
+        self._readiness = Readiness()
         self._profiler_config = config.observability_config.profiler_config
         self._has_profiled = False
         if self._profiler_config.profile_from_start:
@@ -100,8 +114,13 @@ class Engine:
 
     def add(self, request: Request, listener: Listener, streams: bool = False) -> None:
         """`listener` gets the whole output at the end or, if the request streams, each new part of it."""
+        with self._lock:
+            self.require_ready()
+            self._change(lambda: self._add(request, listener, streams))
+
+    def require_ready(self) -> None:
         self._require_open()
-        self._change(lambda: self._add(request, listener, streams))
+        self._readiness.require()
 
     def step(self) -> None:
         self._change(self._step)
@@ -122,6 +141,52 @@ class Engine:
             self._change(self._start_afresh)
             return True
 
+    @contextlib.contextmanager
+    def exclusive(self, wait: bool) -> Iterator[None]:
+        """Keeps other threads out. With `wait`, first steps until every request has ended."""
+        with self._lock:
+            while wait and self.has_requests:
+                self.step()
+            yield
+
+    def update_weights(self, tensors: Mapping[str, Any]) -> None:
+        """Aborts every request, unless the weights are refused. So does `reload_weights`."""
+        with self._replacing_weights() as readiness:
+            in_doubt = readiness.torn - tensors.keys()
+            readiness.torn = in_doubt | tensors.keys()
+            readiness.missing = self.runner.update_weights(tensors)
+            readiness.torn = in_doubt
+
+    def reload_weights(self, path: str | os.PathLike[str] | None) -> None:
+        if not isinstance(path, str | os.PathLike | None):
+            raise RequestError(f"path must be a checkpoint's folder or name; got {path!r:.80}")
+        with self._replacing_weights() as readiness:
+            readiness.reload_torn = True
+            self.runner.reload_weights(None if path is None else absolute_if_folder(path))
+            readiness.missing, readiness.torn, readiness.reload_torn = [], set(), False
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._readiness.asleep)
+
+    def sleep(self, level: int) -> None:
+        """Aborts every request."""
+        check_level(level)
+        with self._lock:
+            self._require_open()
+            self._change(self._start_afresh)
+            self._readiness.asleep = set(TAGS)
+            self.runner.sleep(int(level))
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """The runner wakes with the last tag. Until then, an update takes only the weights' memory."""
+        with self._lock:
+            self._require_open()
+            asleep = self._readiness.asleep - as_tags(tags)
+            if self.is_sleeping and not asleep:
+                self._readiness.missing = self.runner.wake_up()
+            self._readiness.asleep = asleep
+
     def metrics(self) -> list[Metric]:
         return self.stats.snapshot(
             self._load(), {"model_name": self.config.model_config.model, "engine": "0"}
@@ -131,7 +196,7 @@ class Engine:
     def paused(self) -> Iterator[Runner]:
         """Lends the runner, while no other thread steps."""
         with self._lock:
-            self._require_open()
+            self.require_ready()
             yield self.runner
 
     def start_profile(self) -> None:
@@ -158,6 +223,21 @@ class Engine:
     def _require_open(self) -> None:
         if self._closed:
             raise RequestError("this engine is closed")
+
+    @contextlib.contextmanager
+    def _replacing_weights(self) -> Iterator[Readiness]:
+        with self._lock:
+            self._require_open()
+            before = dataclasses.replace(self._readiness)
+            try:
+                yield self._readiness
+            except ValueError:
+                self._readiness = before
+                raise
+            except BaseException:
+                self._change(self._start_afresh)
+                raise
+            self._change(self._start_afresh)
 
     def _add(self, request: Request, listener: Listener, streams: bool) -> None:
         if not self.has_requests:

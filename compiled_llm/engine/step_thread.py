@@ -6,12 +6,14 @@ import contextlib
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.request import Request
+from compiled_llm.inputs import RequestError
 from compiled_llm.outputs import RequestOutput
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,9 @@ class EngineDeadError(RuntimeError):
     """The engine has failed or was shut down, and serves no more requests."""
 
 
+Failure = EngineDeadError | RequestError
+
+
 class OutputStream:
     """The outputs of some requests, in lists of all that has arrived. The engine never waits for a reader."""
 
@@ -31,11 +36,11 @@ class OutputStream:
         self._unfinished = request_ids
         self._abort = abort
         self._arrived: list[RequestOutput] = []
-        self._error: EngineDeadError | None = None
+        self._error: Failure | None = None
         self._ready = asyncio.Event()
 
-    def put(self, item: RequestOutput | EngineDeadError) -> None:
-        if isinstance(item, EngineDeadError):
+    def put(self, item: RequestOutput | Failure) -> None:
+        if isinstance(item, Exception):
             self._error = item
         else:
             self._arrived.append(item)
@@ -63,7 +68,7 @@ class OutputStream:
         return outputs
 
 
-Delivery = tuple[OutputStream, RequestOutput | EngineDeadError]
+Delivery = tuple[OutputStream, RequestOutput | Failure]
 
 
 class StepThread:
@@ -74,6 +79,8 @@ class StepThread:
         # None asks the thread to stop.
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._outbox: list[Delivery] = []
+        # Commands that keep their order, each with whether it waits until no request is left.
+        self._line: deque[tuple[Callable[[], None], bool]] = deque()
         # By request id. The lock keeps a request from slipping in while the engine stops.
         self._streams: dict[str, OutputStream] = {}
         self._unanswered: set[Future[Any]] = set()
@@ -87,6 +94,13 @@ class StepThread:
 
     def submit(self, requests: list[Request], streams: bool) -> OutputStream:
         def add() -> None:
+            try:
+                self.engine.require_ready()
+            except RequestError as error:
+                self._outbox.append((stream, error))
+                for request in requests:
+                    del self._streams[request.request_id]
+                return
             for request in requests:
                 self.engine.add(request, self._collect, streams)
 
@@ -95,11 +109,28 @@ class StepThread:
             if self.end is not None:
                 raise EngineDeadError(self.end)
             self._streams.update((request.request_id, stream) for request in requests)
-        self._inbox.put(add)
+        self._inbox.put(lambda: self._line.append((add, False)))
         return stream
 
     def call(self, function: Callable[[], T]) -> Future[T]:
         """Runs `function` on the engine's thread, between two steps."""
+        answer, run = self._promise(function)
+        self._inbox.put(run)
+        return answer
+
+    def call_in_turn(self, function: Callable[[], T], when_idle: bool) -> Future[T]:
+        """As `call`, but after earlier requests have begun, or ended if `when_idle`. Later ones wait."""
+        answer, run = self._promise(function)
+        self._inbox.put(lambda: self._line.append((run, when_idle)))
+        return answer
+
+    def stop(self) -> None:
+        """Waits for the current step. Unfinished requests get an EngineDeadError."""
+        self._inbox.put(None)
+        self._thread.join()
+        atexit.unregister(self.stop)
+
+    def _promise(self, function: Callable[[], T]) -> tuple[Future[T], Callable[[], None]]:
         answer: Future[T] = Future()
         answer.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
 
@@ -114,17 +145,15 @@ class StepThread:
             if self.end is not None:
                 raise EngineDeadError(self.end)
             self._unanswered.add(answer)
-        self._inbox.put(run)
-        return answer
-
-    def stop(self) -> None:
-        """Waits for the current step. Unfinished requests get an EngineDeadError."""
-        self._inbox.put(None)
-        self._thread.join()
-        atexit.unregister(self.stop)
+        return answer, run
 
     def _abort(self, request_ids: list[str]) -> None:
-        self._inbox.put(lambda: self.engine.abort(request_ids))
+        def abort() -> None:
+            self.engine.abort(request_ids)
+            if self._line:  # The requests may still be waiting there.
+                self._line.append((lambda: self.engine.abort(request_ids), False))
+
+        self._inbox.put(abort)
 
     def _run(self, start: Callable[[], Engine], started: Future[Engine]) -> None:
         # OpenMP keeps a team for each thread that computes, and two teams on the same cores slow each other.
@@ -136,7 +165,9 @@ class StepThread:
             return
         started.set_result(engine)
         try:
-            while self._read_inbox(wait=not engine.has_requests):
+            while self._read_inbox(wait=not engine.has_requests and not self._line):
+                while self._line and not (self._line[0][1] and engine.has_requests):
+                    self._line.popleft()[0]()
                 if engine.has_requests:
                     engine.step()
                 self._deliver()

@@ -17,6 +17,12 @@ class HugePageAllocator:
 
     def __init__(self) -> None:
         self._free = memoryview(b"")
+        self._regions: list[mmap.mmap] = []
+
+    def release(self) -> None:
+        """Gives every page back. The tensors keep their addresses, and lose their contents."""
+        for region in self._regions:
+            region.madvise(mmap.MADV_DONTNEED)
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -24,6 +30,7 @@ class HugePageAllocator:
             region = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
                 region.madvise(mmap.MADV_HUGEPAGE)
+            self._regions.append(region)
             self._free = memoryview(region)
         taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         # set_ gives a tensor that owns its storage; the compiler treats a view as an alias of its base.

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -24,11 +25,13 @@ from kv.sizing import count_blocks
 from kv.tensors import allocate_caches
 from model_executor.config import RunnerConfig
 from model_executor.loader.build import loading_model
+from model_executor.loader.update import WeightUpdater
 from model_executor.models.base import CausalLM
 from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.memory import GpuBudget, host_budget
 from model_executor.runner.profiler import Profiler
+from model_executor.runner.sleep import memory_of
 from model_executor.runner.threads import limit_threads
 from model_executor.sampling.sampler import LogitsOf, Sampled, Sampler
 from model_executor.sampling.transfer import upload
@@ -84,8 +87,7 @@ class ModelRunner:
 
     def submit(self, step: Step) -> Sampled:
         """On a GPU this only queues the work."""
-        # Triton launches on the calling thread's current device.
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
+        with self._on_device():
             with label("forward"):
                 logits_of = self.forward(step, self.bucket_for(step))
             with label("sample"):
@@ -126,11 +128,68 @@ class ModelRunner:
     def compile_report(self) -> CompileReport:
         return copy.deepcopy(self._report)
 
+    def update_weights(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        """Works while asleep too. Returns the names of dropped weights that are still missing."""
+        with self._between_steps():
+            self._weights.check(tensors)
+            self._memory.restore_weights()
+            self._weights.write(tensors)
+        return self._weights.missing()
+
+    def reload_weights(self, path: str | None) -> None:
+        with self._between_steps():
+            source = self._weights.open(path)
+            self._memory.restore_weights()
+            self._weights.load(source, path)
+
+    def sleep(self, level: int) -> None:
+        with self._between_steps():
+            self._in_flight = None
+            if self._memory.moves:
+                vars(self).pop("_graphs", None)
+            self._memory.release_caches()
+            if level == 2:
+                self._weights.drop()
+            self._memory.release_weights(keep=level == 1)
+            self._empty_device_cache()
+
+    def wake_up(self) -> list[str]:
+        """Returns what `update_weights` does."""
+        with self._between_steps():
+            self._memory.restore_weights()
+            self._weights.restore()
+            self._memory.restore_caches()
+            if "_graphs" not in vars(self):
+                graphs = GraphDispatcher(self._config.compilation, self._config.max_num_seqs, self._report)
+                self._capture(graphs)
+                self._graphs = graphs
+        return self._weights.missing()
+
     def close(self) -> None:
-        for name in ("_graphs", "_forward", "_model", "_caches", "_inputs", "context"):
+        for name in ("_graphs", "_forward", "_model", "_caches", "_inputs", "_weights", "_memory", "context"):
             vars(self).pop(name, None)
+        self._empty_device_cache()
+
+    def _empty_device_cache(self) -> None:
         if self._device.type == "cuda":
+            gc.collect()
             torch.cuda.empty_cache()
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Triton launches on the calling thread's current device."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        """Waits for the device on both sides: a step may be in flight, and a trainer goes on to write."""
+        with self._on_device(), torch.inference_mode(False), torch.no_grad():
+            self._synchronize()
+            yield
+            self._synchronize()
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
 
     def _rows(self, tensor: Tensor, rows: Sequence[int]) -> Tensor:
         if rows[-1] - rows[0] + 1 == len(rows):  # they ascend
@@ -157,6 +216,8 @@ class ModelRunner:
             self._prepare_steps(loading.layout, loading.context.max_model_len, gpu_budget)
             with report.timing("weights"):
                 loading.wait()
+        self._weights = WeightUpdater(self._model, self.context, config)
+        self._memory = memory_of(self.context, list(self._model.parameters()), self._caches)
 
     def _prepare_steps(self, layout: CacheLayout, max_model_len: int, gpu_budget: GpuBudget | None) -> None:
         config, device, report = self._config, self._device, self._report
@@ -177,7 +238,11 @@ class ModelRunner:
             self._allocate_caches(layout, self.num_blocks)
         if self._graphs.buckets:
             with report.timing("capture"):
-                self._graphs.capture(graph_backend(device), self._forward, self._decode, self._padding_step)
+                self._capture(self._graphs)
+
+    def _capture(self, graphs: GraphDispatcher) -> None:
+        if graphs.buckets:
+            graphs.capture(graph_backend(self._device), self._forward, self._decode, self._padding_step)
 
     def _decode(self, *arguments: Tensor) -> Tensor:
         """When every row is sampled, the output projection can be in the graph."""

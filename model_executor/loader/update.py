@@ -1,0 +1,167 @@
+"""Writes new weights into a model's own buffers, where compiled code and captured graphs find them."""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compilation.options import suggest
+from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.config import RunnerConfig
+from model_executor.layers.context import BuildContext, Target, weighted_layers
+from model_executor.loader.build import load_weights
+from model_executor.loader.weights import RandomWeights, SafetensorsWeights
+from model_executor.models.base import CausalLM
+from model_executor.models.registry import read_spec
+
+logger = logging.getLogger(__name__)
+
+Source = SafetensorsWeights | RandomWeights
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class WeightsError(ValueError):
+    """New weights are refused. None of them has been written."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Offered:
+    """Answers for our names whether a checkpoint's `names` have them."""
+
+    model: CausalLM
+    names: Collection[str]
+
+    def __contains__(self, name: object) -> bool:
+        return self.model.checkpoint_name(str(name), self.names) in self.names
+
+
+class WeightUpdater:
+    """Checking and writing are apart, so that a refusal leaves the old weights whole."""
+
+    def __init__(self, model: CausalLM, context: BuildContext, config: RunnerConfig) -> None:
+        self._model, self._context, self._config = model, context, config
+        # The checkpoint whose weights the model has, until an update changes them. None is the first one.
+        self._origin: str | None = None
+        self._random = config.load.load_format == "dummy"
+        self._updated = False
+        # Once the weights were dropped, the names that have been written since. None while they are whole.
+        self._refilled: set[str] | None = None
+
+    def check(self, tensors: Mapping[str, Any]) -> None:
+        tensors = self._with_tied_head_renamed(tensors)
+        targets = dict(self._targets(tensors))
+        for name, tensor in tensors.items():
+            if name in targets:
+                _check_tensor(name, tensor, targets[name].shape)
+                self._check_precision(name, tensor)
+            elif self._model.needs(name):
+                raise WeightsError(f"the model has no weight {name!r:.200}{suggest(name, targets)}")
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        tensors = self._with_tied_head_renamed(tensors)
+        if self._lacking(tensors):
+            self.restore()
+        self._updated = True
+        for name, target in self._targets(tensors):
+            if name in tensors:
+                target.store(tensors[name])
+        if self._refilled is not None:
+            self._refilled = {*self._refilled, *tensors} if self._lacking(tensors) else None
+
+    def open(self, path: str | None) -> Source:
+        """Checks a checkpoint of the same architecture. None is the one that the engine was started on."""
+        options = self._config.model
+        name, revision = (options.model, options.revision) if path is None else (path, None)
+        checkpoint = Checkpoint(name, revision, self._config.load.download_dir, options.hf_token)
+        theirs, ours = vars(read_spec(checkpoint, options.hf_overrides)), vars(self._model.spec)
+        for field, value in ours.items():
+            if field != "checkpoint_dtype" and theirs[field] != value:
+                raise CheckpointError(
+                    f"{name!r} is another kind of model than this engine's: they differ in {field}. "
+                    "Start a new engine on it"
+                )
+        source = SafetensorsWeights(checkpoint)
+        for stored, target in self._targets(source.names):
+            self._check_precision(stored, source.get(stored, target.shape))
+        return source
+
+    def load(self, source: Source, path: str | None) -> None:
+        load_weights(self._model, source, threading.Event())
+        self._origin, self._random = path, isinstance(source, RandomWeights)
+        self._updated, self._refilled = False, None
+
+    def drop(self) -> None:
+        """Notes that the buffers have lost their contents."""
+        self._refilled = set()
+
+    def restore(self) -> None:
+        """Reads dropped weights again, if a checkpoint still has them."""
+        if self._refilled is None or self._updated:
+            return
+        if self._random:
+            dtype = getattr(torch, self._model.spec.checkpoint_dtype or "float32")
+            self.load(RandomWeights(dtype, self._context.device, self._config.model.seed), None)
+            return
+        try:
+            self.load(self.open(self._origin), self._origin)
+        except ValueError as error:  # A trainer may have deleted it, and be about to send new weights.
+            logger.warning("The dropped weights cannot be read again, so they must be given anew: %s", error)
+            self._updated = True
+
+    def missing(self) -> list[str]:
+        """The weights that were dropped, and that only the caller can give back."""
+        return self._lacking(()) if self._updated else []
+
+    def _lacking(self, offered: Collection[str]) -> list[str]:
+        if self._refilled is None:
+            return []
+        names = {*self._refilled, *offered}
+        return [name for name, _ in self._targets(names) if name not in names]
+
+    def _targets(self, names: Collection[str]) -> Iterator[tuple[str, Target]]:
+        """Every tensor of the model, spelled as in `names` where that has it."""
+        for path, layer in weighted_layers(self._model):
+            for target in layer.targets(path, _Offered(self._model, names)):
+                yield self._model.checkpoint_name(target.name, names), target
+
+    def _with_tied_head_renamed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Tied weights have two names, and either will do."""
+        model = self._model
+        head = model.checkpoint_name("lm_head.weight", tensors)
+        if not model.spec.tie_embeddings or head not in tensors:
+            return tensors
+        target = next(model.lm_head.targets("lm_head", ()))
+        embedding, renamed = model.checkpoint_name(target.name, tensors), dict(tensors)
+        given = renamed.pop(head)
+        _check_tensor(head, given, target.shape)
+        other = renamed.setdefault(embedding, given)
+        _check_tensor(embedding, other, target.shape)
+        if given.data_ptr() != other.data_ptr() and not torch.equal(given.to(other), other):
+            raise WeightsError(f"{head} and {embedding} differ, but this model ties them")
+        return renamed
+
+    def _check_precision(self, name: str, tensor: Tensor) -> None:
+        """With dtype="float32", matrices were kept in 16 bits only because that lost nothing."""
+        kept, options = self._context.weight_dtype, self._config.model
+        promised = options.dtype == "float32" and options.quantization is None and kept != torch.float32
+        if promised and tensor.ndim > 1 and tensor.dtype != kept and not tensor.to(kept).eq(tensor).all():
+            raise WeightsError(
+                f"{name} would be rounded to {kept}, the type of the checkpoint that the engine started on, "
+                f'and dtype="float32" promises no rounding. Round it yourself with .to({kept}), use '
+                'dtype="auto", or start on a checkpoint that is saved in float32'
+            )
+
+
+def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise WeightsError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
+        raise WeightsError(f"{name} must be a whole dense tensor with data; gather a sharded one first")
+    if tensor.dtype not in _FLOATS:
+        raise WeightsError(f"{name} is {tensor.dtype}; give floats of 16 bits or more")
+    if tensor.shape != shape:
+        raise WeightsError(f"{name} has the shape {list(tensor.shape)}, but the model's is {list(shape)}")
