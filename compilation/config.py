@@ -67,6 +67,18 @@ class PassConfig:
         shapes_code=True,
         aliases=("enable_qk_norm_rope_fusion",),
     )
+    fuse_residual_matmul: bool | None = option(
+        None, "On CPU, add the residual in the matmul before it.", shapes_code=True
+    )
+    fuse_norm_matmul: bool | None = option(
+        None, "On CPU, apply RMSNorm in the matmul after it.", shapes_code=True
+    )
+    fuse_norm_quant: bool | None = option(
+        None, "On CPU, apply RMSNorm and round to int8 in the quantized matmul after them.", shapes_code=True
+    )
+    fuse_act_quant: bool | None = option(
+        None, "On CPU, round other activations to int8 in the quantized matmul after them.", shapes_code=True
+    )
 
 
 def _our_op_names(names: Any) -> list[Any]:
@@ -158,8 +170,8 @@ class CompilationConfig:
     pass_config: PassConfig = option(PassConfig(), "Which built-in passes run.", shapes_code=True)
     custom_passes: list[str] = option(
         [],
-        "More passes over the whole graph, run after ours: import paths (module:Name or module.Name), or "
-        "in Python the classes themselves.",
+        "More passes over the whole graph, run after our fusions and before those into matmuls: import "
+        "paths (module:Name or module.Name), or in Python the classes themselves.",
         shapes_code=True,
         normalize=_import_paths,
     )

@@ -4,6 +4,7 @@ import ctypes
 import linecache
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,12 @@ class PieceCode:
     # By the names that the source uses: [library file, signature], and keys of the program's constants.
     kernels: dict[str, list[str]] = field(default_factory=dict)
     constants: dict[str, str] = field(default_factory=dict)
+
+    def is_native(self) -> bool:
+        """Whether all its work is done in native launches."""
+        ops = set(re.findall(r"torch\.ops\.([\w.]+)\(", self.source))
+        launches_only = ops <= set(map(str, recordable_kernels)) and "extern_kernels." not in self.source
+        return self.kind == "python" and launches_only
 
 
 class _ExternKernels:

@@ -3,6 +3,7 @@
 A cold start, a warm start and graph capture all run this same form, and none of them needs Dynamo.
 """
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -101,6 +102,9 @@ class Program:
         self.stored = stored
         self._state = state
         self._pieces = [[(v.low, v.high, loader.load(v.code)) for v in variants] for variants in stored.code]
+        native = all(variant.code.is_native() for variants in stored.code for variant in variants)
+        # Surrounds a step that takes more than one native call.
+        self.running = loader.launcher().team_held if native else contextlib.nullcontext
         last_use = {value: index for index, call in enumerate(stored.calls) for value in call.inputs}
         self._expired = [
             [value for value in call.inputs if last_use[value] == index and value != stored.output]
@@ -108,7 +112,9 @@ class Program:
         ]
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        return self.run(arguments, _labelled if profiler_enabled() else lambda _, code, inputs: code(inputs))
+        execute = _labelled if profiler_enabled() else lambda _, code, inputs: code(inputs)
+        with self.running():
+            return self.run(arguments, execute)
 
     def bind(self, arguments: Sequence[Tensor]) -> list[Any]:
         """The program's inputs, which are its first values."""

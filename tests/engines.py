@@ -5,6 +5,7 @@ from compiled_llm import CompiledLLM
 SMALL = {"dtype": "float32", "max_num_seqs": 16, "max_num_batched_tokens": 96, "device": "cpu"}
 GRAPH_MODES = ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 FUSIONS = ["fuse_add_rms_norm", "fuse_silu_mul", "fuse_rope_kvcache"]
+MATMUL_FUSIONS = ["fuse_residual_matmul", "fuse_norm_matmul"]
 
 
 def start(model, compilation=None, **options):

@@ -7,9 +7,9 @@ import torch
 
 from tests import oracle
 from tests.checkpoints import save_tiny
-from tests.engines import FUSIONS, metric, start
+from tests.engines import FUSIONS, MATMUL_FUSIONS, metric, start
 
-NO_FUSIONS = dict.fromkeys(FUSIONS, False)
+NO_FUSIONS = dict.fromkeys([*FUSIONS, *MATMUL_FUSIONS], False)
 SIZES = oracle.random_prompts([1, 2, 7, 33])
 
 
@@ -59,6 +59,7 @@ def test_each_pass_matches_in_every_layer_and_identical_layers_compile_once(tiny
     with start(tiny_llama) as llm:
         report = llm.compile_report()
     assert [report.pass_matches[name] for name in (*FUSIONS, "eliminate_noops")] == [6, 3, 3, 9]
+    assert [report.pass_matches[name] for name in MATMUL_FUSIONS] == [6, 5]
     assert (report.pieces, report.distinct_pieces) == (4, 3)
 
 
@@ -70,8 +71,8 @@ def generated_code(llm):
 @pytest.mark.parametrize(
     ("name", "fused_op"),
     [
-        ("fuse_add_rms_norm", "add_rms_norm"),
-        ("fuse_silu_mul", "packed_gated_linear"),
+        ("fuse_add_rms_norm", "rms_norm.cpu"),
+        ("fuse_silu_mul", "'silu'"),
         ("fuse_rope_kvcache", "rope_and_cache"),
         ("eliminate_noops", None),
     ],
@@ -84,8 +85,19 @@ def test_turning_a_pass_off_changes_the_code_but_not_the_tokens(tiny_llama, name
         if fused_op:
             assert fused_op in generated_code(on) and fused_op not in generated_code(off)
         others = {key: count for key, count in on.compile_report().pass_matches.items() if key != name}
+        if name == "fuse_add_rms_norm":  # it makes the norms that the matmuls take in
+            others["fuse_norm_matmul"] = 0
         assert off.compile_report().pass_matches == others
         check_each_size(tiny_llama, off)
+
+
+@pytest.mark.parametrize("name", MATMUL_FUSIONS)
+def test_turning_a_matmul_fusion_off_changes_the_code_and_no_bit(tiny_llama, name):
+    eager = {"backend": "eager"}
+    with start(tiny_llama, eager) as on, start(tiny_llama, {**eager, "pass_config": {name: False}}) as off:
+        assert generated_code(on) != generated_code(off)
+        for fused, apart in zip(oracle.generate(on, SIZES), oracle.generate(off, SIZES), strict=True):
+            assert torch.equal(fused.logprobs, apart.logprobs)
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -107,7 +119,7 @@ SLOW = pytest.mark.slow
         {"mode": 1, "backend": "eager"},
         {"mode": 2, "backend": "eager"},
         {"backend": "eager"},
-        {"backend": "eager", "splitting_ops": ["vllm::unified_attention", "compiled_llm::packed_linear"]},
+        {"backend": "eager", "splitting_ops": ["vllm::unified_attention", "compiled_llm::fused_linear"]},
         {"splitting_ops": []},
         pytest.param({"mode": 1}, marks=SLOW),
         pytest.param({"mode": 2}, marks=SLOW),

@@ -50,13 +50,14 @@ class PiecewiseGraphs:
 
     def replay(self, arguments: Sequence[Tensor]) -> Tensor:
         inputs = self._program.bind(arguments)
-        if profiler_enabled():
-            for call, step in zip(self._program.stored.calls, self._steps, strict=True):
-                with label(call.name):
+        with self._program.running():
+            if profiler_enabled():
+                for call, step in zip(self._program.stored.calls, self._steps, strict=True):
+                    with label(call.name):
+                        step(inputs)
+            else:
+                for step in self._steps:
                     step(inputs)
-        else:
-            for step in self._steps:
-                step(inputs)
         return self._output
 
 

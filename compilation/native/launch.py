@@ -1,11 +1,12 @@
 """Calls into native kernels. While a launch list is being recorded, they are noted instead of run."""
 
+import contextlib
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from compilation.native.build import load_library
 from compilation.torch_internals import empty_strided_cpu
 
 MAX_INTEGERS, MAX_FLOATS = 64, 8  # as in launcher.cpp
+# With a smaller result, an Inductor kernel runs on one thread, and spares ours their leaving and coming back.
+_OWN_REGION_ELEMENTS = 1 << 14
 
 
 class Recorder(Protocol):
@@ -34,10 +37,26 @@ def kernel_name(launch: bytes) -> str:
 
 
 class Launcher:
+    # A thread can be in one team only, so a process keeps to the first copy that it loads.
+    _library: ClassVar[ctypes.CDLL | None] = None
+
     def __init__(self, cache: CompileCache) -> None:
-        self._run = load_library("launcher", [Path(__file__).with_name("launcher.cpp")], cache).run_launches
+        sources = [Path(__file__).with_name(name) for name in ("launcher.cpp", "team.cpp")]
+        loaded = load_library("launcher", sources, cache)
+        library = Launcher._library = Launcher._library or loaded
+        self._run, self._hold, self._release = library.run_launches, library.hold_team, library.release_team
         self._run.argtypes = (ctypes.c_char_p, ctypes.c_int64)
         self._run.restype = ctypes.c_char_p
+        self.team_runner = ctypes.cast(library.run_in_team, ctypes.c_void_p).value
+
+    @contextlib.contextmanager
+    def team_held(self) -> Iterator[None]:
+        """Keeps the kernels' threads together between launches. Meanwhile torch's own ops get one thread."""
+        try:
+            self._hold()
+            yield
+        finally:
+            self._release()
 
     def run(self, launches: bytes) -> None:
         if (message := self._run(launches, len(launches))) is not None:
@@ -45,7 +64,10 @@ class Launcher:
 
 
 class NativeKernel:
-    """`signature` has a letter for each argument: p for a tensor or None, i for int64, f for float."""
+    """`signature` has a letter for each argument: p for a tensor or None, i for int64, f for float.
+
+    `name` is given for a kernel that Inductor generated.
+    """
 
     def __init__(
         self, launcher: Launcher, library: ctypes.CDLL, symbol: str, signature: str, name: str = ""
@@ -58,9 +80,11 @@ class NativeKernel:
                 "Split the graph at more ops (splitting_ops)."
             )
         self._launcher = launcher
-        self._header = (ctypes.cast(library[symbol], ctypes.c_void_p).value, integers, floats)
-        _kernel_names[self._header[0]] = name or symbol
-        self._pack = struct.Struct(f"={3 + integers}q" + "f4x" * floats).pack
+        self.address = ctypes.cast(library[symbol], ctypes.c_void_p).value
+        self._header = (self.address, integers, floats)
+        self._generated = bool(name)
+        _kernel_names[self.address] = name or symbol
+        self._pack = struct.Struct(f"={4 + integers}q" + "f4x" * floats).pack
         self._pointers = [index for index, letter in enumerate(signature) if letter == "p"]
         order = sorted(range(len(signature)), key=lambda index: signature[index] == "f")
         self._order = None if order == sorted(order) else order
@@ -71,7 +95,8 @@ class NativeKernel:
             words[index] = 0 if words[index] is None else words[index].data_ptr()
         if self._order:
             words = [words[index] for index in self._order]
-        launch = self._pack(*self._header, *words)
+        own_region = self._generated and arguments[self._pointers[-1]].numel() >= _OWN_REGION_ELEMENTS
+        launch = self._pack(*self._header, own_region, *words)
         if (recorder := active_recorder.get()) is None:
             self._launcher.run(launch)
         else:

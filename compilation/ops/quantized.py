@@ -58,7 +58,7 @@ def dequantize_weight(
 def to_scaled_int8(x: Tensor) -> Tensor:
     """Each row of the last dimension becomes its int8 codes, followed by the bytes of its fp32 scale."""
     largest = x.float().abs().amax(-1, keepdim=True)
-    codes = (x * torch.where(largest > 1e-30, 127 / largest, 0)).round().to(torch.int8)
+    codes = (x.float() * torch.where(largest > 1e-30, 127 / largest, 0)).round().to(torch.int8)
     return torch.cat([codes, (largest / 127).view(torch.int8)], dim=-1)
 
 

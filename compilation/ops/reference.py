@@ -8,7 +8,7 @@ cache has D + 4 in place of D; `quantized` has that layout, and those of quantiz
 Functions that models trace avoid indexing syntax, which a CPU build of torch cannot run on fake CUDA tensors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -164,11 +164,42 @@ def quantize_activations(x: Tensor) -> Tensor:
 def quantized_linear(
     x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, part_features: int, bits: int, group: int
 ) -> Tensor:
-    """The weight is quantized. x is [T, K], or from `quantize_activations` for an fp32 result."""
+    """x is [T, K], or from `quantize_activations` for an fp32 result."""
     wide = from_scaled_int8(x).flatten(1) if x.dtype == torch.int8 else x.float()
     matrix = dequantize_weight(weight, scales, part_features, wide.shape[1], bits, group)
     out = F.linear(wide, matrix, None if bias is None else bias.float())
     return out if x.dtype == torch.int8 else out.to(x.dtype)
+
+
+def fused_linear(
+    x: Tensor,
+    weight: Tensor,
+    part_features: int,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    bits: int = 0,
+    group: int = 0,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+    quantize: bool = False,
+    activation: str = "",
+    residual: Tensor | None = None,
+    needed: Tensor | None = None,
+    tuning: Sequence[int] | None = None,
+) -> Tensor:
+    """A packed or quantized linear layer, with the work around it that is asked for.
+
+    Rows that are false in `needed` [T or more] come out as zeros. `tuning` changes no result.
+    """
+    x = x if norm is None else rms_norm(x, norm, eps)
+    x = quantize_activations(x) if quantize else x
+    if scales is None:
+        out = packed_linear(x, weight, bias, part_features)
+    else:
+        out = quantized_linear(x, weight, scales, bias, part_features, bits, group)
+    out = gated_activation(out, activation) if activation else out
+    out = out if residual is None else residual + out
+    return out if needed is None else torch.where(needed[: len(out), None], out, 0)
 
 
 def quantized_rows(

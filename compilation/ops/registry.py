@@ -5,6 +5,7 @@ An op's default overload runs its reference. Each kernel is another overload, na
 different kernels can share a process.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,6 +35,12 @@ def _quantized_linear(x: Tensor, weight: Tensor, _s: Tensor, _b: object, feature
     return x.new_empty(x.shape[0], weight.shape[0] * features, dtype=dtype)
 
 
+def _fused_linear(*args: Any, **kwargs: Any) -> Tensor:
+    given = inspect.signature(reference.fused_linear).bind(*args, **kwargs).arguments
+    x, parts = given["x"], 1 if given.get("activation") else given["weight"].shape[0]
+    return x.new_empty(x.shape[0], parts * given["part_features"], dtype=torch.float32)
+
+
 def _quantized_rows(weight: Tensor, _s: Tensor, features: Tensor, depth: int, *_: object) -> Tensor:
     return weight.new_empty(features.shape[0], depth, dtype=torch.float32)
 
@@ -58,6 +65,7 @@ _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
     "mixture_of_experts": (_like_first, ()),
     "quantize_activations": (_quantized_activations, ()),
     "quantized_linear": (_quantized_linear, ()),
+    "fused_linear": (_fused_linear, ()),
     "quantized_rows": (_quantized_rows, ()),
     "quantized_experts": (_like_first, ()),
 }

@@ -7,6 +7,7 @@ from torch import Tensor, fx
 from compilation.descriptions import describe_value, op_label
 from compilation.errors import CompilationError
 from compilation.passes.base import GraphPass, PassContext
+from compilation.passes.matmuls import MatmulPass
 from compilation.passes.noops import EliminateNoops
 from compilation.passes.pattern import PatternPass
 from compilation.shapes import SymbolicSizes, type_of
@@ -16,7 +17,7 @@ def run_pass(
     graph_pass: GraphPass, module: fx.GraphModule, context: PassContext, sizes: SymbolicSizes
 ) -> int:
     # These compare the types of each rewrite themselves.
-    checks_itself = type(graph_pass).apply in (PatternPass.apply, EliminateNoops.apply)
+    checks_itself = type(graph_pass).apply in (PatternPass.apply, EliminateNoops.apply, MatmulPass.apply)
     calls = {} if checks_itself else {node: _call(node) for node in module.graph.nodes}
     result = _result(module.graph)
     try:

@@ -11,7 +11,7 @@ from compilation.passes.base import PassContext
 from compilation.passes.pattern import Pattern, PatternPass
 
 _ANY_EPS = 1.234e-5
-_ANY_FEATURES = 43
+_ANY_FEATURES, _ANY_BITS, _ANY_GROUP = 43, 7, 96
 
 
 def _is_norm_weight(weight: Tensor, x: Tensor) -> bool:
@@ -65,6 +65,7 @@ class FuseSiluMul(PatternPass):
                 yield Pattern(
                     search, ops.kernel("packed_gated_linear"), examples, lambda _, w, *__: len(w) == 2
                 )
+            yield from self._quantized_patterns(context)
         if gate is reference.gated_activation:
             examples = [context.example(5, 16), activation]
             yield Pattern(
@@ -73,6 +74,25 @@ class FuseSiluMul(PatternPass):
                 examples,
                 lambda x, _: x.ndim == 2 and x.dtype == context.dtype,
             )
+
+    def _quantized_patterns(self, context: PassContext) -> Iterator[Pattern]:
+        ops, activation, example = context.ops, self.activation, context.example
+        gate, linear, fused = (
+            ops.gate_op(activation),
+            ops.kernel("quantized_linear"),
+            ops.kernel("fused_linear"),
+        )
+
+        def search(*arguments: Any) -> Tensor:
+            return gate(linear(*arguments), activation)
+
+        def replace(x, weight, scales, bias, features, bits, group):  # type: ignore[no-untyped-def]
+            return fused(x, weight, features, bias, scales, bits, group, activation=activation)
+
+        stored = example(2, 2, 8, 32, dtype=torch.int32), example(2, 2, 1, 32)
+        for bias in (None, example(2 * _ANY_FEATURES)):
+            examples = [example(5, 32), *stored, bias, _ANY_FEATURES, _ANY_BITS, _ANY_GROUP]
+            yield Pattern(search, replace, examples, lambda _, w, *__: len(w) == 2)
 
 
 class FuseGeluMul(FuseSiluMul):

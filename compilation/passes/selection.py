@@ -3,7 +3,7 @@
 from compilation.config import CompilationConfig
 from compilation.errors import CompilationError
 from compilation.inductor import import_object
-from compilation.passes import fusions
+from compilation.passes import fusions, matmuls
 from compilation.passes.base import GraphPass
 from compilation.passes.noops import EliminateNoops
 
@@ -16,6 +16,13 @@ _BUILT_IN: tuple[GraphPass, ...] = (
     fusions.FuseQKNormRopeKVCache(),
     fusions.FuseRopeKVCache(),
 )
+# After the user's, which then meet each step of the maths as an op of its own.
+_LAST: tuple[GraphPass, ...] = (
+    matmuls.FuseResidualMatmul(),
+    matmuls.FuseNormQuant(),
+    matmuls.FuseActQuant(),
+    matmuls.FuseNormMatmul(),
+)
 
 
 def select_passes(config: CompilationConfig) -> list[GraphPass]:
@@ -25,7 +32,7 @@ def select_passes(config: CompilationConfig) -> list[GraphPass]:
         custom = found() if isinstance(found, type) else found
         if not isinstance(custom, GraphPass):
             raise CompilationError(f"custom_passes: {path} is not a GraphPass or PatternPass")
-        if any(custom.name == other.name for other in passes):
+        if any(custom.name == other.name for other in (*passes, *_LAST)):
             raise CompilationError(f"custom_passes: there is already a pass named {custom.name}")
         passes.append(custom)
-    return passes
+    return passes + [graph_pass for graph_pass in _LAST if getattr(config.pass_config, graph_pass.name)]

@@ -20,23 +20,19 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.gate = Linear(spec.hidden_size, experts.count, context)
         self.experts = Experts(spec, experts, context)
+        self.shard = context.shard
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, self.gate(x))
+        return self.shard.all_reduce(self.experts(x, self.gate(x)))
 
 
 class Experts(WeightedLayer):
-    """Routing is inside the op, so no shape in the graph depends on what the router picks.
+    """Routing is inside the op, so no shape in the graph depends on what the router picks."""
 
-    A shard keeps only the features `inner` of every expert.
-    """
-
-    def __init__(
-        self, spec: ModelSpec, experts: ExpertsSpec, context: BuildContext, inner: range | None = None
-    ) -> None:
+    def __init__(self, spec: ModelSpec, experts: ExpertsSpec, context: BuildContext) -> None:
         super().__init__()
         self.sizes = (experts.count, spec.hidden_size, experts.intermediate_size)
-        self.inner = range(experts.intermediate_size) if inner is None else inner
+        self.inner = context.shard.span(experts.intermediate_size)
         self.options = (experts.top_k, experts.renormalize, spec.activation)
 
     def allocate(self, name: str, context: BuildContext) -> None:

@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -30,6 +30,8 @@ from model_executor.models.base import CausalLM
 from model_executor.models.registry import model_class, read_spec
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import detect_platform
+from model_executor.quantization.compressed import checkpoint_schemes
+from model_executor.quantization.selection import choose_schemes
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +98,12 @@ def cache_layout(config: RunnerConfig, spec: ModelSpec, dtype: torch.dtype) -> C
     assert config.cache.block_size is not None
     name = str(dtype).removeprefix("torch.")
     return CacheLayout(
-        len(spec.layers), spec.num_kv_heads, spec.head_dim, config.cache.block_size, name, heads_first
+        len(spec.layers),
+        config.shard.kv_heads(spec.num_kv_heads),
+        spec.head_dim,
+        config.cache.block_size,
+        name,
+        heads_first,
     )
 
 
@@ -118,11 +125,18 @@ class LoadingModel:
 
 
 @contextlib.contextmanager
-def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCache) -> Iterator[LoadingModel]:
+def loading_model(
+    config: RunnerConfig,
+    device: torch.device,
+    cache: CompileCache,
+    prepare: Callable[[CausalLM, BuildContext], object] | None = None,
+) -> Iterator[LoadingModel]:
+    """`prepare` may add to the model, before the weights begin to load."""
     options = config.model
     assert options.max_model_len is not None
     checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
     spec = read_spec(checkpoint, options.hf_overrides)
+    scheme_of = choose_schemes(config, checkpoint_schemes(checkpoint, options.hf_overrides))
     source: SafetensorsWeights | RandomWeights
     if config.load.load_format == "dummy":
         source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device, options.seed)
@@ -140,17 +154,27 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
         allocate,
         shard=config.shard,
     )
+    if scheme_of is not None:
+        context = replace(context, scheme_of=scheme_of)
     model = build_model(model_class(spec.architecture), spec, context)
+    if prepare is not None:
+        prepare(model, context)
     abandoned = threading.Event()
     with ThreadPoolExecutor() as background:
-        kernels = (
-            background.submit(cpu.load, cache) if "cpu" in (ops.backend, ops.attention_backend) else None
-        )
+        kernels = None
+        if "cpu" in (ops.backend, ops.attention_backend):
+            kernels = background.submit(_load_cpu_kernels, cache, scheme_of is not None)
         weights = background.submit(load_weights, model, source, abandoned)
         try:
             yield LoadingModel(model, context, layout, weights, kernels)
         finally:
             abandoned.set()
+
+
+def _load_cpu_kernels(cache: CompileCache, quantized: bool) -> None:
+    cpu.load(cache)
+    if quantized:
+        cpu.load_quantized(cache)
 
 
 def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildContext) -> CausalLM:

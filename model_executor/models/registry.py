@@ -49,10 +49,11 @@ def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = N
         raise CheckpointError(
             f"{checkpoint.name!r} names {problem}; these are supported: {', '.join(sorted(_MODELS))}.{remote}"
         )
-    if quantization := config.section("quantization_config").values:
+    quantization = config.section("quantization_config").values
+    if quantization and quantization.get("quant_method") != "compressed-tensors":
         raise CheckpointError(
             f"{checkpoint.name!r} is quantized ({quantization.get('quant_method', 'unknown method')}), "
-            "which is not supported; use a 16-bit or 32-bit checkpoint"
+            "which is not supported; use a compressed-tensors checkpoint, or an unquantized one"
         )
     return model_class(architecture).parse_spec(HFConfig(values, architecture))
 

@@ -37,8 +37,7 @@ def quantize(matrix: Tensor, scheme: Scheme, group: int) -> QuantizedMatrix:
         groups = F.pad(slab.float(), (0, -depth % group)).unflatten(1, (-1, group))
         best = _int4_scales(groups) if scheme.bits == 4 else groups.abs().amax(-1, keepdim=True) / 127
         slab_scales.copy_(best.squeeze(-1))
-        # -128 stays unused: integer dot products negate codes.
-        rounded = _round(groups, slab_scales.float().unsqueeze(-1), max(-limit, -127), limit - 1)
+        rounded = _round(groups, slab_scales.float().unsqueeze(-1), -limit, limit - 1)
         slab_codes.copy_(rounded.flatten(1)[:, :depth])
     return QuantizedMatrix(codes, scales, group)
 

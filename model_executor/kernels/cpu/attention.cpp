@@ -4,11 +4,10 @@
 // horizontal sums. Values are [block][head][block_size][D]. Keys are taken in partitions that are fixed by
 // absolute position and merged in order, so a row's result does not depend on its batch or on the threads.
 #include <array>
-#include <atomic>
 #include <cmath>
 #include <utility>
 
-#include "vec.h"
+#include "team.h"
 
 namespace {
 
@@ -41,6 +40,8 @@ struct Task {
 template <class T> struct Runs {
   const T *keys[RUNS + TILE_VECTORS], *values[RUNS + TILE_VECTORS];
   i64 first_key, count, key_stride, value_stride;
+  // Of int8 codes.
+  Floats key_scales[RUNS], value_scales[RUNS];
 };
 
 template <class T, int ROWS>
@@ -96,12 +97,13 @@ template <class T, size_t... I> constexpr auto tile_table(std::index_sequence<I.
 }
 
 // Points at the keys first_key to end_key. Sizes that whole vectors do not divide go through a padded copy.
-template <class T> Runs<T> find_runs(const Problem& p, const Task& task, i64 first_key, i64 end_key) {
+template <class T> void find_runs(const Problem& p, const Task& task, i64 first_key, i64 end_key, Runs<T>& runs) {
   const int32_t* table = p.block_tables + task.sequence * p.table_stride;
-  auto head_of = [&](i64 key) { return (table[key / p.block_size] * p.kv_heads + task.kv_head) * p.block_size * p.head_dim; };
+  const i64 dim = p.head_dim + SCALE_BYTES<T>;
+  auto head_of = [&](i64 key) { return (table[key / p.block_size] * p.kv_heads + task.kv_head) * p.block_size * dim; };
   auto key_at = [&](i64 key) { return static_cast<const T*>(p.keys) + head_of(key) + key % p.block_size; };
-  auto value_at = [&](i64 key) { return static_cast<const T*>(p.values) + head_of(key) + key % p.block_size * p.head_dim; };
-  Runs<T> runs{{}, {}, first_key, end_key - first_key, p.block_size, p.padded_dim()};
+  auto value_at = [&](i64 key) { return static_cast<const T*>(p.values) + head_of(key) + key % p.block_size * dim; };
+  runs.first_key = first_key, runs.count = end_key - first_key, runs.key_stride = p.block_size, runs.value_stride = dim;
   const i64 used = ceil_div(runs.count, LANES);
   if (p.block_size % LANES == 0 && p.head_dim % LANES == 0) {
     for (i64 run = 0; run < used; run++) {
@@ -110,24 +112,34 @@ template <class T> Runs<T> find_runs(const Problem& p, const Task& task, i64 fir
     }
   } else {
     static thread_local Scratch scratch;
+    runs.key_stride = PARTITION, runs.value_stride = round_up(dim, LANES);
     T* keys = scratch.get<T>(2 * PARTITION * runs.value_stride);
     T* values = keys + PARTITION * runs.value_stride;
     std::fill_n(keys, 2 * PARTITION * runs.value_stride, T{});
     for (i64 i = 0; i < runs.count; i++) {
       const T* key = key_at(first_key + i);
-      for (i64 d = 0; d < p.head_dim; d++) keys[d * PARTITION + i] = key[d * p.block_size];
-      std::copy_n(value_at(first_key + i), p.head_dim, values + i * runs.value_stride);
+      for (i64 d = 0; d < dim; d++) keys[d * PARTITION + i] = key[d * p.block_size];
+      std::copy_n(value_at(first_key + i), dim, values + i * runs.value_stride);
     }
     for (i64 run = 0; run < used; run++) {
       runs.keys[run] = keys + run * LANES;
       runs.values[run] = values + run * LANES * runs.value_stride;
     }
-    runs.key_stride = PARTITION;
   }
+  if constexpr (SCALE_BYTES<T> > 0)
+    for (i64 run = 0; run < used; run++) {
+      Words bits = {};
+      for (int i = 0; i < SCALE_BYTES<T>; i++) bits |= ((Words)widen(runs.keys[run] + (p.head_dim + i) * runs.key_stride) & 255) << 8 * i;
+      runs.key_scales[run] = (Floats)bits;
+      for (int i = 0; i < LANES; i++) runs.value_scales[run][i] = read<float>(runs.values[run] + i * runs.value_stride + p.head_dim);
+    }
   // A tile that overhangs the last run reads it again; softmax never looks at those scores.
   std::fill_n(runs.keys + used, TILE_VECTORS, runs.keys[used - 1]);
   std::fill_n(runs.values + used, TILE_VECTORS, runs.values[used - 1]);
-  return runs;
+}
+
+INLINE void rescale(float* scores, const Floats* scales, i64 count) {
+  for (i64 i = 0; i < count; i += LANES) store(scores + i, load(scores + i) * scales[i / LANES]);
 }
 
 // Turns a row's scores into weights in place. Keys outside first..last get exactly 0, whatever they hold.
@@ -157,7 +169,8 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, const f
   static constexpr auto tiles = tile_table<T>(std::make_index_sequence<TILE_ROWS>());
   const i64 first_key = std::max(partition * PARTITION, p.first_visible(task.first_position) / LANES * LANES);
   const i64 end_key = std::min((partition + 1) * PARTITION, task.first_position + task.tokens);
-  const Runs<T> runs = find_runs<T>(p, task, first_key, end_key);
+  Runs<T> runs;
+  find_runs(p, task, first_key, end_key, runs);
   const i64 group = p.group(), rows = task.tokens * group, dim = p.padded_dim(), stride = p.state_stride();
   alignas(64) float scores[TILE_ROWS * PARTITION];
   i64 position = task.first_position, head = 0;
@@ -165,8 +178,10 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, const f
     const i64 tile_rows = std::min<i64>(TILE_ROWS, rows - row);
     tiles[tile_rows - 1].first(query + row * dim, dim, p.head_dim, runs, scores);
     for (i64 r = 0; r < tile_rows; r++) {
+      if (SCALE_BYTES<T>) rescale(scores + r * PARTITION, runs.key_scales, runs.count);
       softmax(scores + r * PARTITION, runs.count, p.first_visible(position) - first_key, position - first_key, p.softcap,
               states + (row + r) * stride + dim);
+      if (SCALE_BYTES<T>) rescale(scores + r * PARTITION, runs.value_scales, runs.count);
       if (++head == group) head = 0, position++;
     }
     tiles[tile_rows - 1].second(scores, dim, runs, states + row * stride, stride);
@@ -259,9 +274,10 @@ extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_s
 
   const std::vector<Task>& tasks = split.empty() ? whole : split;
   std::atomic<size_t> taken{0};
-#pragma omp parallel num_threads(threads)
-  for (size_t i; (i = taken++) < tasks.size();)
-    with_dtype(dtype, [&](auto type) { run_task<decltype(type)>(p, tasks[i]); });
+  parallel(threads, [&](i64) {
+    for (size_t i; (i = taken++) < tasks.size();)
+      with_cache_dtype(dtype, [&](auto type) { run_task<decltype(type)>(p, tasks[i]); });
+  });
 
   if (split.empty()) return;
   for (const Task& task : whole) {

@@ -1,6 +1,8 @@
 """Builds the C++ sources beside this file and binds their entry points."""
 
+import ctypes
 import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from compilation.cache.factors import cpu_features
@@ -8,9 +10,11 @@ from compilation.cache.store import CompileCache
 from compilation.native.build import load_library
 from compilation.native.launch import Launcher, NativeKernel
 
-_HEADS, _CACHE = "pii", "ppiiii"
+_FOLDER = Path(__file__).parent
+_SOURCES = ("attention.cpp", "linear.cpp", "moe.cpp", "rows.cpp")
+_HEADS, _CACHE, _MATMUL = "pii", "ppiiii", "piipipiipppipp" + 11 * "i" + "f"
 _SIGNATURES = {
-    "packed_linear": "pipippiiiiii",
+    "packed_linear": _MATMUL,
     "packed_rows": "pippiii",
     "paged_attention": _HEADS + "ppipippp" + "iiiiiiii" + "ff",
     "rms_norm": _HEADS + "ppiiiif",
@@ -19,19 +23,39 @@ _SIGNATURES = {
     "rotary_embedding": _HEADS + "pppiiiii",
     "write_kv_cache": 2 * _HEADS + _CACHE + "pii",
     "rope_and_cache": 3 * _HEADS + _CACHE + "ppppppiiiif",
-    "mixture_of_experts": "pipipipiip" + "iiiiiiii",
+    "mixture_of_experts": "ipipi" + 4 * "pi" + "iiip" + 13 * "i",
+}
+_QUANTIZED_SIGNATURES = {
+    "quantized_linear": _MATMUL,
+    "quantize_activations": "pipiii",
+    "quantized_rows": "pipiippiii",
 }
 
-# The library holds no engine's state, so all engines of a process share it.
+# The libraries hold no engine's state, so all engines of a process share them.
 kernels: dict[str, NativeKernel] = {}
 
 
 def load(cache: CompileCache, target: str = "native") -> None:
-    sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
-    launcher = Launcher(cache)
-    library = load_library("kernels", sources, cache, target, [f"-DVECTOR_LANES={vector_lanes()}"])
+    _load(cache, [_FOLDER / name for name in _SOURCES], _SIGNATURES, target)
+
+
+def load_quantized(cache: CompileCache, target: str = "native") -> None:
+    load_extension(cache, _FOLDER / "quantized.cpp", _QUANTIZED_SIGNATURES, target)
+
+
+def load_extension(
+    cache: CompileCache, source: Path, signatures: Mapping[str, str], target: str = "native"
+) -> None:
+    """For kernels that few engines need. `source` lies in this folder, and includes team.h."""
+    _load(cache, [source], signatures, target)
+
+
+def _load(cache: CompileCache, sources: Sequence[Path], signatures: Mapping[str, str], target: str) -> None:
+    launcher, files = Launcher(cache), [*sources, *sorted(_FOLDER.glob("*.h"))]
+    library = load_library("kernels", files, cache, target, [f"-DVECTOR_LANES={vector_lanes()}"])
+    ctypes.c_void_p.in_dll(library, "team_runner").value = launcher.team_runner
     kernels.update(
-        {name: NativeKernel(launcher, library, name, letters) for name, letters in _SIGNATURES.items()}
+        {name: NativeKernel(launcher, library, name, letters) for name, letters in signatures.items()}
     )
 
 
@@ -45,3 +69,11 @@ def vector_lanes() -> int:
 def panel_width() -> int:
     """Output features in a panel of packed weights."""
     return 2 * vector_lanes()
+
+
+def integer_dots_win(bits: int) -> bool:
+    """Whether rows rounded to int8 multiply weights of this width faster than rows in fp32 do."""
+    features = set(cpu_features().split())
+    if "avx512f" in features:  # without VNNI, an exact 8-bit dot takes as many instructions as fp32
+        return "avx512_vnni" in features or (bits == 4 and "avx512bw" in features)
+    return "avx2" in features

@@ -3,15 +3,9 @@
 // A row's results are added in the order of the experts, so its sum does not depend on its batch.
 #include <cmath>
 
-#include "vec.h"
-
-extern "C" void packed_linear(const float* x, i64 x_stride, const void* weight, i64 dtype, const float* bias, float* out,
-                              i64 rows, i64 depth, i64 parts, i64 part_features, i64 activation, i64 threads);
+#include "matmul.h"
 
 namespace {
-
-// Below this many rows, waking the other threads to route or copy costs more than they save.
-constexpr i64 PARALLEL_ROWS = 16;
 
 struct Choice {
   i64 row, expert;
@@ -46,10 +40,19 @@ void group_by_expert(const Choice* choices, i64 count, i64 experts, Choice* grou
 
 }  // namespace
 
-extern "C" void mixture_of_experts(const float* x, i64 x_stride, const float* logits, i64 logits_stride,
-                                   const char* gate_up, i64 gate_up_bytes, const char* down, i64 down_bytes, i64 dtype,
-                                   float* out, i64 rows, i64 hidden, i64 inner, i64 experts, i64 top_k, i64 renormalize,
-                                   i64 activation, i64 threads) {
+// Each stack of weights or scales comes with the bytes that one expert takes in it.
+extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const float* x, i64 x_stride, const float* logits,
+                                   i64 logits_stride, const char* gate_up, i64 gate_up_bytes, const char* gate_up_scales,
+                                   i64 gate_up_scale_bytes, const char* down, i64 down_bytes, const char* down_scales,
+                                   i64 down_scale_bytes, i64 dtype, i64 bits, i64 scale_group, float* out, i64 rows,
+                                   i64 hidden, i64 inner, i64 experts, i64 top_k, i64 renormalize, i64 activation,
+                                   i64 streams, i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads) {
+  auto multiply = [&](const float* from, const char* weight, const char* scales, float* to, i64 count, i64 depth,
+                      i64 features, i64 gate) {
+    matmul(from, depth * sizeof(float), FLOAT_INPUT, weight, dtype, scales, bits, scale_group, nullptr, nullptr, nullptr, 0,
+           nullptr, to, count, depth, gate ? 2 : 1, features, gate, streams, prefetch_bytes, block_rows, slice, widen_rows,
+           threads, 0);
+  };
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;
   Choice* choices = choice_scratch.get<Choice>(2 * rows * top_k);
   Choice* grouped = choices + rows * top_k;
@@ -57,29 +60,26 @@ extern "C" void mixture_of_experts(const float* x, i64 x_stride, const float* lo
   float* outer_rows = row_scratch.get<float>(rows * (hidden + inner));  // an expert's inputs, then its outputs
   float* inner_rows = outer_rows + rows * hidden;
 
-#pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
-  for (i64 row = 0; row < rows; row++) {
+  for_each_row(rows, hidden, threads, [&](i64 row) {
     route(row, logits + row * logits_stride, experts, top_k, renormalize, choices + row * top_k);
     std::fill_n(out + row * hidden, hidden, 0.f);
-  }
+  });
   group_by_expert(choices, rows * top_k, experts, grouped, starts);
 
   for (i64 expert = 0; expert < experts; expert++) {
     const Choice* group = grouped + starts[expert];
     const i64 count = starts[expert + 1] - starts[expert];
     if (count == 0) continue;
-#pragma omp parallel for num_threads(threads) if (count >= PARALLEL_ROWS)
-    for (i64 i = 0; i < count; i++) std::copy_n(x + group[i].row * x_stride, hidden, outer_rows + i * hidden);
-    packed_linear(outer_rows, hidden, gate_up + expert * gate_up_bytes, dtype, nullptr, inner_rows, count, hidden, 2, inner,
-                  activation, threads);
-    packed_linear(inner_rows, inner, down + expert * down_bytes, dtype, nullptr, outer_rows, count, inner, 1, hidden,
-                  NO_ACTIVATION, threads);
-#pragma omp parallel for num_threads(threads) if (count >= PARALLEL_ROWS)
-    for (i64 i = 0; i < count; i++) {
+    for_each_row(count, hidden, threads, [&](i64 i) { std::copy_n(x + group[i].row * x_stride, hidden, outer_rows + i * hidden); });
+    multiply(outer_rows, gate_up + expert * gate_up_bytes, gate_up_scales + expert * gate_up_scale_bytes, inner_rows, count,
+             hidden, inner, activation);
+    multiply(inner_rows, down + expert * down_bytes, down_scales + expert * down_scale_bytes, outer_rows, count, inner,
+             hidden, NO_ACTIVATION);
+    for_each_row(count, hidden, threads, [&](i64 i) {
       const float* result = outer_rows + i * hidden;
       float* sum = out + group[i].row * hidden;
       for (i64 j = 0; j < hidden; j += LANES)
         store(sum + j, load(sum + j, hidden - j) + group[i].weight * load(result + j, hidden - j), hidden - j);
-    }
+    });
   }
 }

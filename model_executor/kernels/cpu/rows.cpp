@@ -1,35 +1,10 @@
 // Kernels that work on one token's row at a time: norms, gating, rotation and the cache write.
-#include <cmath>
-
-#include "vec.h"
+#include "row_math.h"
+#include "team.h"
 
 namespace {
 
-// Below this many elements, waking the other threads costs more than they save.
-constexpr i64 PARALLEL_ELEMENTS = 8192;
-
-template <class Body> INLINE void for_each_row(i64 rows, i64 row_size, i64 threads, Body body) {
-  if (rows == 1 || rows * row_size < PARALLEL_ELEMENTS) {
-    for (i64 row = 0; row < rows; row++) body(row);
-    return;
-  }
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (i64 row = 0; row < rows; row++) body(row);
-}
-
-// These two are not inlined, so that every caller rounds alike.
-__attribute__((noinline)) void normalise(const float* x, const float* weight, float* out, i64 size, float eps) {
-  Floats squares = {};
-  for (i64 i = 0; i < size; i += LANES) {
-    const Floats value = load(x + i, size - i);
-    squares += value * value;
-  }
-  const float scale = 1 / std::sqrt(sum_of(squares) / size + eps);
-  for (i64 i = 0; i < size; i += LANES)
-    store(out + i, load(x + i, size - i) * scale * load(weight + i, size - i), size - i);
-}
-
-// May work in place.
+// May work in place. Not inlined, so that every caller rounds alike.
 __attribute__((noinline)) void rotate(const float* x, const float* cos_sin, float* out, i64 head_dim, i64 rotary_dim) {
   const i64 half = rotary_dim / 2;
   for (i64 i = 0; i < half; i += LANES) {
@@ -53,20 +28,26 @@ struct Cache {
   i64 dtype, kv_heads, head_dim, block_size;
 
   void write(i64 slot, i64 head, const float* key, const float* value) const {
-    const i64 start = (slot / block_size * kv_heads + head) * block_size * head_dim, offset = slot % block_size;
-    with_dtype(dtype, [&](auto type) {
+    with_cache_dtype(dtype, [&](auto type) {
       using T = decltype(type);
-      T* key_column = static_cast<T*>(keys) + start + offset;
-      T* value_row = static_cast<T*>(values) + start + offset * head_dim;
-      for (i64 d = 0; d < head_dim; d += LANES) {
-        const i64 left = head_dim - d;
-        auto saturated = [&](const float* x) { return clamp(load(x + d, left), -largest(type), largest(type)); };
-        T lanes[LANES];
-        store(lanes, saturated(key));
-        for (i64 i = 0; i < std::min<i64>(left, LANES); i++) key_column[(d + i) * block_size] = lanes[i];
-        store(value_row + d, saturated(value), left);
-      }
+      const i64 dim = head_dim + SCALE_BYTES<T>, offset = slot % block_size;
+      const i64 start = (slot / block_size * kv_heads + head) * block_size * dim;
+      static thread_local Scratch scratch;
+      T *narrow_key = scratch.get<T>(dim), *key_column = static_cast<T*>(keys) + start + offset;
+      narrow(key, narrow_key);
+      for (i64 d = 0; d < dim; d++) key_column[d * block_size] = narrow_key[d];
+      narrow(value, static_cast<T*>(values) + start + offset * dim);
     });
+  }
+
+  template <class T> void narrow(const float* x, T* to) const {
+    for (i64 d = 0; d < head_dim; d += LANES)
+      store(to + d, clamp(load(x + d, head_dim - d), -largest(T{}), largest(T{})), head_dim - d);
+  }
+
+  void narrow(const float* x, int8_t* to) const {
+    const float scale = round_to_int8(x, head_dim, to);
+    std::memcpy(to + head_dim, &scale, sizeof scale);
   }
 };
 

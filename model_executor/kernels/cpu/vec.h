@@ -8,12 +8,6 @@
 #if defined(__F16C__)
 #include <immintrin.h>
 #endif
-#if defined(_OPENMP)
-#include <omp.h>
-#else
-inline int omp_get_thread_num() { return 0; }
-inline int omp_get_num_threads() { return 1; }
-#endif
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -31,12 +25,13 @@ typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(LANES * 2)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 
-// The codes that ops.py passes.
-enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16 };
+// The codes that arguments.py has.
+enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16, INT8 };
 enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH };
 
 template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
@@ -44,6 +39,14 @@ template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
   else if (dtype == FLOAT16) body(Half{});
   else body(BFloat{});
 }
+
+template <class Body> INLINE void with_cache_dtype(i64 dtype, Body body) {
+  if (dtype == INT8) body(int8_t{});
+  else with_dtype(dtype, body);
+}
+
+// An int8 key or value is followed by the bytes of its scale, as if they were more features.
+template <class T> constexpr i64 SCALE_BYTES = sizeof(T) == 1 ? sizeof(float) : 0;
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
@@ -60,6 +63,16 @@ INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats clamp(Floats x, float low, float high) { return x < low ? splat(low) : x > high ? splat(high) : x; }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Ints widen(const int8_t* from) {
+#if VECTOR_LANES == 16 && defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
+#elif VECTOR_LANES == 8 && defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<i64>(from)));
+#else
+  return __builtin_convertvector(read<Bytes>(from), Ints);
+#endif
+}
+INLINE Floats load(const int8_t* from) { return __builtin_convertvector(widen(from), Floats); }
 INLINE Floats load(const BFloat* from) { return (Floats)(__builtin_convertvector(read<Shorts>(from), Words) << 16); }
 INLINE Floats load(const Half* from) {
 #if VECTOR_LANES == 16 && defined(__AVX512F__)

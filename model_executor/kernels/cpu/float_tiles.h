@@ -1,0 +1,112 @@
+// The register tile that multiplies fp32 rows by 16- or 32-bit panels.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "matmul.h"
+
+namespace {
+
+template <class T> INLINE void load_pair(const T* from, Floats& first, Floats& second) {
+  first = load(from);
+  second = load(from + LANES);
+}
+INLINE void load_pair(const BFloat* from, Floats& first, Floats& second) {
+  Words words = read<Words>(from);
+  first = (Floats)(words << 16);
+  second = (Floats)(words & 0xffff0000);
+}
+
+template <class T> struct Tile {
+  const float* x;  // [K / LANES][rows][LANES], one stream for all rows
+  const T* const* panels;
+  i64 depth;
+  float* sums;
+  bool resume;  // the sums hold earlier slices of K
+  i64 prefetch_bytes;
+  const char* later;  // weights to fetch for the tiles that follow
+  i64 later_step;
+};
+
+template <class T, int ROWS, int PANELS> void multiply(const Tile<T>& tile) {
+  Floats sums[ROWS][2 * PANELS];
+  UNROLL for (int r = 0; r < ROWS; r++)
+    UNROLL for (int c = 0; c < 2 * PANELS; c++)
+      sums[r][c] = tile.resume ? load(tile.sums + r * SUMS_STRIDE + c * LANES) : Floats{};
+  const T* weights[PANELS];
+  UNROLL for (int p = 0; p < PANELS; p++) weights[p] = tile.panels[p];
+  const char* later = tile.later;
+  const i64 later_step = tile.later_step, ahead = tile.prefetch_bytes;
+  const float* chunk = tile.x;
+  for (i64 left = tile.depth; left > 0; left -= LANES, chunk += ROWS * LANES) {
+    const float* end = chunk + std::min<i64>(left, LANES);
+    const float* next_chunk = chunk + ROWS * LANES;
+    _Pragma("GCC unroll 1") for (const float* x = chunk; x != end; x++) {
+      if (PANELS == 1) {
+        __builtin_prefetch(later, 0, 2);
+        later += later_step;
+        __builtin_prefetch(next_chunk);
+        next_chunk += ROWS;
+      }
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        Floats first, second;
+        load_pair(weights[p], first, second);
+        UNROLL for (size_t line = 0; line < WIDTH * sizeof(T); line += 64)
+          __builtin_prefetch(reinterpret_cast<const char*>(weights[p]) + ahead + line);
+        weights[p] += WIDTH;
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          Floats value = splat(x[r * LANES]);
+          sums[r][2 * p] += value * first;
+          sums[r][2 * p + 1] += value * second;
+        }
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < ROWS; r++)
+    UNROLL for (int c = 0; c < 2 * PANELS; c++) store(tile.sums + r * SUMS_STRIDE + c * LANES, sums[r][c]);
+}
+
+constexpr int streams_for(int rows) { return std::clamp((REGISTERS - 4 - rows) / (2 * rows), 1, MAX_STREAMS); }
+
+template <size_t... I> constexpr auto widened_tiles(std::index_sequence<I...>) {
+  return std::array{&multiply<float, I + 1, 1>...};
+}
+
+// The part of a Product that takes its rows in fp32.
+struct FloatRows {
+  static constexpr int TILE_ROWS = REGISTERS == 32 ? 12 : 6;  // whose sums fit in registers, for one panel
+
+  // With zeros up to a whole block of a quantized weight.
+  static i64 row_bytes(const Problem& p) { return round_up(p.depth, 32) * sizeof(float); }
+
+  static void copy_row(const Problem& p, const void* row, char* tile, i64 r, i64 rows) {
+    float* to = reinterpret_cast<float*>(tile) + r * LANES;
+    for (i64 k = 0; k < round_up(p.depth, 32); k += LANES, to += rows * LANES)
+      store(to, k < p.depth ? load(static_cast<const float*>(row) + k, p.depth - k) : Floats{});
+  }
+
+  static const float* x_at(const Block& block, i64 tile, i64 k) {
+    return reinterpret_cast<const float*>(block.tile_x(tile)) + k * block.tile_rows(tile);
+  }
+
+  // Weights has at(p, visit, k), the address of a panel's input k, and widen(p, visit, k, depth, to).
+  template <class Weights> static void compute_widened(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
+    static constexpr auto kernels = widened_tiles(std::make_index_sequence<TILE_ROWS>());
+    constexpr i64 DEPTH = 128;
+    alignas(64) float wide[DEPTH * WIDTH];
+    const float* panel = wide;
+    const i64 step = ceil_div(Weights::bytes_per_input(), block.tiles);
+    for_each_stretch(p, block, visits, 1, [&](i64 start, i64 slice, i64 visit, i64, i64 next_visit, i64 next_k) {
+      const char* later = reinterpret_cast<const char*>(Weights::at(p, first_visit + next_visit, next_k));
+      for (i64 k = start; k < start + slice; k += DEPTH) {
+        const i64 depth = std::min(DEPTH, start + slice - k);
+        Weights::widen(p, first_visit + visit, k, depth, wide);
+        for (i64 t = 0; t < block.tiles; t++, later += step * depth)
+          kernels[block.tile_rows(t) - 1]({x_at(block, t, k), &panel, depth, block.tile_sums(t, visit), k > 0, 0, later, step});
+      }
+    });
+  }
+};
+
+}  // namespace

@@ -1,0 +1,167 @@
+// What all matmuls over packed weights share (see compilation/ops/packing.py): how the work is cut up, and
+// what is done to a row before and after. A Product does the multiplying.
+//
+// Every output is one chain of multiply-adds in the order of K, whatever the tile, the row count or the
+// thread count. A row's result therefore does not depend on its batch.
+#pragma once
+
+#include "row_math.h"
+#include "team.h"
+
+constexpr int WIDTH = 2 * LANES;  // output features in a panel
+constexpr int MAX_STREAMS = 4;    // panels read side by side, to hide memory latency
+constexpr int GROUP = 8;          // panels whose sums are kept between slices of K
+constexpr int SUMS_STRIDE = GROUP * WIDTH + 16;
+constexpr int MAX_TILES = 64;
+
+// The codes that matmul.py passes.
+enum Input : i64 { FLOAT_INPUT, ROUND_INPUT, ROUNDED_INPUT };
+
+// What -O3 chooses by measurement. None of it changes a result.
+struct Tuning {
+  i64 streams, prefetch_bytes;
+  // A block of rows by a slice of K stays in the L2 cache while the weights stream past it.
+  i64 block_rows, slice;
+  // From this many rows on, weights are widened once into the L1 cache, and not by each tile.
+  i64 widen_rows;
+};
+
+struct Problem {
+  const void* x;
+  i64 x_stride, input;
+  const void* weight;
+  // Of the weight or, if `bits` is not 0, of its scales.
+  i64 dtype;
+  const void* scales;
+  i64 bits, group;
+  const float *norm, *bias, *residual;
+  i64 residual_stride;
+  float* out;
+  i64 rows, depth, parts, part_features, activation;
+  Tuning tuning;
+  float eps;
+  // The rows to compute, if not all.
+  const i64* chosen = nullptr;
+
+  bool gated() const { return activation != NO_ACTIVATION; }
+  i64 out_features() const { return gated() ? part_features : parts * part_features; }
+  i64 row(i64 index) const { return chosen ? chosen[index] : index; }
+  i64 part_panels() const { return ceil_div(part_features, WIDTH); }
+  i64 slices(i64 block_rows) const { return ceil_div(block_rows * depth, tuning.block_rows * tuning.slice); }
+  // Panels are visited in storage order, except that a gate panel is followed by its up panel.
+  i64 stored_panel(i64 visit) const { return gated() ? visit % 2 * part_panels() + visit / 2 : visit; }
+};
+
+// The entry point of each library of matmuls, as matmul.py calls it.
+#define MATMUL_PARAMETERS                                                                                          \
+  const void *x, i64 x_stride, i64 input, const void *weight, i64 dtype, const void *scales, i64 bits, i64 group,  \
+      const float *norm, const float *bias, const float *residual, i64 residual_stride, const bool *needed,        \
+      float *out, i64 rows, i64 depth, i64 parts, i64 part_features, i64 activation, i64 streams,                  \
+      i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads, float eps
+#define MATMUL_PROBLEM                                                                                             \
+  only_needed({x, x_stride, input, weight, dtype, scales, bits, group, norm, bias, residual, residual_stride, out, \
+               rows, depth, parts, part_features, activation,                                                      \
+               {streams, prefetch_bytes, block_rows, slice, widen_rows}, eps},                                     \
+              needed)
+
+namespace {
+
+// The other rows are zeroed.
+inline Problem only_needed(Problem p, const bool* needed) {
+  if (!needed) return p;
+  static thread_local Scratch scratch;
+  i64 *chosen = scratch.get<i64>(p.rows), count = 0;
+  for (i64 row = 0; row < p.rows; row++)
+    if (needed[row]) chosen[count++] = row;
+    else std::fill_n(p.out + row * p.out_features(), p.out_features(), 0.f);
+  p.chosen = chosen, p.rows = count;
+  return p;
+}
+
+// A thread's copy of some rows, in tiles. It is kept from one task to the next.
+struct Block {
+  i64 first_row = -1, rows = 0, tiles = 0, row_bytes = 0, starts[MAX_TILES + 1] = {};
+  float* sums = nullptr;
+  char* x = nullptr;
+
+  i64 tile_rows(i64 tile) const { return starts[tile + 1] - starts[tile]; }
+  char* tile_x(i64 tile) const { return x + starts[tile] * row_bytes; }
+  float* tile_sums(i64 tile, i64 visit) const { return sums + starts[tile] * SUMS_STRIDE + visit * WIDTH; }
+};
+
+template <class Product> void take_rows(const Problem& p, Block& block, i64 first, i64 end) {
+  if (first == block.first_row) return;
+  static thread_local Scratch sums, rows, normalised;
+  block.first_row = first, block.rows = end - first, block.tiles = ceil_div(block.rows, Product::TILE_ROWS);
+  block.row_bytes = Product::row_bytes(p);
+  block.sums = sums.get<float>(block.rows * SUMS_STRIDE);
+  block.x = rows.get<char>(block.rows * block.row_bytes);
+  float* spare = p.norm ? normalised.get<float>(p.depth) : nullptr;
+  for (i64 tile = 0; tile < block.tiles; tile++) {
+    block.starts[tile + 1] = cut(block.rows, block.tiles, tile + 1);
+    for (i64 r = 0; r < block.tile_rows(tile); r++) {
+      const void* row = static_cast<const char*>(p.x) + p.row(first + block.starts[tile] + r) * p.x_stride;
+      if (p.norm) normalise(static_cast<const float*>(row), p.norm, spare, p.depth, p.eps);
+      Product::copy_row(p, p.norm ? spare : row, block.tile_x(tile), r, block.tile_rows(tile));
+    }
+  }
+}
+
+inline void write_outputs(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
+  const i64 out_stride = p.out_features();
+  for (i64 visit = 0; visit < visits; visit += 1 + p.gated()) {
+    const i64 panel = p.stored_panel(first_visit + visit);
+    for (int half = 0; half < WIDTH; half += LANES) {
+      const i64 feature = panel % p.part_panels() * WIDTH + half, left = p.part_features - feature;
+      if (left <= 0) break;
+      const i64 column = panel / p.part_panels() * p.part_features + feature;
+      const Floats bias = p.bias ? load(p.bias + column, left) : Floats{};
+      const Floats up_bias = p.bias && p.gated() ? load(p.bias + p.part_features + column, left) : Floats{};
+      for (i64 r = 0; r < block.rows; r++) {
+        const float* sum = block.sums + r * SUMS_STRIDE + visit * WIDTH + half;
+        const i64 row = p.row(block.first_row + r);
+        Floats value = load(sum) + bias;
+        if (p.gated()) value = activate(value, p.activation) * (load(sum + WIDTH) + up_bias);
+        if (p.residual) value += load(p.residual + row * p.residual_stride + column, left);
+        store(p.out + row * out_stride + column, value, left);
+      }
+    }
+  }
+}
+
+template <class Product> void multiply_all(const Problem& p, i64 threads) {
+  if (p.rows == 0) return;
+  // A task is one block of rows by one panel, or by one gate and up pair.
+  const i64 task_visits = 1 + p.gated(), block_tasks = p.parts * p.part_panels() / task_visits;
+  const i64 blocks = ceil_div(p.rows, std::min<i64>(p.tuning.block_rows, MAX_TILES * Product::TILE_ROWS));
+  const i64 block_rows = ceil_div(p.rows, blocks);
+  const i64 visits = p.slices(block_rows) > 1 ? GROUP : Product::streams(p, block_rows);
+  const Shares shares(blocks * block_tasks, threads, visits / task_visits);
+  parallel(threads, [&](i64 thread) {
+    Block block;
+    shares.take(thread, [&](i64 task, i64 end) {
+      while (task < end) {
+        const i64 index = task / block_tasks, first = task % block_tasks;
+        const i64 count = std::min(block_tasks - first, end - task);
+        take_rows<Product>(p, block, cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1));
+        Product::compute(p, block, first * task_visits, count * task_visits);
+        write_outputs(p, block, first * task_visits, count * task_visits);
+        task += count;
+      }
+    });
+  });
+}
+
+// Calls body(k, depth, begin, end, next_visit, next_k) for each slice of K, and each few of the visits.
+template <class Body>
+INLINE void for_each_stretch(const Problem& p, const Block& block, i64 visits, i64 streams, Body body) {
+  const i64 slice = round_up(ceil_div(p.depth, p.slices(block.rows)), 128);
+  for (i64 k = 0; k < p.depth; k += slice)
+    for (i64 begin = 0; begin < visits; begin += streams) {
+      const i64 end = std::min(begin + streams, visits);
+      const bool wraps = end == visits && k + slice < p.depth;
+      body(k, std::min(slice, p.depth - k), begin, end, wraps ? 0 : end, wraps ? k + slice : end < visits ? k : 0);
+    }
+}
+
+}  // namespace

@@ -1,0 +1,182 @@
+"""The `cpu` overload of each op that reads packed weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compilation.ops import register_kernel
+from compilation.ops.packing import packed_shape
+from compilation.ops.quantized import BLOCK, SCALE_BYTES, count_blocks, count_words
+from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, dense, result, strided
+from model_executor.kernels.cpu.library import kernels, panel_width
+
+# The codes of matmul.h.
+_FLOAT_INPUT, _ROUND_INPUT, _ROUNDED_INPUT = range(3)
+
+
+class Tuning(NamedTuple):
+    """As in matmul.h."""
+
+    streams: int = 4
+    prefetch_bytes: int = 1024
+    block_rows: int = 96
+    slice: int = 1024
+    widen_rows: int = 1 << 30
+
+
+_DEFAULT_TUNING = Tuning()
+
+
+def _require_packed(
+    weight: Tensor, scales: Tensor | None, shape: Sequence[int], bits: int = 0, group: int = 0
+) -> None:
+    """`shape` is any stacked sizes, then the parts, the features of one, and the inputs."""
+    (*stacked, parts, features, depth), width = shape, panel_width()
+    if scales is None:
+        fits = weight.is_floating_point() and bits == 0
+        depths = [(weight, depth)]
+    else:
+        fits = weight.dtype == torch.int32 and scales.dtype in (torch.float16, torch.float32)
+        fits = fits and bits in (4, 8) and group > 0 and group % BLOCK == 0
+        depths = [(weight, count_words(depth, bits)), (scales, -(-depth // max(group, 1)))]
+    for tensor, stored in depths:
+        expected = (*stacked, *packed_shape(parts, features, stored, width))
+        if not fits or tensor.shape != expected or not tensor.is_contiguous():
+            raise ValueError(
+                f"the weight {list(weight.shape)} is not packed for {depth} inputs in panels of {width}"
+            )
+
+
+@register_kernel("fused_linear", "cpu", recordable=True)
+def fused_linear(
+    x: Tensor,
+    weight: Tensor,
+    part_features: int,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    bits: int = 0,
+    group: int = 0,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+    quantize: bool = False,
+    activation: str = "",
+    residual: Tensor | None = None,
+    needed: Tensor | None = None,
+    tuning: Sequence[int] | None = None,
+) -> Tensor:
+    rows, parts = x.shape[0], 2 if activation else weight.shape[0]
+    if x.dtype == torch.int8 and scales is not None and norm is None:
+        depth = x.shape[1] * BLOCK
+        source = dense(x, torch.int8), x.shape[1] * (BLOCK + SCALE_BYTES), _ROUNDED_INPUT
+    else:
+        (x, stride), depth = strided(x, 2), x.shape[1]
+        source = x, stride * 4, _ROUND_INPUT if quantize else _FLOAT_INPUT
+    _require_packed(weight, scales, (parts, part_features, depth), bits, group)
+    out = result(rows, part_features if activation else parts * part_features)
+    if residual is not None and residual.shape != out.shape:
+        raise ValueError(f"a residual {list(residual.shape)} cannot be added to {list(out.shape)}")
+    if needed is not None and len(needed) < rows:
+        raise ValueError(f"{len(needed)} flags cannot say which of {rows} rows are needed")
+    kernels["packed_linear" if scales is None else "quantized_linear"](
+        *source, weight, DTYPES[(weight if scales is None else scales).dtype], scales, bits, group,
+        dense(norm, torch.float32, depth), dense(bias, torch.float32, parts * part_features),
+        *((None, 0) if residual is None else strided(residual, 2)), dense(needed, torch.bool), out,
+        rows, depth, parts, part_features, ACTIVATIONS[activation], *(tuning or _DEFAULT_TUNING),
+        torch.get_num_threads(), eps,
+    )  # fmt: skip
+    return out
+
+
+@register_kernel("packed_gated_linear", "cpu", recordable=True)
+@register_kernel("packed_linear", "cpu", recordable=True)
+def packed_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int, activation: str = ""
+) -> Tensor:
+    return fused_linear(x, weight, part_features, bias, activation=activation)
+
+
+@register_kernel("quantized_linear", "cpu", recordable=True)
+def quantized_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, part_features: int, bits: int, group: int
+) -> Tensor:
+    return fused_linear(x, weight, part_features, bias, scales, bits, group)
+
+
+@register_kernel("quantize_activations", "cpu", recordable=True)
+def quantize_activations(x: Tensor) -> Tensor:
+    out = result(x.shape[0], count_blocks(x.shape[1]), BLOCK + SCALE_BYTES, dtype=torch.int8)
+    kernels["quantize_activations"](*strided(x, 2), out, *x.shape, torch.get_num_threads())
+    return out
+
+
+@register_kernel("packed_rows", "cpu", recordable=True)
+def packed_rows(weight: Tensor, features: Tensor) -> Tensor:
+    _require_packed(weight, None, (1, weight.shape[1] * panel_width(), weight.shape[2]))
+    out = result(features.shape[0], weight.shape[2])
+    kernels["packed_rows"](
+        weight, DTYPES[weight.dtype], dense(features, torch.int64), out, *out.shape, torch.get_num_threads()
+    )
+    return out
+
+
+@register_kernel("quantized_rows", "cpu", recordable=True)
+def quantized_rows(
+    weight: Tensor, scales: Tensor, features: Tensor, depth: int, bits: int, group: int
+) -> Tensor:
+    _require_packed(weight, scales, (1, weight.shape[1] * panel_width(), depth), bits, group)
+    out = result(features.shape[0], depth)
+    kernels["quantized_rows"](
+        weight, DTYPES[scales.dtype], scales, bits, group, dense(features, torch.int64), out, *out.shape,
+        torch.get_num_threads(),
+    )  # fmt: skip
+    return out
+
+
+@register_kernel("quantized_experts", "cpu", recordable=True)
+def quantized_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor | None,
+    down: Tensor,
+    down_scales: Tensor | None,
+    inner: int,
+    bits: int,
+    group: int,
+    top_k: int,
+    renormalize: bool,
+    activation: str,
+) -> Tensor:
+    (tokens, hidden), experts = x.shape, router_logits.shape[1]
+    _require_packed(gate_up, gate_up_scales, (experts, 2, inner, hidden), bits, group)
+    _require_packed(down, down_scales, (experts, 1, hidden, inner), bits, group)
+    if router_logits.shape[0] != tokens or not 0 < top_k <= experts:
+        raise ValueError(f"logits {list(router_logits.shape)} cannot route {tokens} rows to {top_k} experts")
+    dtype = (gate_up if gate_up_scales is None else gate_up_scales).dtype
+    dense(down if down_scales is None else down_scales, dtype)
+    stacks = (gate_up, gate_up_scales, down, down_scales)
+    out = result(tokens, hidden)
+    kernels["mixture_of_experts"](
+        kernels["quantized_linear" if bits else "packed_linear"].address,
+        *strided(x, 2), *strided(router_logits, 2),
+        *(word for stack in stacks for word in (stack, 0 if stack is None else stack.nbytes // experts)),
+        DTYPES[dtype], bits, group, out, tokens, hidden, inner, experts, top_k, renormalize,
+        ACTIVATIONS[activation], *_DEFAULT_TUNING, torch.get_num_threads(),
+    )  # fmt: skip
+    return out
+
+
+@register_kernel("mixture_of_experts", "cpu", recordable=True)
+def mixture_of_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int,
+    renormalize: bool,
+    activation: str,
+) -> Tensor:
+    weights = (gate_up, None, down, None, down.shape[-2], 0, 0)
+    return quantized_experts(x, router_logits, *weights, top_k, renormalize, activation)
