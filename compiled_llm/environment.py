@@ -21,6 +21,19 @@ VARIABLES = {
     "COMPILED_LLM_PLUGINS": "Comma-separated names of the only plugins to load; empty for none.",
     "TORCH_COMPILE_DISABLE": "1 forces compilation mode 0.",
 }
+# What else decides how a rank finds, compiles or runs the model.
+_RANK_PREFIXES = (PREFIX, "HF_", "NCCL_", "GLOO_", "TORCH_", "TORCHINDUCTOR_", "TRITON_")
+# The key is the server's alone, and each machine has interfaces of its own.
+_NOT_FOR_RANKS = ("COMPILED_LLM_API_KEY", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+def for_ranks() -> dict[str, str]:
+    """The variables that follow the engine to ranks on a cluster."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_RANK_PREFIXES) and name not in _NOT_FOR_RANKS
+    }
 
 
 def read(name: str, kind: Any) -> Any:

@@ -30,5 +30,19 @@ def configure_logging() -> None:
             logger.setLevel(level or logging.INFO)
         if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
             handler = _StderrHandler()
-            handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
+            handler.setFormatter(_formatter())
             logger.addHandler(handler)
+
+
+def configure_rank_logging(rank: int, level: int) -> None:
+    """In a rank's own process. The others would repeat rank 0, so they keep to warnings unless debugging."""
+    configure_logging()
+    for package in PACKAGES:
+        logger = logging.getLogger(package)
+        logger.setLevel(max(level, logging.WARNING) if rank and level > logging.DEBUG else level)
+        for handler in logger.handlers:
+            handler.setFormatter(_formatter(f"[rank {rank}] "))
+
+
+def _formatter(origin: str = "") -> logging.Formatter:
+    return logging.Formatter(f"%(levelname)s %(asctime)s {origin}%(message)s", "%H:%M:%S")

@@ -30,7 +30,7 @@ class ParallelConfig:
     distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
         None,
         "Where the ranks run: uni in the engine's process, mp in processes on its machine, ray on a Ray "
-        "cluster. Default: uni for one rank, else mp, or ray if ray_address is given.",
+        "cluster. Default: ray for one replica with a ray_address, else uni for one rank and mp for more.",
         shapes_code=False,
     )
     ray_address: str | None = option(
@@ -39,6 +39,20 @@ class ParallelConfig:
         "Default: a local Ray that stops with the engine.",
         shapes_code=False,
     )
+
+    @property
+    def in_process(self) -> bool:
+        """Whether the model runs in the engine's own process."""
+        if self.distributed_executor_backend is None:
+            return self.tensor_parallel_size == 1 and self.ray_address is None
+        return self.distributed_executor_backend == "uni"
+
+    def require_in_process(self, action: str) -> None:
+        if not self.in_process:
+            raise ConfigError(
+                f"{action} looks inside the model, which needs it in this process; leave tensor_parallel_size, "
+                "distributed_executor_backend and ray_address unset"
+            )
 
     def __post_init__(self) -> None:
         if self.pipeline_parallel_size != 1:

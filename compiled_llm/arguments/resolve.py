@@ -8,6 +8,7 @@ from compilation.option_types import ConfigError
 from compiled_llm import environment
 from compiled_llm.arguments.resolve_compilation import resolve_compilation, resolve_mode
 from compiled_llm.arguments.resolve_graphs import resolve_graphs
+from compiled_llm.arguments.resolve_parallel import resolve_parallel
 from compiled_llm.arguments.schema import merge
 from compiled_llm.arguments.settings import Settings
 from compiled_llm.plugins import Plugin
@@ -36,6 +37,7 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     attention = _resolve_attention(settings, platform, spec)
     resolve_compilation(settings, plugins)
     resolve_graphs(settings, platform, attention)
+    resolve_parallel(settings, platform, spec)
 
 
 def _apply_plugin_options(settings: Settings, plugins: list[Plugin]) -> None:

@@ -28,6 +28,7 @@ def run(namespace: argparse.Namespace) -> None:
     if not (folder := expand_home(namespace.output)):
         raise ValueError("--output is empty; name a folder")
     config = read_engine_arguments(namespace, EngineArgs).create_engine_config()
+    config.parallel_config.require_in_process("explain")
     if config.compilation_config.debug_dump_path not in (None, folder):
         logger.warning("debug_dump_path has no effect, as explain writes its dump to --output")
     report, dump = build_report(config, folder), Dump(folder)

@@ -4,6 +4,7 @@ import argparse
 
 from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
 from compiled_llm.engine_args import EngineArgs
+from compiled_llm.parallel_config import ParallelConfig
 
 # More than the texts take at the usual block sizes. On a GPU, it leaves room for a second runner.
 _POOL_BLOCKS = 128
@@ -21,6 +22,7 @@ def run(namespace: argparse.Namespace) -> int:
 
     args = read_engine_arguments(namespace, EngineArgs)
     settings = args.explicit_settings()
+    settings.build(ParallelConfig).require_in_process("verify")
     if not any(map(settings.is_explicit, ("num_gpu_blocks_override", "kv_cache_memory_bytes"))):
         args.num_gpu_blocks_override = _POOL_BLOCKS
     with CompiledLLM.from_engine_args(args) as llm:

@@ -13,12 +13,25 @@ def start_runner(config: EngineConfig) -> Runner:
             f"data_parallel_size is {parallel.data_parallel_size}, but one engine is one replica. "
             "`compiled-llm serve` and `compiled-llm run-batch` start several; elsewhere it must be 1."
         )
-    if parallel.tensor_parallel_size > 1:
-        raise ConfigError("tensor_parallel_size must be 1")
     dump = Dump(config.compilation_config.debug_dump_path)
     dump.start()
     dump.data("engine_config", config.to_dict())
+    if not parallel.in_process:
+        return _start_ranks(config)
 
     from model_executor.runner import ModelRunner  # Imports torch.
 
     return ModelRunner(config.runner_config())
+
+
+def _start_ranks(config: EngineConfig) -> Runner:
+    from compiled_llm.executor.processes import ProcessExecutor
+    from compiled_llm.executor.ranks import RanksRunner
+
+    parallel, runner_config = config.parallel_config, config.runner_config()
+    size, device = parallel.tensor_parallel_size, config.device_config.device
+    if parallel.distributed_executor_backend == "ray":
+        from compiled_llm.executor.actors import RayExecutor
+
+        return RanksRunner(runner_config, RayExecutor(size, device, parallel.ray_address))
+    return RanksRunner(runner_config, ProcessExecutor(size, device))

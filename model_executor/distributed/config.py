@@ -31,10 +31,16 @@ class ShardConfig:
     def kv_heads(self, count: int) -> int:
         return len(self.kv_span(count))
 
+    def vocabulary_span(self, count: int) -> range:
+        """Where the ranks do not divide `count`, the last one's tokens overlap those before them."""
+        each = -(-count // self.size)
+        start = min(self.rank * each, count - each)
+        return range(start, start + each)
+
     def all_reduce(self, x: "Tensor") -> "Tensor":
         """The sum over the ranks."""
         if self.size == 1:
             return x
-        import torch
+        from model_executor.distributed.collectives import ALL_REDUCE  # Imports torch.
 
-        return torch.ops.compiled_llm.all_reduce.default(x)
+        return ALL_REDUCE(x)

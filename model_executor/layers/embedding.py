@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -10,30 +11,57 @@ from model_executor.layers.linear import Linear
 from model_executor.models.spec import ModelSpec
 
 
-class Embedding(WeightedLayer):
-    def __init__(self, count: int, size: int, context: BuildContext) -> None:
+class _Lookup(nn.Module):
+    """Rows of a table. Of a vocabulary of `shared` tokens, each rank holds a part and gives zeros for the rest."""
+
+    def __init__(self, context: BuildContext, shared: int | None) -> None:
         super().__init__()
-        self.dtype = context.activation_dtype
-        self.weight = context.parameter((count, size), context.weight_dtype)
+        self.dtype, self.shard = context.activation_dtype, context.shard
+        self.is_whole = shared is None or self.shard.size == 1
+        if shared is not None and not self.is_whole:
+            span = self.shard.vocabulary_span(shared)
+            self.last_row = len(span) - 1
+            # Tensors, so that the compiled code is the same for every rank.
+            self.first_held = nn.Buffer(torch.tensor([span.start], device=context.device))
+            # A token that two ranks hold is the earlier one's to give.
+            self.first_given = nn.Buffer(torch.tensor([self.shard.rank * len(span)], device=context.device))
+
+    def rows(self, ids: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def forward(self, ids: Tensor) -> Tensor:
+        if self.is_whole:
+            return self.rows(ids)
+        local = ids - self.first_held
+        given = (ids >= self.first_given) & (local <= self.last_row)
+        return self.shard.all_reduce(torch.where(given[:, None], self.rows(local.clamp(0, self.last_row)), 0))
+
+
+class Embedding(_Lookup, WeightedLayer):
+    def __init__(self, count: int, size: int, context: BuildContext, *, sharded: bool = False) -> None:
+        super().__init__(context, count if sharded else None)
+        self.whole_shape = (count, size)
+        self.span = context.shard.vocabulary_span(count) if sharded else range(count)
+        self.weight = context.parameter((len(self.span), size), context.weight_dtype)
+
+    def rows(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight).to(self.dtype)
 
     def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
-        yield Target(f"{name}.weight", tuple(self.weight.shape), self.weight.copy_)
+        kept = slice(self.span.start, self.span.stop)
+        yield Target(f"{name}.weight", self.whole_shape, lambda table: self.weight.copy_(table[kept]))
 
 
-class TiedEmbedding(nn.Module):
+class TiedEmbedding(_Lookup):
     """Reads rows of the output projection, in whichever layout that has."""
 
     def __init__(self, head: Linear, context: BuildContext) -> None:
-        super().__init__()
-        self.dtype = context.activation_dtype
+        super().__init__(context, head.whole_shape[0])
         self.packed_rows = context.ops.kernel("packed_rows") if context.ops.panel_width else None
         # In a tuple, so that the head keeps its one name in the model.
         self.head = (head,)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def rows(self, ids: Tensor) -> Tensor:
         (head,) = self.head
         if head.scales is not None:
             rows = head.quantized_rows(head.weight, head.scales, ids, head.in_features, *head.quantization)
@@ -47,9 +75,9 @@ def embedding_and_head(
     spec: ModelSpec, context: BuildContext, name: str = "embed_tokens"
 ) -> tuple[nn.Module, Linear]:
     """`name` is the embedding's attribute in the model; a tied head loads from there."""
+    count, size = spec.vocab_size, spec.hidden_size
+    rows = [context.shard.vocabulary_span(count)]
     if spec.tie_embeddings:
-        head = Linear(spec.hidden_size, {name: spec.vocab_size}, context)
+        head = Linear(size, {name: count}, context, rows=rows)
         return TiedEmbedding(head, context), head
-    return Embedding(spec.vocab_size, spec.hidden_size, context), Linear(
-        spec.hidden_size, spec.vocab_size, context
-    )
+    return Embedding(count, size, context, sharded=True), Linear(size, count, context, rows=rows)

@@ -12,10 +12,13 @@ class GatedMLP(nn.Module):
         super().__init__()
         hidden, inner, bias = spec.hidden_size, spec.intermediate_size, spec.mlp_bias
         outputs = 2 * inner if spec.stored_merged else {"gate_proj": inner, "up_proj": inner}
-        self.gate_up_proj = Linear(hidden, outputs, context, bias=bias, parts=2)
-        self.down_proj = Linear(inner, hidden, context, bias=bias)
+        self.shard = context.shard
+        gates = self.shard.span(inner)
+        ups = range(inner + gates.start, inner + gates.stop)
+        self.gate_up_proj = Linear(hidden, outputs, context, bias=bias, parts=2, rows=[gates, ups])
+        self.down_proj = Linear(inner, hidden, context, bias=bias, columns=gates)
         self.activation = spec.activation
         self.gate = context.ops.gate_op(spec.activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.gate(self.gate_up_proj(x), self.activation))
+        return self.shard.all_reduce(self.down_proj(self.gate(self.gate_up_proj(x), self.activation)))

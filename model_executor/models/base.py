@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
+from model_executor.distributed.collectives import GATHER_VOCABULARY
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
 from model_executor.layers.linear import Linear
@@ -31,7 +32,10 @@ class CausalLM(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `forward`, so that only rows that are sampled pay for it."""
-        logits = self.lm_head(hidden).float()
+        logits = self.lm_head(hidden)
+        if self.lm_head.out_features < self.spec.vocab_size:
+            logits = GATHER_VOCABULARY(logits, self.spec.vocab_size)
+        logits = logits.float()
         cap = self.spec.logit_softcap
         return torch.tanh(logits / cap) * cap if cap else logits
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from compilation.ops.reference import activate
 from model_executor.checkpoint import CheckpointError
-from model_executor.layers.attention import PagedAttention
+from model_executor.layers.attention import PagedAttention, qkv_rows
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
 from model_executor.layers.embedding import Embedding, embedding_and_head
@@ -18,25 +18,28 @@ from model_executor.models.spec import LayerSpec, ModelSpec
 class GPT2Attention(nn.Module):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
         super().__init__()
-        self.num_heads, self.head_dim = spec.num_heads, spec.head_dim
-        self.c_attn = TransposedLinear(spec.hidden_size, 3 * spec.hidden_size, context, bias=True)
+        hidden, self.shard = spec.hidden_size, context.shard
+        self.num_heads, self.head_dim = len(self.shard.span(spec.num_heads)), spec.head_dim
+        rows = qkv_rows(spec, self.shard)
+        self.c_attn = TransposedLinear(hidden, 3 * hidden, context, bias=True, rows=rows)
         self.attention = PagedAttention(spec, layer, context)
-        self.c_proj = TransposedLinear(spec.hidden_size, spec.hidden_size, context, bias=True)
+        self.c_proj = TransposedLinear(hidden, hidden, context, bias=True, columns=rows[0])
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         query, key, value = self.c_attn(x).unflatten(1, (-1, self.head_dim)).split(self.num_heads, dim=1)
-        return self.c_proj(self.attention(query, key, value, batch, cache))
+        return self.shard.all_reduce(self.c_proj(self.attention(query, key, value, batch, cache)))
 
 
 class GPT2MLP(nn.Module):
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
-        self.activation = spec.activation
-        self.c_fc = TransposedLinear(spec.hidden_size, spec.intermediate_size, context, bias=True)
-        self.c_proj = TransposedLinear(spec.intermediate_size, spec.hidden_size, context, bias=True)
+        self.activation, self.shard = spec.activation, context.shard
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        self.c_fc = TransposedLinear(hidden, inner, context, bias=True, rows=[self.shard.span(inner)])
+        self.c_proj = TransposedLinear(inner, hidden, context, bias=True, columns=self.shard.span(inner))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(activate(self.c_fc(x), self.activation))
+        return self.shard.all_reduce(self.c_proj(activate(self.c_fc(x), self.activation)))
 
 
 class GPT2Layer(nn.Module):

@@ -16,7 +16,7 @@ def detect_platform(device: str) -> Platform:
 
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-        return CudaPlatform(gpu.name, gpu.total_memory, (gpu.major, gpu.minor))
+        return CudaPlatform(gpu.name, gpu.total_memory, (gpu.major, gpu.minor), torch.cuda.device_count())
     if device == "auto":
         return CpuPlatform()
     if torch.version.cuda is None:

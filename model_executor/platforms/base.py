@@ -13,6 +13,8 @@ class BatchLimits(NamedTuple):
 
 class Platform(ABC):
     name: str
+    # What `device_count` counts.
+    device_noun: str
     kernel_backend: str
     # In order of preference; the first that can run the model is taken.
     attention_backends: tuple[str, ...]
@@ -20,6 +22,10 @@ class Platform(ABC):
     graph_warmups: int
     # CUDA compute capability.
     capability: tuple[int, int] | None = None
+
+    @abstractmethod
+    def device_count(self) -> int:
+        """How many ranks this machine can run."""
 
     @abstractmethod
     def batch_limits(self, *, serving: bool) -> BatchLimits:

@@ -2,15 +2,20 @@
 
 from compilation.config import CompilationMode
 from model_executor.platforms.base import BatchLimits, Platform
+from model_executor.platforms.cores import usable_cores
 
 
 class CpuPlatform(Platform):
     name = "cpu"
+    device_noun = "core"
     kernel_backend = "cpu"
     attention_backends = ("cpu",)
     # The next step would be prepared on the very cores that run this one.
     async_scheduling = False
     graph_warmups = 0
+
+    def device_count(self) -> int:
+        return usable_cores()
 
     def batch_limits(self, *, serving: bool) -> BatchLimits:
         return BatchLimits(max_num_seqs=128, max_num_batched_tokens=2048)

@@ -8,16 +8,21 @@ GIB = 1 << 30
 
 class CudaPlatform(Platform):
     name = "cuda"
+    device_noun = "GPU"
     kernel_backend = "triton"
     attention_backends = ("flash_attn", "triton")
     async_scheduling = True
     # Triton compiles and autotunes on a kernel's first launch, which a capture cannot hold.
     graph_warmups = 1
 
-    def __init__(self, gpu_name: str, total_memory: int, capability: tuple[int, int]) -> None:
+    def __init__(self, gpu_name: str, total_memory: int, capability: tuple[int, int], gpus: int = 1) -> None:
         self.gpu_name = gpu_name
         self.total_memory = total_memory
         self.capability = capability
+        self.gpus = gpus
+
+    def device_count(self) -> int:
+        return self.gpus
 
     def batch_limits(self, *, serving: bool) -> BatchLimits:
         if self.total_memory >= 160 * GIB:

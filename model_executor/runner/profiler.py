@@ -21,6 +21,8 @@ class Profiler:
     label = staticmethod(label)
 
     def __init__(self, device: torch.device) -> None:
+        # What the files' names begin with.
+        self.name = "compiled-llm"
         on_gpu = [ProfilerActivity.CUDA] if device.type == "cuda" else []
         self._activities = [ProfilerActivity.CPU, *on_gpu]
         self._recording: tuple[torch.profiler.profile, Path] | None = None
@@ -29,7 +31,8 @@ class Profiler:
     def running(self) -> bool:
         return self._recording is not None
 
-    def start(self, folder: Path) -> None:
+    def check(self, folder: Path) -> None:
+        """Raises what `start` would."""
         if self.running or profiler_enabled():
             raise ValueError("a profile is being recorded already; stop that one first")
         try:
@@ -37,6 +40,9 @@ class Profiler:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise ValueError(f"torch_profiler_dir: cannot write to {folder} ({error.strerror})") from error
+
+    def start(self, folder: Path) -> None:
+        self.check(folder)
         profile = torch.profiler.profile(activities=self._activities)
         profile.start()
         self._recording = profile, folder
@@ -46,7 +52,7 @@ class Profiler:
             raise ValueError("no profile is being recorded; call start_profile() first")
         (profile, folder), self._recording = self._recording, None
         profile.stop()
-        path = folder / f"compiled-llm-{os.getpid()}.{time.time_ns()}.pt.trace.json.gz"
+        path = folder / f"{self.name}-{os.getpid()}.{time.time_ns()}.pt.trace.json.gz"
         profile.export_chrome_trace(str(path))
         logger.info("Wrote the profile to %s.", path)
         return path

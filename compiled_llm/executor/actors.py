@@ -1,0 +1,150 @@
+"""Ranks as actors of a Ray cluster, on as few machines as will hold them."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from compilation.option_types import ConfigError
+from compiled_llm import environment
+from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
+from compiled_llm.ray_cluster import masked, ray_cluster
+
+logger = logging.getLogger(__name__)
+
+_PLACEMENT_SECONDS = 30
+# New weights pass through Ray's object store, which may be far smaller than they are.
+_PIECE_BYTES = 16 << 20
+
+
+class RankActor:
+    def __init__(self, rank: int) -> None:
+        self._number = rank
+        self._pieces: list[bytes] = []
+
+    def settle(self, variables: dict[str, str], folder: str, search_path: list[str]) -> None:
+        """Not through a runtime environment, whose values Ray shows in its logs."""
+        os.environ.update(variables)
+        with contextlib.suppress(OSError):  # another machine may lack it
+            os.chdir(folder)
+        sys.path += [path for path in search_path if path not in sys.path]
+
+        from compiled_llm.executor.rank import Rank
+
+        self._rank = Rank(self._number)
+
+    def hold(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    def answer(self, last_piece: bytes) -> bytes:
+        message, self._pieces = b"".join([*self._pieces, last_piece]), []
+        return self._rank.answer(message)
+
+
+class RayExecutor:
+    def __init__(self, size: int, device: str, address: str | None) -> None:
+        self._actors: list[Any] = []
+        self._group: Any = None
+        self._unanswered: dict[Any, int] = {}
+        self._killing = threading.Lock()
+        self._cluster = contextlib.ExitStack()
+        self._cluster.enter_context(ray_cluster(address))
+        try:
+            self._start(size, device)
+        except BaseException:
+            self.kill()
+            self.close()
+            raise
+
+    def send(self, message: bytes) -> None:
+        *starts, last = range(0, len(message), _PIECE_BYTES)
+        for start in starts:
+            self._on_all("hold", message[start : start + _PIECE_BYTES])
+        piece = message[last:]
+        self._unanswered = {actor.answer.remote(piece): rank for rank, actor in enumerate(self._actors)}
+
+    def receive(self, timeout: float) -> dict[int, bytes]:
+        import ray
+
+        answers = {}
+        for answer in ray.wait(list(self._unanswered), timeout=timeout)[0]:
+            rank = self._unanswered.pop(answer)
+            with _death_of(rank):
+                answers[rank] = ray.get(answer)
+        return answers
+
+    def kill(self) -> None:
+        import ray
+
+        with self._killing:
+            # The program may have shut its own Ray down already, and a call would start another.
+            if self._group is not None and ray.is_initialized():
+                for actor in self._actors:
+                    ray.kill(actor)
+                ray.util.remove_placement_group(self._group)
+            self._group = None
+
+    def close(self) -> None:
+        self._actors, self._unanswered = [], {}
+        self._cluster.close()
+
+    def _start(self, size: int, device: str) -> None:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        resource = "GPU" if device == "cuda" else "CPU"
+        counts = [int(node["Resources"].get(resource, 0)) for node in nodes.values()]
+        if size > sum(counts):
+            raise _too_few(size, f"has {sum(counts)} {resource}s", sum(counts))
+        free = int(ray.available_resources().get(resource, 0))
+        each = 1 if device == "cuda" else cores_per_rank(size, counts, free)
+        self._group = ray.util.placement_group([{resource: each}] * size, strategy="PACK")
+        if not self._group.wait(_PLACEMENT_SECONDS):
+            free = int(ray.available_resources().get(resource, 0))
+            raise _too_few(size, f"has {free} {resource}s free, and no room for {each} for each rank", free)
+        placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        hosts = [nodes[placed[rank]]["NodeManagerAddress"] for rank in range(size)]
+        # Ray shows an actor only its own GPU.
+        self.places = [Place(host if len(set(hosts)) > 1 else LOOPBACK, each) for host in hosts]
+        needs = {"num_cpus": 0, "num_gpus": 1} if device == "cuda" else {"num_cpus": each}
+        actor_class = ray.remote(RankActor)
+        for rank in range(size):
+            strategy = PlacementGroupSchedulingStrategy(self._group, rank)
+            self._actors.append(actor_class.options(scheduling_strategy=strategy, **needs).remote(rank))
+        variables = environment.for_ranks()
+        logger.info("Starting ranks on %s, with %s.", ", ".join(hosts), masked(variables) or "no variables")
+        self._on_all("settle", variables, os.getcwd(), list(map(os.path.abspath, sys.path)))
+
+    def _on_all(self, method: str, *arguments: Any) -> None:
+        import ray
+
+        for rank, answer in enumerate([getattr(actor, method).remote(*arguments) for actor in self._actors]):
+            with _death_of(rank):
+                ray.get(answer)
+
+
+def cores_per_rank(size: int, cores_of_nodes: list[int], free: int) -> int:
+    """The most that all ranks can have alike. OMP_NUM_THREADS, if set, is for all of them together."""
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    most = min(free, int(wanted) if wanted.isdigit() else free) // size
+    fitting = (each for each in range(most, 1, -1) if sum(cores // each for cores in cores_of_nodes) >= size)
+    return next(fitting, 1)
+
+
+def _too_few(size: int, fact: str, most: int) -> ConfigError:
+    lower = f", or set it to at most {most}" if 0 < most < size else ""
+    return ConfigError(f"tensor_parallel_size is {size}, but the Ray cluster {fact}; add machines{lower}")
+
+
+@contextlib.contextmanager
+def _death_of(rank: int) -> Iterator[None]:
+    import ray
+
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise RankFailedError(f"rank {rank} died: {error}") from None

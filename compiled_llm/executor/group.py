@@ -1,0 +1,145 @@
+"""Keeps the ranks in step: every message goes to all of them, and one's failure ends them all."""
+
+import logging
+import math
+import pickle
+import queue
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from compiled_llm.executor.interface import Executor, RankFailedError
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+_IDLE_SECONDS = 2
+
+
+class Refusal(NamedTuple):
+    """How a ValueError is taken. When every rank raises one, the caller gets it and the ranks live on."""
+
+    # How long the other ranks get to answer. They may be in a collective, waiting for the one that raised.
+    patience: float
+    # Whether the ranks are still alike if only some of them refuse.
+    may_differ: bool = False
+
+
+STEP = Refusal(patience=3)
+CHANGE = Refusal(patience=300)
+QUESTION = Refusal(patience=300, may_differ=True)
+
+
+class _Call(NamedTuple):
+    message: bytes
+    # None at start-up, where any error is passed on as it is.
+    refusal: Refusal | None
+    answers: Future[list[Any]]
+
+
+class RankGroup:
+    """Only a thread of its own talks to the ranks, so Ctrl-C cannot cut a message in half."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.places = executor.places
+        # Why the ranks are gone, once they are.
+        self.end: str | None = None
+        self._executor = executor
+        # None asks the thread to stop.
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="ranks", daemon=True)
+        self._thread.start()
+
+    def call(self, refusal: Refusal | None, method: str, *arguments: Any) -> Future[list[Any]]:
+        """Calls a method of each `Rank`, after all earlier calls."""
+        call = _Call(_message(method, *arguments), refusal, Future())
+        with self._lock:
+            if self.end is not None:
+                raise RankFailedError(self.end)
+            self._calls.put(call)
+        return call.answers
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self.end = self.end or "the engine is closed"
+            self._calls.put(None)
+        try:
+            self._executor.kill()
+            if threading.current_thread() is not self._thread:  # the collector may call this from any thread
+                self._thread.join()
+        finally:
+            self._executor.close()
+
+    def _run(self) -> None:
+        while (call := self._next_call()) is not None:
+            try:
+                if self.end is not None:
+                    raise RankFailedError(self.end)
+                answers, refused = self._exchange(call.message, call.refusal)
+            except Exception as error:
+                self._fail(error, quietly=call.refusal is None)
+                passed_on = call.refusal is None or (isinstance(error, RankFailedError) and not self._closed)
+                call.answers.set_exception(error if passed_on else RankFailedError(self.end))
+            else:
+                if refused is None:
+                    call.answers.set_result(answers)
+                else:
+                    call.answers.set_exception(refused)
+            del call  # it may hold a model's worth of weights
+
+    def _next_call(self) -> _Call | None:
+        try:
+            return self._calls.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            # A rank that dies between requests should not leave the others holding their devices.
+            return _Call(_message("ping"), STEP, Future())
+
+    def _exchange(self, message: bytes, refusal: Refusal | None) -> tuple[list[Any], ValueError | None]:
+        """Raises if the ranks cannot go on."""
+        self._executor.send(message)
+        answers: dict[int, Any] = {}
+        errors: dict[int, Exception] = {}
+        deadline = math.inf
+        while len(answers) < len(self.places) and time.monotonic() < deadline:
+            if self._closed:
+                raise RankFailedError(self.end)
+            for rank, data in self._executor.receive(_POLL_SECONDS).items():
+                answers[rank] = answer = pickle.loads(data)
+                if isinstance(answer, Exception):
+                    errors[rank] = answer
+                    # Any other error may only be the echo of a rank's death, which then shows within moments.
+                    patience = refusal.patience if refusal and isinstance(answer, ValueError) else 1
+                    deadline = min(deadline, time.monotonic() + patience)
+        if not errors:
+            return [answers[rank] for rank in sorted(answers)], None
+        rank, error = next(iter(errors.items()))
+        if refusal is None:
+            raise error
+        faults = [(rank, error) for rank, error in errors.items() if not isinstance(error, ValueError)]
+        if not faults and len(answers if refusal.may_differ else errors) == len(self.places):
+            assert isinstance(error, ValueError)
+            return [], error
+        rank, error = faults[0] if faults else (rank, error)
+        raise RankFailedError(f"rank {rank} failed with {type(error).__name__}: {error}") from error
+
+    def _fail(self, error: Exception, quietly: bool) -> None:
+        with self._lock:
+            if self.end is not None:
+                return
+            self.end = str(error)
+        if not quietly:
+            logger.error("Stopping all ranks, as %s", error)
+        try:
+            self._executor.kill()
+        except Exception:
+            logger.exception("The ranks could not be stopped.")
+
+
+def _message(method: str, *arguments: Any) -> bytes:
+    return pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)

@@ -1,0 +1,122 @@
+"""Ranks in processes on this machine."""
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection, Pipe
+
+from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
+from model_executor.platforms.cores import divide_cores, usable_cores
+
+_SECONDS_TO_END = 2
+
+
+class ProcessExecutor:
+    """Each process runs a module of ours. Unlike multiprocessing's, it neither imports the user's script
+    again nor is forked from a process that has threads."""
+
+    def __init__(self, size: int, device: str) -> None:
+        import torch
+
+        threads = max(1, min(torch.get_num_threads(), usable_cores()) // size)
+        self.places = [Place(LOOPBACK, threads, gpu=rank) for rank in range(size)]
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._connections: list[Connection] = []
+        self._selector = selectors.DefaultSelector()
+        self._killing = threading.Lock()
+        self._killed = False
+        cores = divide_cores(size) if device == "cpu" else None
+        try:
+            for rank in range(size):
+                self._start(rank, threads)
+                if cores:
+                    os.sched_setaffinity(self._processes[rank].pid, cores[rank])
+        except BaseException:
+            self.kill()
+            self.close()
+            raise
+
+    def send(self, message: bytes) -> None:
+        for rank, connection in enumerate(self._connections):
+            try:
+                connection.send_bytes(message)
+            except OSError:
+                raise self._death(rank) from None
+
+    def receive(self, timeout: float) -> dict[int, bytes]:
+        answers = {}
+        for key, _ in self._selector.select(timeout):
+            try:
+                answers[key.data] = self._connections[key.data].recv_bytes()
+            except (EOFError, OSError):
+                raise self._death(key.data) from None
+        if not answers:
+            # A child of a dead rank may be holding its socket open.
+            for rank, process in enumerate(self._processes):
+                if process.poll() is not None:
+                    raise self._death(rank)
+        return answers
+
+    def kill(self) -> None:
+        with self._killing:
+            if self._killed:
+                return
+            try:
+                self._signal(signal.SIGTERM)
+                deadline = time.monotonic() + _SECONDS_TO_END
+                for process in self._processes:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(max(0, deadline - time.monotonic()))
+            finally:
+                self._signal(signal.SIGKILL)
+                self._killed = True
+            for process in self._processes:
+                process.wait()
+
+    def close(self) -> None:
+        self._selector.close()
+        for connection in self._connections:
+            connection.close()
+
+    def _start(self, rank: int, threads: int) -> None:
+        ours, theirs = Pipe()
+        self._connections.append(ours)
+        self._selector.register(ours, selectors.EVENT_READ, rank)
+        variables = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "OMP_NUM_THREADS": str(threads),
+        }
+        arguments = map(str, (rank, theirs.fileno(), os.getpid()))
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "compiled_llm.executor.rank_process", *arguments],
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                # Standard output is for the engine's results.
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                # Ctrl-C then reaches only the engine, which may abort its requests and go on. A new session
+                # would do that too, but Linux may schedule each session as a group of its own.
+                process_group=0,
+            )
+        self._processes.append(process)
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
+
+    def _death(self, rank: int) -> RankFailedError:
+        process = self._processes[rank]
+        try:
+            status = process.wait(1)
+        except subprocess.TimeoutExpired:
+            return RankFailedError(f"rank {rank} (pid {process.pid}) has closed its connection")
+        how = f"of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+        hint = "; the system kills a process when memory runs out" if status == -signal.SIGKILL else ""
+        return RankFailedError(f"rank {rank} (pid {process.pid}) died {how}{hint}")

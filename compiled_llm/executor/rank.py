@@ -1,0 +1,118 @@
+"""One rank's runner, and its answers to the engine's messages."""
+
+import dataclasses
+import operator
+import pickle
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from compilation.dump import Dump
+from compiled_llm.executor.interface import Place
+from compiled_llm.logs import configure_rank_logging
+from compiled_llm.plugins import load_plugins
+from kv.config import CacheConfig
+from model_executor.config import RunnerConfig
+from model_executor.distributed.config import ShardConfig
+from model_executor.step import Step, StepResult
+
+if TYPE_CHECKING:
+    from model_executor.sampling.sampler import Sampled
+
+
+class Started(NamedTuple):
+    num_blocks: int
+    vocab_size: int
+    overlaps: bool
+
+
+class Rank:
+    """A message names one of these methods. Torch is imported late, once the environment is complete."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._submitted: dict[int, Sampled] = {}
+
+    def answer(self, message: bytes) -> bytes:
+        """The method's result, or the exception that it raised."""
+        try:
+            method, arguments = pickle.loads(message)
+            return pickle.dumps(getattr(self, method)(*arguments), pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            return pickle.dumps(self._portable(error))
+
+    def listen(self, places: list[Place]) -> tuple[str, int] | None:
+        """Rank 0 says where the ranks will meet."""
+        from model_executor.distributed.group import open_store
+
+        if self._rank:
+            return None
+        self._store = open_store(places[0].host)
+        return places[0].host, self._store.port
+
+    def start(
+        self, config: RunnerConfig, places: list[Place], store: tuple[str, int], log_level: int
+    ) -> Started:
+        import torch
+
+        from model_executor.distributed.group import join_group
+        from model_executor.runner import ModelRunner
+
+        configure_rank_logging(self._rank, log_level)
+        load_plugins()
+        place, shard = places[self._rank], ShardConfig(self._rank, len(places))
+        torch.set_num_threads(place.threads)
+        if config.device.device == "cuda":
+            torch.cuda.set_device(place.gpu)
+        join_group(shard, store, place.host, config.device.device)
+        compilation = config.compilation
+        if compilation.debug_dump_path:
+            folder = str(Path(compilation.debug_dump_path, f"rank_{self._rank}"))
+            compilation = dataclasses.replace(compilation, debug_dump_path=folder)
+            Dump(folder).start()
+        self._runner = runner = ModelRunner(dataclasses.replace(config, shard=shard, compilation=compilation))
+        runner.profiler.name += f"-rank{self._rank}"
+        num_blocks = runner.num_blocks
+        if config.device.device == "cpu":
+            neighbours = sum(other.host == place.host for other in places)
+            num_blocks = min(num_blocks, self._share_of_host(config.cache, neighbours))
+        return Started(num_blocks, runner.vocab_size, runner.overlaps)
+
+    def run(self, step: Step) -> StepResult | None:
+        sampled = self._runner.submit(step)
+        return None if self._rank else sampled.result()
+
+    def submit(self, number: int, step: Step) -> None:
+        # The engine reads a step at most one step late, or never if it was interrupted.
+        self._submitted.pop(number - 2, None)
+        self._submitted[number] = self._runner.submit(step)
+
+    def result(self, number: int) -> StepResult | None:
+        sampled = self._submitted.pop(number)
+        return None if self._rank else sampled.result()
+
+    def call(self, path: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """A method of the runner, or of a part of it, as in "profiler.stop"."""
+        return operator.attrgetter(path)(self._runner)(*arguments, **keywords)
+
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self._runner.model.parameters())
+
+    def ping(self) -> None:
+        pass
+
+    def _share_of_host(self, cache: CacheConfig, ranks: int) -> int:
+        """Each runner sizes its pool as if it had the machine to itself; unused blocks take no memory."""
+        from kv.sizing import count_blocks
+        from model_executor.runner.memory import host_budget
+
+        return count_blocks(cache, self._runner.layout, host_budget() // ranks, self._runner.num_blocks)
+
+    def _portable(self, error: Exception) -> Exception:
+        where = "".join(traceback.format_exception(error))
+        try:
+            error = pickle.loads(pickle.dumps(error))
+        except Exception:
+            error = (ValueError if isinstance(error, ValueError) else RuntimeError)(str(error))
+        error.add_note(f"On rank {self._rank}:\n{where}")
+        return error

@@ -1,0 +1,138 @@
+"""Makes the ranks look like one runner to the engine."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from compilation.report import CompileReport
+from compiled_llm.executor.group import CHANGE, QUESTION, STEP, RankGroup, Refusal
+from compiled_llm.executor.interface import Executor
+from compiled_llm.executor.rank import Started
+from model_executor.config import RunnerConfig
+from model_executor.step import Step, StepResult
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+
+def _forward(group: RankGroup, refusal: Refusal, path: str, *arguments: Any, **keywords: Any) -> list[Any]:
+    return group.call(refusal, "call", path, arguments, keywords).result()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Submitted:
+    answers: Callable[[], Future[list[Any]]]
+
+    def result(self) -> StepResult:
+        """Every rank samples the same tokens, and rank 0 reports them."""
+        return self.answers().result()[0]
+
+
+class RanksProfiler:
+    """Each rank writes a trace of its own. The engine's side of a step is in none of them."""
+
+    def __init__(self, group: RankGroup) -> None:
+        self._group = group
+        self._started = False
+
+    @property
+    def running(self) -> bool:
+        return self._started and self._group.end is None
+
+    def label(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def start(self, folder: Path) -> None:
+        # Apart, since a folder that only one machine cannot write to must start no rank's recording.
+        _forward(self._group, QUESTION, "profiler.check", folder.absolute())
+        _forward(self._group, CHANGE, "profiler.start", folder.absolute())
+        self._started = True
+
+    def stop(self) -> Path:
+        """Returns rank 0's trace."""
+        self._started = False
+        return _forward(self._group, CHANGE, "profiler.stop")[0]
+
+
+class RanksRunner:
+    def __init__(self, config: RunnerConfig, executor: Executor) -> None:
+        self._group = group = RankGroup(executor)
+        # Also for an engine that is dropped, or never closed.
+        weakref.finalize(self, group.close)
+        try:
+            store = group.call(None, "listen", group.places).result()[0]
+            level = logger.getEffectiveLevel()
+            ranks: list[Started] = group.call(None, "start", config, group.places, store, level).result()
+        except BaseException:
+            group.close()
+            raise
+        # A block has the same number on every rank, so the smallest pool decides.
+        self.num_blocks = min(rank.num_blocks for rank in ranks)
+        self.vocab_size, self.overlaps = ranks[0].vocab_size, ranks[0].overlaps
+        self.profiler = RanksProfiler(group)
+        self._step_numbers = itertools.count()
+
+    @property
+    def failure(self) -> str | None:
+        """Why no step can run any more. It is set within seconds of a rank's death, also while idle."""
+        return self._group.end
+
+    def submit(self, step: Step) -> _Submitted:
+        group = self._group
+        if not self.overlaps:
+            answers = group.call(STEP, "run", step)
+            return _Submitted(lambda: answers)
+        number = next(self._step_numbers)
+        group.call(STEP, "submit", number, step).result()
+        return _Submitted(lambda: group.call(STEP, "result", number))
+
+    def compile_report(self) -> CompileReport:
+        """Rank 0's, but what any rank compiled counts: one builds the code, and the others load it."""
+        reports: list[CompileReport] = _forward(self._group, QUESTION, "compile_report")
+        return dataclasses.replace(
+            reports[0],
+            cache_hit=all(report.cache_hit for report in reports),
+            cache_miss_reason=next(filter(None, (report.cache_miss_reason for report in reports)), None),
+            cache_stored=all(report.cache_stored for report in reports),
+            compilations=sum(report.compilations for report in reports),
+        )
+
+    def weight_bytes(self) -> list[int]:
+        """Of each rank."""
+        return self._group.call(QUESTION, "weight_bytes").result()
+
+    def update_weights(self, tensors: Mapping[str, "Tensor"]) -> Any:
+        """Each rank is sent the whole tensors, and keeps its part."""
+        return self._change("update_weights", {name: _compact(tensor) for name, tensor in tensors.items()})
+
+    def reload_weights(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._change("reload_weights", *arguments, **keywords)
+
+    def sleep(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._change("sleep", *arguments, **keywords)
+
+    def wake_up(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._change("wake_up", *arguments, **keywords)
+
+    def check_adapter(self, *arguments: Any, **keywords: Any) -> Any:
+        return _forward(self._group, QUESTION, "check_adapter", *arguments, **keywords)[0]
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _change(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        return _forward(self._group, CHANGE, method, *arguments, **keywords)[0]
+
+
+def _compact(tensor: "Tensor") -> "Tensor":
+    """A view would be pickled with all of its storage."""
+    tensor = tensor.detach().cpu()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
