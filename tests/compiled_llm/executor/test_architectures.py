@@ -1,0 +1,48 @@
+"""Each way of storing a model is divided rightly. No count of ranks divides the tiny vocabulary."""
+
+import pytest
+
+from model_executor.platforms import CpuPlatform
+from tests.checkpoints import save_tiny
+from tests.compiled_llm.executor.helpers import answers, assert_same, one_rank_answers, start
+from tests.model_executor.models.variants import VARIANTS
+
+slow = pytest.mark.slow
+KERNELS = {"kernel_backend": "cpu", "attention_backend": "cpu"}
+
+
+def save(folder, variant, **changes):
+    model_type, options = VARIANTS[variant]
+    return save_tiny(folder, model_type, **{"num_hidden_layers": 2} | options | changes)
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("gpt2", {}),
+        ("phi3", {"num_key_value_heads": 1}),
+        ("qwen3_moe", {"attention_bias": True, "tie_word_embeddings": True}),
+        *(pytest.param(name, {}, marks=slow) for name in VARIANTS if name != "gpt2"),
+    ],
+)
+def test_two_ranks(tmp_path, variant, changes):
+    model = save(tmp_path, variant, **changes)
+    with start(model, **KERNELS) as llm:
+        assert_same(answers(llm), one_rank_answers(model))
+
+
+@pytest.mark.parametrize("quantization", ["int4", pytest.param("int8", marks=slow)])
+def test_quantized_with_a_tied_head(tmp_path, quantization):
+    """The ranks cut between groups here, so they round as one rank does."""
+    model = save(tmp_path, "qwen3", head_dim=32, intermediate_size=128)
+    options = {"quantization": quantization, "quantization_group_size": 32, "quantize_activations": False}
+    with start(model, **options, **KERNELS) as llm:
+        assert_same(answers(llm), one_rank_answers(model, **options, **KERNELS))
+
+
+@slow
+def test_four_ranks_share_two_kv_heads(tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuPlatform, "device_count", lambda _: 4)
+    model = save(tmp_path, "llama", num_attention_heads=8, intermediate_size=108)
+    with start(model, ranks=4) as llm:
+        assert_same(answers(llm), one_rank_answers(model))
