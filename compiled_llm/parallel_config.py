@@ -50,8 +50,8 @@ class ParallelConfig:
     def require_in_process(self, action: str) -> None:
         if not self.in_process:
             raise ConfigError(
-                f"{action} looks inside the model, which needs it in this process; leave tensor_parallel_size, "
-                "distributed_executor_backend and ray_address unset"
+                f"{action} looks inside the model, which needs it in this process; leave "
+                "tensor_parallel_size, distributed_executor_backend and ray_address unset"
             )
 
     def __post_init__(self) -> None:

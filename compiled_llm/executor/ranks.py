@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compilation.report import CompileReport
 from compiled_llm.executor.group import CHANGE, QUESTION, STEP, RankGroup, Refusal
@@ -16,9 +16,6 @@ from compiled_llm.executor.interface import Executor
 from compiled_llm.executor.rank import Started
 from model_executor.config import RunnerConfig
 from model_executor.step import Step, StepResult
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -109,18 +106,19 @@ class RanksRunner:
         """Of each rank."""
         return self._group.call(QUESTION, "weight_bytes").result()
 
-    def update_weights(self, tensors: Mapping[str, "Tensor"]) -> Any:
+    def update_weights(self, tensors: Mapping[str, Any]) -> list[str]:
         """Each rank is sent the whole tensors, and keeps its part."""
-        return self._change("update_weights", {name: _compact(tensor) for name, tensor in tensors.items()})
+        sent = {name: _sendable(name, tensor) for name, tensor in tensors.items()}
+        return _missing(_forward(self._group, CHANGE, "update_weights", sent))
 
-    def reload_weights(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._change("reload_weights", *arguments, **keywords)
+    def reload_weights(self, path: str | None) -> None:
+        _forward(self._group, CHANGE, "reload_weights", path)
 
-    def sleep(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._change("sleep", *arguments, **keywords)
+    def sleep(self, level: int) -> None:
+        _forward(self._group, CHANGE, "sleep", level)
 
-    def wake_up(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._change("wake_up", *arguments, **keywords)
+    def wake_up(self) -> list[str]:
+        return _missing(_forward(self._group, CHANGE, "wake_up"))
 
     def check_adapter(self, *arguments: Any, **keywords: Any) -> Any:
         return _forward(self._group, QUESTION, "check_adapter", *arguments, **keywords)[0]
@@ -128,11 +126,18 @@ class RanksRunner:
     def close(self) -> None:
         self._group.close()
 
-    def _change(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        return _forward(self._group, CHANGE, method, *arguments, **keywords)[0]
+
+def _missing(by_rank: list[list[str]]) -> list[str]:
+    """One machine may fail to read weights that the others have."""
+    return list(dict.fromkeys(itertools.chain(*by_rank)))
 
 
-def _compact(tensor: "Tensor") -> "Tensor":
-    """A view would be pickled with all of its storage."""
-    tensor = tensor.detach().cpu()
+def _sendable(name: str, value: Any) -> Any:
+    import torch
+
+    dense = isinstance(value, torch.Tensor) and not value.is_meta and value.layout == torch.strided
+    if not dense or hasattr(value, "full_tensor"):
+        raise ValueError(f"{name} must be a whole dense torch.Tensor with data; got a {type(value).__name__}")
+    tensor = value.detach().cpu()
+    # A view would be pickled with all of its storage.
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()

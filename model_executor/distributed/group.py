@@ -23,7 +23,12 @@ def open_store(host: str) -> dist.TCPStore:
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        host, port, is_master=True, timeout=_PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        host,
+        port,
+        is_master=True,
+        timeout=_PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
 
 

@@ -12,7 +12,7 @@ from model_executor.models.spec import ModelSpec
 
 
 class _Lookup(nn.Module):
-    """Rows of a table. Of a vocabulary of `shared` tokens, each rank holds a part and gives zeros for the rest."""
+    """Rows of a table. Of `shared` rows, each rank holds a part, and gives zeros for the rest."""
 
     def __init__(self, context: BuildContext, shared: int | None) -> None:
         super().__init__()

@@ -89,7 +89,9 @@ def test_ctrl_c_while_the_ranks_start(script):
 
 
 def test_a_fault_while_loading_is_passed_on(tiny_llama, tmp_path):
-    model = edited_copy(tiny_llama, tmp_path, tensors=lambda all: {k: all[k] for k in all if k != "model.norm.weight"})
+    model = edited_copy(
+        tiny_llama, tmp_path, tensors=lambda all: {k: all[k] for k in all if k != "model.norm.weight"}
+    )
     with pytest.raises(ValueError, match=r"lack the tensor model\.norm\.weight"):
         start(model)
     assert not rank_processes(descendants())

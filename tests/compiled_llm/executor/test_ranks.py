@@ -36,7 +36,9 @@ def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(tiny_llama, 
         assert len(ranks) == 2
         assert_same(answers(llm), one_rank)
         # Packing pads the tiny model's odd sizes.
-        assert [0.5 <= held / whole < (0.6 if level else 0.51) for held in runner_of(llm).weight_bytes()] == [True] * 2
+        assert [0.5 <= held / whole < (0.6 if level else 0.51) for held in runner_of(llm).weight_bytes()] == [
+            True
+        ] * 2
         if level:
             report = llm.compile_report()
             assert all(report.pass_matches[name] for name in FUSIONS)
