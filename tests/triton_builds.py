@@ -17,7 +17,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from model_executor.kernels.triton import attention
+from compilation.ops.packing import packed_shape
+from compilation.ops.quantized import SCALE_BYTES, count_words
+from model_executor.kernels.triton import attention, quantized
 from tests.kernel_cases import EPS, Target, merged_projection, norm_weight, rotary_inputs
 
 # (tokens, sequences). Triton would specialise on 1 and on multiples of 16.
@@ -70,6 +72,41 @@ def launch_every_kernel(target, tokens, sequences, head_size, window=0, softcap=
     experts = hidden.new_empty(128, 2 * 768, 2048), hidden.new_empty(128, 2048, 768)
     routed = target.randn(tokens, 2048), target.randn(tokens, 128)
     target.kernel("mixture_of_experts")(*routed, *experts, 8, True, "silu")
+    attend(target, query, caches, sequences, window, softcap)
+
+
+def launch_on_another_cache(target, tokens, sequences, head_size, cache_dtype):
+    query, key, value = merged_projection(target, tokens, HEADS, KV_HEADS, head_size)
+    stored = head_size + SCALE_BYTES * (cache_dtype == "int8")
+    caches = torch.zeros(2, 4, 16, KV_HEADS, stored, dtype=getattr(torch, cache_dtype)).unbind()
+    slots = integers(torch.int64, tokens, tokens)
+    _, cos_sin = rotary_inputs(target, tokens, head_size)
+    target.kernel("write_kv_cache")(key, value, *caches, slots)
+    target.kernel("rope_and_cache")(query, key, value, slots, cos_sin, *caches, slots, None, None, EPS)
+    attend(target, query, caches, sequences)
+
+
+def launch_quantized(target, tokens, sequences, bits, group, scale_dtype):
+    def matrix(parts, features, depth, *stack):
+        words = packed_shape(parts, features, count_words(depth, bits), 32)
+        scales = packed_shape(parts, features, -(-depth // group), 32)
+        return (
+            torch.empty(*stack, *words, dtype=torch.int32),
+            torch.empty(*stack, *scales, dtype=getattr(torch, scale_dtype)),
+        )
+
+    x, weight = target.randn(tokens, 2048), matrix(1, 2048, 2048)
+    for rows in x, target.kernel("quantize_activations")(x):
+        target.kernel("quantized_linear")(rows, *weight, target.randn(2048), 2048, bits, group)
+    target.kernel("quantized_rows")(*weight, integers(torch.int64, tokens, tokens), 2048, bits, group)
+    experts = *matrix(2, 768, 2048, 128), *matrix(1, 2048, 768, 128)
+    target.kernel("quantized_experts")(
+        x, target.randn(tokens, 128), *experts, 768, bits, group, 8, True, "silu"
+    )
+
+
+def attend(target, query, caches, sequences, window=0, softcap=0.0):
+    tokens = len(query)
     shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
     metadata = [integers(torch.int32, tokens, *shape) for shape in shapes]
     out = query.new_empty(query.shape)
@@ -88,11 +125,15 @@ def describe(kernel):
         "arch": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
         "shared_bytes": kernel.metadata.shared,
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "has_int8_input": ".s8.s8" in ptx,
         "uses_tensor_cores": "mma." in ptx,
     }
 
 
-def build(arch, dtype, **attention_shape):
+LAUNCHERS = {"plain": launch_every_kernel, "cache": launch_on_another_cache, "quantized": launch_quantized}
+
+
+def build(arch, dtype, kind="plain", **shape):
     triton.runtime.driver.set_active(AbsentGpu(arch))
     target = Target("triton", dtype=getattr(torch, dtype))
     kernels = set()
@@ -103,14 +144,14 @@ def build(arch, dtype, **attention_shape):
 
     JITFunction.run = compile_only
     for step in WARM_UP_STEPS:
-        launch_every_kernel(target, *step, **attention_shape)
+        LAUNCHERS[kind](target, *step, **shape)
     warmed_up = set(kernels)
     for step in LATER_STEPS:
-        launch_every_kernel(target, *step, **attention_shape)
+        LAUNCHERS[kind](target, *step, **shape)
     JITFunction.run = run
     return [describe(kernel) | {"after_warm_up": kernel not in warmed_up} for kernel in kernels]
 
 
 if __name__ == "__main__":
-    attention.count_processors = lambda device: 132
+    attention.count_processors = quantized.count_processors = lambda device: 132
     print(json.dumps([build(**configuration) for configuration in json.loads(sys.argv[1])]))

@@ -26,6 +26,8 @@ class AttentionNeeds:
     block_size: int | None
     # Whether TRITON_INTERPRET=1 lets GPU code run on CPU tensors.
     interpreted: bool
+    # "auto" is the type of the activations, or on CPU a 16-bit one.
+    kv_cache_dtype: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class AttentionBackend:
     install_hint: str = ""
     # Returns the reason if the backend cannot run this model on this hardware.
     check: Callable[[AttentionNeeds], str | None] | None = None
+    # Whether it reads int8 codes that their scale follows, as `compilation.ops.quantized` lays them out.
+    reads_int8_cache: bool = False
 
     def obstacle(self, needs: AttentionNeeds) -> str | None:
         """Why the backend cannot be used, or None if it can."""
@@ -59,6 +63,8 @@ class AttentionBackend:
                 f"it needs a block_size that is a multiple of {self.block_multiple}, not {needs.block_size} "
                 f"(leave block_size unset to get {self.default_block_size})"
             )
+        if needs.kv_cache_dtype == "int8" and not self.reads_int8_cache:
+            return "it cannot read a cache of kv_cache_dtype int8"
         return self.check(needs) if self.check else None
 
 
@@ -71,6 +77,8 @@ def _check_flash_attn(needs: AttentionNeeds) -> str | None:
         return "it needs a GPU of compute capability 8.0 or more, not {}.{}".format(*needs.capability)
     if needs.dtype not in ("float16", "bfloat16"):
         return f"it needs dtype float16 or bfloat16, not {needs.dtype}"
+    if needs.kv_cache_dtype not in ("auto", needs.dtype):
+        return f"it needs a kv_cache_dtype equal to the dtype {needs.dtype}, not {needs.kv_cache_dtype}"
     if needs.head_dim > 256 or needs.head_dim % 8:
         return f"it needs a head size that is a multiple of 8 and at most 256, not {needs.head_dim}"
     try:
@@ -123,10 +131,15 @@ def require_attention_backend(name: str, needs: AttentionNeeds) -> AttentionBack
     return backend
 
 
-register_attention_backend(AttentionBackend("reference", None))
+register_attention_backend(AttentionBackend("reference", None, reads_int8_cache=True))
 register_attention_backend(
     AttentionBackend(
-        "cpu", "model_executor.kernels.cpu", heads_first=True, graph_support="all", devices=("cpu",)
+        "cpu",
+        "model_executor.kernels.cpu",
+        heads_first=True,
+        graph_support="all",
+        devices=("cpu",),
+        reads_int8_cache=True,
     )
 )
 register_attention_backend(
@@ -138,6 +151,7 @@ register_attention_backend(
         interpretable=True,
         package="triton",
         install_hint="install the version that matches torch",
+        reads_int8_cache=True,
     )
 )
 register_attention_backend(

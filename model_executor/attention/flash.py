@@ -25,6 +25,11 @@ def paged_attention(
     window: int,
     softcap: float,
 ) -> None:
+    if key_cache.dtype != query.dtype:
+        raise ValueError(
+            f"flash_attn cannot read a {key_cache.dtype} cache with {query.dtype} activations; "
+            "leave kv_cache_dtype at auto, or set attention_backend to triton"
+        )
     tokens, sequences = query.shape[0], seq_lens.shape[0]
     options = {
         "block_table": block_tables,

@@ -1,6 +1,5 @@
 """Launches paged attention. The grid and every scalar follow from shapes alone, as a CUDA graph needs."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -9,7 +8,12 @@ from torch import Tensor
 
 from compilation.ops import register_kernel
 from model_executor.kernels.triton.attention_kernels import attention_kernel, merge_splits_kernel
-from model_executor.kernels.triton.layout import ceil_div, next_power_of_2, require_contiguous_caches
+from model_executor.kernels.triton.layout import (
+    ceil_div,
+    count_processors,
+    next_power_of_2,
+    require_readable_caches,
+)
 
 MAX_SPLITS = 32
 
@@ -23,7 +27,7 @@ class Tiling(NamedTuple):
     programs_per_processor: int
 
 
-def _tiling(features: int, element_size: int, like_decode: bool) -> Tiling:
+def _tiling(features: int, element_size: int, cache_element_size: int, like_decode: bool) -> Tiling:
     """Each fits the 99 KiB of shared memory that consumer GPUs have.
 
     The block table's lookup takes half the pipeline, so it needs five stages to load one tile of keys while
@@ -31,18 +35,14 @@ def _tiling(features: int, element_size: int, like_decode: bool) -> Tiling:
     """
     if element_size == 4:  # exact fp32 products bypass the tensor cores, and need far more registers
         return Tiling(rows=16 if like_decode else 32, keys=16, warps=8, stages=3, programs_per_processor=2)
+    key_bytes = features * max(cache_element_size, element_size)
     if like_decode:
-        return Tiling(rows=16, keys=min(8192 // features, 64), warps=4, stages=5, programs_per_processor=4)
+        return Tiling(rows=16, keys=min(16384 // key_bytes, 64), warps=4, stages=5, programs_per_processor=4)
     # Sixteen rows a warp, so that no softmax has to cross warps.
     rows = 128 if features <= 128 else 64
-    return Tiling(rows, keys=min(4096 // features, 64), warps=rows // 16, stages=5, programs_per_processor=1)
-
-
-@functools.cache
-def count_processors(device: torch.device) -> int:
-    if device.type == "cpu":  # Triton's interpreter, where each further program only costs time
-        return 4
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    keys = min(max(8192 // key_bytes, 16), 64)
+    stages = 5 if keys * key_bytes <= 8192 else 3
+    return Tiling(rows, keys, warps=rows // 16, stages=stages, programs_per_processor=1)
 
 
 @register_kernel("paged_attention", "triton")
@@ -58,14 +58,14 @@ def paged_attention(
     window: int,
     softcap: float,
 ) -> None:
-    require_contiguous_caches(key_cache, value_cache)
+    require_readable_caches(key_cache, value_cache)
     tokens, heads, head_size = query.shape
     _, block_size, kv_heads, _ = key_cache.shape
     sequences, table_width = block_tables.shape
     group = heads // kv_heads
     features = max(next_power_of_2(head_size), 16)  # the least that tl.dot takes
     # Either tiling is right for any batch; the guess only decides the speed.
-    tiling = _tiling(features, query.element_size(), like_decode=tokens <= sequences)
+    tiling = _tiling(features, query.element_size(), key_cache.element_size(), tokens <= sequences)
 
     # The most rows that a sequence can leave unused in its last tile.
     slack = tiling.rows - math.gcd(tiling.rows, group)
@@ -94,6 +94,7 @@ def paged_attention(
         KV_HEADS=kv_heads,
         GROUP=group,
         D=head_size,
+        STORED=key_cache.shape[3],
         BLOCK_SIZE=block_size,
         WINDOW=window,
         SOFTCAP=softcap,

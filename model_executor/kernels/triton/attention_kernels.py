@@ -9,10 +9,13 @@ group, whatever its size. Scores are kept in base 2.
 import triton
 import triton.language as tl
 
+from model_executor.kernels.triton.scaled_int8 import scale_address
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The maximum and the log-sum of a row that has seen no key. Finite, as -inf minus -inf would be NaN.
 NO_KEYS = tl.constexpr(-1e30)
 SEARCH_WIDTH = tl.constexpr(256)
+FLOAT16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
@@ -35,6 +38,16 @@ def _find_sequence(
         )
         sequence += tl.sum((exists & (first_tiles <= tile)).to(tl.int32))
     return sequence
+
+
+@triton.jit
+def _converted(stored, DTYPE: tl.constexpr):
+    """Loses nothing: a cache holds int8 codes, or what were activations of this type."""
+    if stored.dtype.is_bf16() and DTYPE.is_fp16():  # the largest fp16 values round up out of its range
+        stored = tl.clamp(stored.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX)
+    elif stored.dtype != DTYPE:
+        stored = stored.to(tl.float32)
+    return stored.to(DTYPE)
 
 
 @triton.jit
@@ -65,12 +78,18 @@ def _attend(
         cached = key_positions < key_end
         blocks = tl.load(table + key_positions // BLOCK_SIZE, cached, 0)
         slots = blocks.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
-        offsets = slots[:, None] * SLOT_STRIDE + features
+        starts = slots * SLOT_STRIDE
+        offsets = starts[:, None] + features
         inside = cached[:, None] & (features < D)
-        keys = tl.load(head_keys + offsets, inside, 0.0).to(queries.dtype)
-        values = tl.load(head_values + offsets, inside, 0.0).to(queries.dtype)
+        keys = _converted(tl.load(head_keys + offsets, inside, 0.0), queries.dtype)
+        values = tl.load(head_values + offsets, inside, 0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if head_keys.dtype.element_ty.is_int():
+            scores *= tl.load(scale_address(head_keys + starts, D), cached, 0.0)[None, :]
+            # Not folded into the weights, which would then underflow in fp16.
+            values = values * tl.load(scale_address(head_values + starts, D), cached, 0.0)[:, None]
+        values = _converted(values, queries.dtype)
         if SOFTCAP > 0:
             tanh = 1 - 2 / (1 + tl.exp2(scores * (scale * (2 * LOG2_E / SOFTCAP))))
             scores = tanh * (SOFTCAP * LOG2_E)
@@ -112,6 +131,7 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
+    STORED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -150,13 +170,13 @@ def attention_kernel(
     result, log_sum = _attend(
         queries,
         past_tokens + rows // GROUP,
-        key_cache + kv_head * D,
-        value_cache + kv_head * D,
+        key_cache + kv_head * STORED,
+        value_cache + kv_head * STORED,
         block_tables + sequence.to(tl.int64) * table_stride,
         key_start,
         key_end,
         scale,
-        KV_HEADS * D,
+        KV_HEADS * STORED,
         D,
         BLOCK_SIZE,
         WINDOW,

@@ -1,6 +1,11 @@
 """Shapes and strides that several kernels rely on."""
 
+import functools
+
+import torch
 from torch import Tensor
+
+from compilation.ops.quantized import SCALE_BYTES
 
 # One 16-byte load of 16-bit values for each thread of four warps.
 ELEMENTS_PER_PROGRAM = 1024
@@ -15,15 +20,27 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+@functools.cache
+def count_processors(device: torch.device) -> int:
+    if device.type == "cpu":  # Triton's interpreter, where each further program only costs time
+        return 4
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def head_tile(heads: int, head_size: int) -> tuple[int, int]:
     """The [heads, features] of a token that one program takes. Triton needs powers of two."""
     features = next_power_of_2(head_size)
     return min(next_power_of_2(heads), max(1, ELEMENTS_PER_PROGRAM // features)), features
 
 
-def require_contiguous_caches(key_cache: Tensor, value_cache: Tensor) -> None:
+def require_readable_caches(key_cache: Tensor, value_cache: Tensor) -> None:
     if not (key_cache.is_contiguous() and value_cache.is_contiguous()):
         raise ValueError(
             "the Triton kernels need contiguous [blocks, block_size, kv_heads, D] caches, "
             f"not strides {key_cache.stride()} and {value_cache.stride()}"
+        )
+    if key_cache.dtype == torch.int8 and key_cache.shape[3] % SCALE_BYTES:  # its scales would be misaligned
+        raise ValueError(
+            f"the Triton kernels need a head size that {SCALE_BYTES} divides for kv_cache_dtype int8, "
+            f"not {key_cache.shape[3] - SCALE_BYTES}"
         )

@@ -49,6 +49,18 @@ def _route_kernel(
 
 
 @triton.jit
+def find_choices(tile, counts, lists, EXPERTS: tl.constexpr, TILE_EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's expert, its choices, and which of those exist. A tile that is spare gets no real expert."""
+    experts = tl.arange(0, TILE_EXPERTS)
+    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    places = (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    listed = places < tl.load(counts + expert, expert < EXPERTS, 0)
+    return expert, tl.load(lists + places * EXPERTS + expert, listed, 0).to(tl.int64), listed
+
+
+@triton.jit
 def _expert_matmul_kernel(
     x,
     weights,
@@ -70,15 +82,9 @@ def _expert_matmul_kernel(
     # Neighbouring programs share their rows and their expert, which then stay in the L2 cache.
     tile = tl.program_id(0) // tl.cdiv(WIDTH, TILE)
     features = tl.program_id(0) % tl.cdiv(WIDTH, TILE) * TILE + tl.arange(0, TILE)
-    experts = tl.arange(0, TILE_EXPERTS)
-    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), TILE)
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
-    if expert >= EXPERTS:  # the grid is sized for the most scattered routing
+    expert, choices, listed = find_choices(tile, counts, lists, EXPERTS, TILE_EXPERTS, TILE)
+    if expert >= EXPERTS:
         return
-    places = (tile - tl.sum(tl.where(earlier, tiles, 0))) * TILE + tl.arange(0, TILE)
-    listed = places < tl.load(counts + expert)
-    choices = tl.load(lists + places * EXPERTS + expert, listed, 0).to(tl.int64)
 
     steps = tl.arange(0, TILE)
     rows = x + (choices // TOP_K if GATED else choices)[:, None] * row_stride + steps[None, :]
@@ -101,6 +107,26 @@ def _expert_matmul_kernel(
     tl.store(out + choices[:, None] * WIDTH + features[None, :], sums, listed[:, None] & inside)
 
 
+def route(router_logits: Tensor, top_k: int, renormalize: bool) -> tuple[tuple[Tensor, ...], dict[str, int]]:
+    """The counts, lists and choice weights, and the constants of a kernel that reads them."""
+    tokens, experts = router_logits.shape
+    routing = (
+        router_logits.new_zeros(experts, dtype=torch.int32),
+        router_logits.new_empty(tokens, experts, dtype=torch.int32),
+        router_logits.new_empty(tokens * top_k, dtype=torch.float32),
+    )
+    constants = {"EXPERTS": experts, "TOP_K": top_k, "TILE_EXPERTS": next_power_of_2(experts)}
+    _route_kernel[(tokens,)](
+        router_logits, *routing, router_logits.stride(0), RENORMALIZE=renormalize, num_warps=1, **constants
+    )
+    return routing, constants
+
+
+def count_row_tiles(choices: int, experts: int, rows: int) -> int:
+    """Enough for the most scattered routing."""
+    return min(choices, choices // rows + experts)
+
+
 @register_kernel("mixture_of_experts", "triton")
 def mixture_of_experts(
     x: Tensor,
@@ -115,18 +141,10 @@ def mixture_of_experts(
         raise ValueError("the Triton kernels need contiguous [experts, outputs, inputs] weights")
     tokens, (experts, hidden, _) = x.shape[0], down.shape
     choices = tokens * top_k
-    routing = (
-        x.new_zeros(experts, dtype=torch.int32),
-        x.new_empty(tokens, experts, dtype=torch.int32),
-        x.new_empty(choices, dtype=torch.float32),
-    )
-    shared = {"EXPERTS": experts, "TOP_K": top_k, "TILE_EXPERTS": next_power_of_2(experts)}
-    _route_kernel[(tokens,)](
-        router_logits, *routing, router_logits.stride(0), RENORMALIZE=renormalize, num_warps=1, **shared
-    )
+    routing, shared = route(router_logits, top_k, renormalize)
     # One tile for every batch: tensor cores multiply 64 rows in less time than the weights take to arrive.
     tile = 32 if x.dtype == torch.float32 else 64
-    row_tiles = min(choices, choices // tile + experts)
+    row_tiles = count_row_tiles(choices, experts, tile)
 
     def multiply(rows: Tensor, weights: Tensor, gated: bool) -> Tensor:
         width = weights.shape[1] // (2 if gated else 1)

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from compilation.ops import register_kernel
-from model_executor.kernels.triton.layout import ceil_div, head_tile, require_contiguous_caches
+from model_executor.kernels.triton.layout import ceil_div, head_tile, require_readable_caches
 from model_executor.kernels.triton.norm import inverse_rms
+from model_executor.kernels.triton.scaled_int8 import store_scaled_int8
 
 
 @triton.jit
@@ -30,8 +31,17 @@ def _load_rotated(head_starts, features, inside, angles, norm, eps, D: tl.conste
 
 
 @triton.jit
-def _store_saturated(destination, x, mask, LIMIT: tl.constexpr):
-    tl.store(destination, tl.clamp(x.to(tl.float32), -LIMIT, LIMIT, tl.PropagateNan.ALL), mask)
+def _store_heads(head_starts, x, features, written, D: tl.constexpr, LIMIT: tl.constexpr):
+    """An int8 cache gets a scale for each head. Any other saturates at LIMIT."""
+    if head_starts.dtype.element_ty.is_int():
+        store_scaled_int8(head_starts, x.to(tl.float32), written, D)
+    else:
+        saturated = tl.clamp(x.to(tl.float32), -LIMIT, LIMIT, tl.PropagateNan.ALL)
+        tl.store(head_starts + features, saturated, written & (features < D))
+
+
+def _limit(cache: Tensor) -> float | None:
+    return torch.finfo(cache.dtype).max if cache.is_floating_point() else None
 
 
 # Positions and slots may be slices of one buffer, aligned differently at each batch size.
@@ -73,6 +83,7 @@ def _write_kv_cache_kernel(
     value_head_stride,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
+    STORED: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_FEATURES: tl.constexpr,
@@ -84,9 +95,9 @@ def _write_kv_cache_kernel(
     slot = tl.load(slots + token).to(tl.int64)
     keys = tl.load(key + token * key_token_stride + heads * key_head_stride + features, inside, 0.0)
     values = tl.load(value + token * value_token_stride + heads * value_head_stride + features, inside, 0.0)
-    offsets = (slot * KV_HEADS + heads) * D + features
-    _store_saturated(key_cache + offsets, keys, inside & (slot >= 0), LIMIT)
-    _store_saturated(value_cache + offsets, values, inside & (slot >= 0), LIMIT)
+    offsets, written = (slot * KV_HEADS + heads) * STORED, (heads < KV_HEADS) & (slot >= 0)
+    _store_heads(key_cache + offsets, keys, features, written, D, LIMIT)
+    _store_heads(value_cache + offsets, values, features, written, D, LIMIT)
 
 
 @triton.jit(do_not_specialize=["positions", "slots"])
@@ -114,6 +125,7 @@ def _rope_and_cache_kernel(
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
     HALF: tl.constexpr,
+    STORED: tl.constexpr,
     LIMIT: tl.constexpr,
     QUERY_TILES: tl.constexpr,
     TILE_HEADS: tl.constexpr,
@@ -139,9 +151,9 @@ def _rope_and_cache_kernel(
         )
         key_starts = key + token * key_token_stride + heads * key_head_stride
         keys = _load_rotated(key_starts, features, inside, angles, key_norm, eps, D, HALF)
-        offsets = (slot * KV_HEADS + heads) * D + features
-        _store_saturated(key_cache + offsets, keys, inside & (slot >= 0), LIMIT)
-        _store_saturated(value_cache + offsets, values, inside & (slot >= 0), LIMIT)
+        offsets, written = (slot * KV_HEADS + heads) * STORED, (heads < KV_HEADS) & (slot >= 0)
+        _store_heads(key_cache + offsets, keys, features, written, D, LIMIT)
+        _store_heads(value_cache + offsets, values, features, written, D, LIMIT)
 
 
 @register_kernel("rotary_embedding", "triton")
@@ -167,7 +179,7 @@ def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
 
 @register_kernel("write_kv_cache", "triton")
 def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-    require_contiguous_caches(key_cache, value_cache)
+    require_readable_caches(key_cache, value_cache)
     tokens, kv_heads, head_size = key.shape
     tile_heads, tile_features = head_tile(kv_heads, head_size)
     _write_kv_cache_kernel[tokens, ceil_div(kv_heads, tile_heads)](
@@ -180,7 +192,8 @@ def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: T
         *value.stride()[:2],
         KV_HEADS=kv_heads,
         D=head_size,
-        LIMIT=torch.finfo(key_cache.dtype).max,
+        STORED=key_cache.shape[3],
+        LIMIT=_limit(key_cache),
         TILE_HEADS=tile_heads,
         TILE_FEATURES=tile_features,
     )
@@ -200,7 +213,7 @@ def rope_and_cache(
     key_norm: Tensor | None,
     eps: float,
 ) -> Tensor:
-    require_contiguous_caches(key_cache, value_cache)
+    require_readable_caches(key_cache, value_cache)
     if query_norm is None or key_norm is None:
         query_norm = key_norm = None
     tokens, heads, head_size = query.shape
@@ -229,7 +242,8 @@ def rope_and_cache(
         KV_HEADS=kv_heads,
         D=head_size,
         HALF=cos_sin.shape[1] // 2,
-        LIMIT=torch.finfo(key_cache.dtype).max,
+        STORED=key_cache.shape[3],
+        LIMIT=_limit(key_cache),
         QUERY_TILES=query_tiles,
         TILE_HEADS=tile_heads,
         TILE_FEATURES=tile_features,

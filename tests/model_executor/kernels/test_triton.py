@@ -16,10 +16,11 @@ from tests.kernel_cases import (
     decode,
     run_attention,
 )
+from tests.quantized_triton_cases import CACHE_CASES, WEIGHT_CASES, check_cache_write, check_quantized_linear
 
 triton = pytest.importorskip("triton")
 
-from model_executor.kernels.triton import attention  # noqa: E402
+from model_executor.kernels.triton import attention, quantized  # noqa: E402
 
 pytestmark = [
     pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="Triton's interpreter is off"),
@@ -42,6 +43,22 @@ def nan_in_new_tensors():
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_kernel_equals_reference(case, target):
     case.check(target)
+
+
+@pytest.mark.parametrize("target", [FP16, FP32], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("case", WEIGHT_CASES + CACHE_CASES, ids=str)
+def test_quantized_kernel_equals_reference(case, target):
+    case.check(target)
+
+
+def test_quantized_linear_with_the_splits_of_a_large_gpu(monkeypatch):
+    monkeypatch.setattr(quantized, "count_processors", lambda device: 132)
+    check_quantized_linear(FP16, tokens=2, features=40, depth=4000, bits=4, group=128, bias=True)
+
+
+def test_an_int8_cache_with_misaligned_scales_is_refused():
+    with pytest.raises(ValueError, match="head size that 4 divides"):
+        check_cache_write(FP16, torch.int8, rotate=False, head_size=10)
 
 
 @pytest.mark.slow

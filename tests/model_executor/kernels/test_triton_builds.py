@@ -25,7 +25,19 @@ KERNELS = {
     "attention_kernel",
     "merge_splits_kernel",
 }
-MATMULS = {"_expert_matmul_kernel", "attention_kernel"}
+KERNELS_BY_KIND = {
+    "plain": KERNELS,
+    "cache": {"_rope_and_cache_kernel", "_write_kv_cache_kernel", "attention_kernel", "merge_splits_kernel"},
+    "quantized": {
+        "_quantize_activations_kernel",
+        "_route_kernel",
+        "quantized_expert_kernel",
+        "quantized_linear_kernel",
+        "quantized_rows_kernel",
+        "sum_splits_kernel",
+    },
+}
+MATMULS = {"_expert_matmul_kernel", "attention_kernel", "quantized_expert_kernel", "quantized_linear_kernel"}
 CAPPED_WINDOW = {"window": 4096, "softcap": 50.0}
 
 
@@ -42,7 +54,9 @@ def check_builds(tmp_path, pytestconfig):
         )
         assert process.returncode == 0, process.stderr
         for configuration, kernels in zip(configurations, json.loads(process.stdout), strict=True):
-            assert {kernel["name"] for kernel in kernels} == KERNELS
+            assert {kernel["name"] for kernel in kernels} == KERNELS_BY_KIND[
+                configuration.get("kind", "plain")
+            ]
             for kernel in kernels:
                 context = configuration, kernel
                 assert kernel["arch"] == configuration["arch"], context
@@ -51,7 +65,7 @@ def check_builds(tmp_path, pytestconfig):
                 assert not kernel["after_warm_up"], context
                 # In fp32, tensor cores would mean tf32, which keeps only 10 bits.
                 is_16_bit_matmul = kernel["name"] in MATMULS and configuration["dtype"] != "float32"
-                assert kernel["uses_tensor_cores"] == is_16_bit_matmul, context
+                assert kernel["uses_tensor_cores"] == (is_16_bit_matmul or kernel["has_int8_input"]), context
 
     return check
 
@@ -64,6 +78,37 @@ def test_kernels_build_once_and_within_limits(check_builds, arch):
             {"arch": arch, "dtype": "bfloat16", "head_size": 256, **CAPPED_WINDOW},
             {"arch": arch, "dtype": "float16", "head_size": 80},
             {"arch": arch, "dtype": "float32", "head_size": 64},
+        ]
+    )
+
+
+def quantized(arch, dtype, bits, group=32, scale_dtype="float16"):
+    shape = {"bits": bits, "group": group, "scale_dtype": scale_dtype}
+    return {"kind": "quantized", "arch": arch, "dtype": dtype, **shape}
+
+
+def cache(arch, dtype, cache_dtype, head_size=128):
+    return {"kind": "cache", "arch": arch, "dtype": dtype, "cache_dtype": cache_dtype, "head_size": head_size}
+
+
+@pytest.mark.parametrize(("arch", "bits"), [(80, 8), (90, 4)])
+def test_quantized_kernels_build_once_and_within_limits(check_builds, arch, bits):
+    check_builds([quantized(arch, "bfloat16", bits), cache(arch, "bfloat16", "int8")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
+def test_quantized_kernels_build_in_other_types(check_builds, arch):
+    check_builds(
+        [
+            quantized(arch, "float16", 4, 128, "float32"),
+            quantized(arch, "bfloat16", 8, 2048, "float32"),
+            quantized(arch, "float32", 4),
+            cache(arch, "float32", "int8", 64),
+            cache(arch, "float16", "int8", 256),
+            cache(arch, "float16", "bfloat16"),
+            cache(arch, "bfloat16", "float32"),
+            cache(arch, "bfloat16", "float32", 256),
         ]
     )
 

@@ -1,0 +1,158 @@
+"""Launches the ops over quantized weights. Grids follow from shapes alone, as a CUDA graph needs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compilation.ops import register_kernel
+from compilation.ops.quantized import BLOCK
+from model_executor.kernels.triton.layout import ELEMENTS_PER_PROGRAM, ceil_div, count_processors
+from model_executor.kernels.triton.moe import count_row_tiles, route
+from model_executor.kernels.triton.quantized_kernels import (
+    quantized_expert_kernel,
+    quantized_linear_kernel,
+    quantized_rows_kernel,
+    sum_splits_kernel,
+)
+
+# Up to here a step waits for its weights, not for arithmetic.
+FEW_TOKENS = 48
+MAX_SPLITS = 16
+# A split with fewer steps than this never fills its pipeline of loads.
+MIN_STEPS_PER_SPLIT = 2
+
+
+class Tiling(NamedTuple):
+    rows: int
+    features: int
+    step: int
+    warps: int
+    stages: int
+    # The inputs are split as long as the grid stays within this many programs for each multiprocessor.
+    programs_per_processor: int
+
+
+def _tiling(dtype: torch.dtype, few: bool, experts: bool = False) -> Tiling:
+    """Two for each type, so that no batch size needs a compile of its own."""
+    if dtype == torch.float32:  # exact fp32 products bypass the tensor cores, and need far more registers
+        return Tiling(16 if few else 32, features=32, step=BLOCK, warps=4, stages=3, programs_per_processor=4)
+    if dtype == torch.int8:  # each block has scales of its own
+        return Tiling(16 if few else 64, features=64, step=BLOCK, warps=4, stages=5, programs_per_processor=4)
+    if few:
+        return Tiling(rows=16, features=64, step=128, warps=4, stages=4, programs_per_processor=4)
+    if experts:  # each sees only some of the rows
+        return Tiling(rows=64, features=64, step=64, warps=4, stages=3, programs_per_processor=2)
+    return Tiling(rows=128, features=128, step=64, warps=8, stages=3, programs_per_processor=1)
+
+
+def _constants(
+    tiling: Tiling, weight: Tensor, scales: Tensor, features: int, depth: int, bits: int, group: int
+) -> dict[str, Any]:
+    _require_contiguous(weight, scales)
+    return {
+        "PART_FEATURES": features,
+        "DEPTH": depth,
+        "PANELS": weight.shape[-3],
+        "WIDTH": weight.shape[-1],
+        "BITS": bits,
+        "GROUP": group,
+        "STEP": tiling.step,
+        "ROWS": tiling.rows,
+        "FEATURES": tiling.features,
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+    }
+
+
+def _require_contiguous(weight: Tensor, scales: Tensor) -> None:
+    if not (weight.is_contiguous() and scales.is_contiguous()):
+        raise ValueError("the Triton kernels need contiguous quantized weights and scales")
+
+
+@register_kernel("quantized_linear", "triton")
+def quantized_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, part_features: int, bits: int, group: int
+) -> Tensor:
+    tokens, parts = x.shape[0], weight.shape[0]
+    depth, dtype = (x.shape[1] * BLOCK, torch.float32) if x.dtype == torch.int8 else (x.shape[1], x.dtype)
+    tiling = _tiling(x.dtype, few=tokens <= FEW_TOKENS)
+    tiles = ceil_div(tokens, tiling.rows) * ceil_div(part_features, tiling.features)
+    room = count_processors(x.device) * tiling.programs_per_processor // max(tiles * parts, 1)
+    steps = ceil_div(depth, tiling.step)
+    steps_per_split = max(ceil_div(steps, min(max(room, 1), MAX_SPLITS)), MIN_STEPS_PER_SPLIT)
+    splits = ceil_div(steps, steps_per_split)
+
+    out = x.new_empty(tokens, parts * part_features, dtype=dtype)
+    partials = x.new_empty(splits if splits > 1 else 0, out.numel(), dtype=torch.float32)
+    constants = _constants(tiling, weight, scales, part_features, depth, bits, group)
+    quantized_linear_kernel[tiles, parts, splits](
+        x, weight, scales, bias, out, partials, x.stride(0), tokens, PARTS=parts, **constants
+    )
+    if splits > 1:
+        tile = 4 * ELEMENTS_PER_PROGRAM // MAX_SPLITS
+        sum_splits_kernel[(ceil_div(out.numel(), tile),)](
+            partials, out, out.numel(), splits, MAX_SPLITS=MAX_SPLITS, TILE=tile
+        )
+    return out
+
+
+@register_kernel("quantized_rows", "triton")
+def quantized_rows(
+    weight: Tensor, scales: Tensor, features: Tensor, depth: int, bits: int, group: int
+) -> Tensor:
+    _require_contiguous(weight, scales)
+    out = weight.new_empty(len(features), depth, dtype=torch.float32)
+    quantized_rows_kernel[len(features), ceil_div(depth, ELEMENTS_PER_PROGRAM)](
+        weight,
+        scales,
+        features,
+        out,
+        DEPTH=depth,
+        WORDS=weight.shape[2],
+        WIDTH=weight.shape[3],
+        BITS=bits,
+        GROUP=group,
+        TILE=ELEMENTS_PER_PROGRAM,
+    )
+    return out
+
+
+@register_kernel("quantized_experts", "triton")
+def quantized_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor,
+    down: Tensor,
+    down_scales: Tensor,
+    inner: int,
+    bits: int,
+    group: int,
+    top_k: int,
+    renormalize: bool,
+    activation: str,
+) -> Tensor:
+    tokens, hidden = x.shape
+    routing, routing_constants = route(router_logits, top_k, renormalize)
+    tiling = _tiling(x.dtype, few=tokens <= FEW_TOKENS, experts=True)
+    row_tiles = count_row_tiles(tokens * top_k, len(down), tiling.rows)
+
+    def multiply(rows: Tensor, weight: Tensor, scales: Tensor, features: int, gated: bool) -> Tensor:
+        out = rows.new_empty(tokens * top_k, features)
+        quantized_expert_kernel[(row_tiles * ceil_div(features, tiling.features),)](
+            rows,
+            weight,
+            scales,
+            out,
+            *routing,
+            rows.stride(0),
+            GATED=gated,
+            SILU=activation == "silu",
+            **routing_constants,
+            **_constants(tiling, weight, scales, features, rows.shape[1], bits, group),
+        )
+        return out
+
+    activated = multiply(x, gate_up, gate_up_scales, inner, gated=True)
+    return multiply(activated, down, down_scales, hidden, gated=False).view(tokens, top_k, hidden).sum(1)
