@@ -7,6 +7,7 @@ from compilation.config import CompilationConfig
 from compilation.option_types import ConfigError, expand_home, to_json
 from compilation.options import MASK, config, option, options_of
 from compiled_llm.parallel_config import ParallelConfig
+from compiled_llm.speculation.config import SpeculativeConfig
 from kv.config import CacheConfig
 from model_executor.config import (
     AttentionConfig,
@@ -19,6 +20,8 @@ from model_executor.config import (
 from model_executor.lora.config import LoRAConfig
 
 PROFILER_EXAMPLE = '{"profiler": "torch", "torch_profiler_dir": "DIR"}'
+# However low max_num_seqs is, drafts may fill a step up to this many rows.
+_ROWS_FOR_DRAFTS = 64
 
 
 @config
@@ -171,10 +174,23 @@ class EngineConfig:
         shapes_code=False,
     )
 
+    speculative_config: SpeculativeConfig | None = option(
+        None,
+        'Speculative decoding, as {"method": "ngram"} or {"model": "DRAFT"}. Dotted flags merge into it, as '
+        "in -sc.num_speculative_tokens=4.",
+        shapes_code=False,
+        aliases=("sc",),
+    )
+
     def runner_config(self) -> RunnerConfig:
         scheduler = self.scheduler_config
         if scheduler.max_num_seqs is None or scheduler.max_num_batched_tokens is None:
             raise ConfigError("this config is not resolved; build it with EngineArgs.create_engine_config()")
+        max_num_seqs = scheduler.max_num_seqs
+        if self.speculative_config is not None:
+            # To the runner, each drafted token is a sequence.
+            wanted = max_num_seqs * (1 + self.speculative_config.max_tokens)
+            max_num_seqs = max(max_num_seqs, min(wanted, _ROWS_FOR_DRAFTS, scheduler.max_num_batched_tokens))
         return RunnerConfig(
             model=self.model_config,
             load=self.load_config,
@@ -184,7 +200,7 @@ class EngineConfig:
             cache=self.cache_config,
             lora=self.lora_config,
             compilation=self.compilation_config,
-            max_num_seqs=scheduler.max_num_seqs,
+            max_num_seqs=max_num_seqs,
             max_num_batched_tokens=scheduler.max_num_batched_tokens,
             async_scheduling=bool(scheduler.async_scheduling),
         )

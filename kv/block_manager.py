@@ -52,6 +52,12 @@ class BlockManager:
             block_ids.append(self.pool.allocate())
         return True
 
+    def shrink(self, sequence_id: int, num_tokens: int) -> None:
+        """Gives back the blocks beyond the first `num_tokens`, which include all that are confirmed."""
+        block_ids = self._tables[sequence_id].block_ids
+        while len(block_ids) > self._blocks_for(num_tokens):
+            self.pool.release(block_ids.pop())
+
     def block_ids(self, sequence_id: int, num_tokens: int) -> list[int]:
         """A copy of the part of the table that holds the first `num_tokens`."""
         return self._tables[sequence_id].block_ids[: self._blocks_for(num_tokens)]

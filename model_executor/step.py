@@ -31,6 +31,14 @@ class SamplingSpec:
     # A bit for each token, lowest first, set if the sequence's grammar allows it.
     token_mask: bytes | None = None
 
+    def permits(self, token_id: int) -> bool:
+        """False for a token that is ruled out whatever the logits."""
+        return (
+            (not self.allowed_token_ids or token_id in self.allowed_token_ids)
+            and token_id not in (self.banned_token_ids or ())
+            and (not self.token_mask or bool(self.token_mask[token_id // 8] >> token_id % 8 & 1))
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class PromptLogprobsSpec:
@@ -70,7 +78,10 @@ class ScheduledSequence:
 
 @dataclass(slots=True)
 class Step:
-    """The new tokens of all sequences, in this order, are the rows of one forward pass."""
+    """The new tokens of all sequences, in this order, are the rows of one forward pass.
+
+    A sequence with a draft appears once more for each drafted token, which attends to the rows before it.
+    """
 
     sequences: list[ScheduledSequence]
 

@@ -9,7 +9,7 @@ from compilation.config import CompilationConfig
 from compilation.option_types import describe
 from compiled_llm import environment
 from compiled_llm.arguments.flags import help_text, spellings
-from compiled_llm.arguments.schema import Field, Schema, leaves
+from compiled_llm.arguments.schema import Field, Schema, leaves, optional_config
 from compiled_llm.config import FrontendConfig, ServerConfig
 
 MARKER = "<!-- Generated from here on: python -m compiled_llm.arguments.docs docs/configuration.md -->"
@@ -28,6 +28,10 @@ def updated(page: str) -> str:
         if config is CompilationConfig:
             keys = [([path, *field.metadata["aliases"]], field) for path, field in leaves(config)]
             parts.append(_option_table("Inside `-cc`", keys))
+        for field in fields:
+            if kind := optional_config(field):
+                keys = [([path], key) for path, key in leaves(kind)]
+                parts.append(_option_table(f"Inside `{field.name}`", keys))
     variables = [(f"`{name}`", meaning) for name, meaning in environment.VARIABLES.items()]
     parts += ["## Environment variables", _table(("Variable", "Meaning"), variables)]
     return "\n\n".join(parts) + "\n"

@@ -7,7 +7,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, get_origin
 
 from compilation.option_types import ConfigError, Mismatch, Text, to_items
-from compiled_llm.arguments.schema import Field, Schema, is_config, merge, negations, nest, short_names
+from compiled_llm.arguments.schema import (
+    Field,
+    Schema,
+    is_config,
+    merge,
+    negations,
+    nest,
+    optional_config,
+    short_names,
+)
 
 _FLAG = re.compile(
     r"(?P<dashes>--?)(?P<name>[\w-]+)(?P<keys>(?:\.[\w-]+)*)(?P<plus>\+?)(?P<value>=.*)?", re.S
@@ -22,7 +31,7 @@ class _DottedFlag(NamedTuple):
 
 
 def takes_json(field: Field) -> bool:
-    return is_config(field) or get_origin(field.type) is dict
+    return is_config(field) or optional_config(field) is not None or get_origin(field.type) is dict
 
 
 def accept_dotted_flags(parser: argparse.ArgumentParser, schema: Schema) -> None:
@@ -69,7 +78,7 @@ def _separate(args: Sequence[str], schema: Schema) -> tuple[list[str], list[_Dot
 
 
 def _apply(flag: _DottedFlag, given: dict[str, Any] | None) -> dict[str, Any]:
-    keys = [key.replace("-", "_") for key in flag.keys] if is_config(flag.field) else flag.keys
+    keys = flag.keys if get_origin(flag.field.type) is dict else [key.replace("-", "_") for key in flag.keys]
     value: Any = None if flag.text == "null" else Text(flag.text)
     if flag.append:
         earlier: Any = given

@@ -20,6 +20,12 @@ def is_config(field: Field) -> bool:
     return dataclasses.is_dataclass(field.type)
 
 
+def optional_config(field: Field) -> Any:
+    """The class of a config that may be absent. It is one option, so its keys may be others' names."""
+    kind = alternatives(field.type)[0]
+    return kind if dataclasses.is_dataclass(kind) and not is_config(field) else None
+
+
 def is_switch(field: Field) -> bool:
     return alternatives(field.type) == (bool,)
 

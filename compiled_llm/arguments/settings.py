@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from compilation.config import CompilationConfig
 from compilation.option_types import ConfigError, Mismatch, to_mapping
-from compilation.options import check_value, default_of, options_of
-from compiled_llm.arguments.schema import Field, Schema, is_config, merge, nest
+from compilation.options import check_value, check_values, default_of, options_of
+from compiled_llm.arguments.schema import Field, Schema, is_config, merge, nest, optional_config
 
 T = TypeVar("T")
 
@@ -67,7 +67,13 @@ class Settings:
                 if value is None:
                     continue
                 value = nest(deeper, value)
-                value = given_fields(field, value) if is_config(field) else check_value(field, value)
+                if is_config(field):
+                    value = given_fields(field, value)
+                elif kind := optional_config(field):
+                    # It stays a dict until it is built, as each source may give only some of its keys.
+                    value = check_values(options_of(kind), given_fields(field, value), f"{field.name} key")
+                else:
+                    value = check_value(field, value)
             except ConfigError as error:
                 raise ConfigError(f"{where}: {error}" if where else str(error)) from None
             if is_config(field):
@@ -93,6 +99,9 @@ class Settings:
         if self[name] != value:
             self._settings[name] = Setting(value, source)
 
+    def unset(self, name: str) -> None:
+        self._settings.pop(name, None)
+
     def refine(self, name: str, value: Any) -> None:
         """Completes or respells a value, which still counts as coming from where it did."""
         self._settings[name] = Setting(value, self.source(name), self.is_explicit(name))
@@ -117,7 +126,7 @@ def _over(below: Setting | None, above: Setting) -> Setting:
 
 def given_fields(field: Field, value: Any) -> dict[str, Any]:
     """What an option that holds a config, or any JSON object, was given: a dict, JSON or an instance."""
-    if dataclasses.is_dataclass(value) and type(value) is field.type:
+    if dataclasses.is_dataclass(value) and type(value) in (field.type, optional_config(field)):
         own = options_of(value)
         return {name: getattr(value, name) for name in own if getattr(value, name) != default_of(own[name])}
     if field.type is CompilationConfig and isinstance(value, int | str) and "{" not in str(value):

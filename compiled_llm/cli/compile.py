@@ -4,6 +4,7 @@ import argparse
 
 from compilation.config import CompilationMode
 from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.config import EngineConfig
 from compiled_llm.engine_args import EngineArgs
 
 
@@ -12,14 +13,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.executor import start_runner
+    from compiled_llm.speculation.draft_config import target_and_draft
+    from compiled_llm.speculation.startup import adapt_config
 
-    config = read_engine_arguments(namespace, EngineArgs).create_engine_config()
+    args = read_engine_arguments(namespace, EngineArgs)
+    config = args.create_engine_config()
     compilation = config.compilation_config
     if compilation.mode is not CompilationMode.VLLM_COMPILE:
         raise ValueError("only mode 3 (-O1 and above) is cached, so these settings leave nothing to compile")
     if not compilation.enable_cache:
         raise ValueError("the compile cache is turned off, so nothing would be kept")
+    if config.speculative_config is not None:
+        has_draft = config.speculative_config.model is not None
+        config = adapt_config(args, config)
+        if has_draft:
+            config, draft = target_and_draft(args, config)
+            if draft.compilation_config.mode is CompilationMode.VLLM_COMPILE:
+                print(f"Draft model: {_compile(draft)}")
+    print(_compile(config))
+
+
+def _compile(config: EngineConfig) -> str:
+    from compiled_llm.executor import start_runner
+
+    compilation = config.compilation_config
     runner = start_runner(config)
     report = runner.compile_report()
     runner.close()
@@ -28,4 +45,4 @@ def run(namespace: argparse.Namespace) -> None:
             f"the model compiled, but {compilation.cache_dir} cannot keep it; see the warning above"
         )
     done = "Already compiled" if report.cache_hit else f"Compiled {report.distinct_pieces} distinct pieces"
-    print(f"{done} in {compilation.cache_dir}")
+    return f"{done} in {compilation.cache_dir}"

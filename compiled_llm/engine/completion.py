@@ -33,13 +33,17 @@ class Completion:
         self._num_sent_characters = 0
 
     def catch_up(self, logprobs: Iterable[TokenLogprobs]) -> str | None:
-        """Takes in the sequence's new tokens. Returns the stop string that they complete, if any."""
-        for entry in logprobs:
-            self._logprobs.append(logprob_table(entry, self._tokenizer))
-            self._cumulative_logprob += entry.logprob
+        """Takes in the sequence's new tokens. Returns the stop string that they complete, if any.
+
+        Tokens after a stop string, and entries beyond the last token, are dropped.
+        """
+        entries = iter(logprobs)
         while self.num_tokens < self.sequence.num_output_tokens:
             token_id = self.sequence.token_ids[self.sequence.num_prompt_tokens + self.num_tokens]
             self.num_tokens += 1
+            if entry := next(entries, None):
+                self._logprobs.append(logprob_table(entry, self._tokenizer))
+                self._cumulative_logprob += entry.logprob
             if stop := self._add_text(token_id):
                 return stop
         return None

@@ -23,18 +23,20 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 class Grammar:
     """One sequence's place in its grammar. Once that is complete, only end-of-sequence is allowed."""
 
-    def __init__(self, matcher: LLMatcher, mask: bytes) -> None:
+    def __init__(self, matcher: LLMatcher, mask: bytes, quiet: bool = False) -> None:
         self._matcher = matcher
         self.mask = mask
+        self._quiet = quiet
 
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self.mask)
+    def copy(self, quiet: bool = False) -> "Grammar":
+        """A quiet copy does not log its failure."""
+        return Grammar(self._matcher.deep_copy(), self.mask, quiet)
 
     def advance(self, token_id: int) -> bool:
         """False if the grammar cannot go on, as when it proves too complex halfway."""
         if self._matcher.consume_token(token_id):
             self.mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
+        if self._matcher.is_error() and not self._quiet:
             logger.warning("A structured output failed: %r", self._matcher.get_error().partition("\n")[0])
         return not self._matcher.is_error()
 

@@ -59,10 +59,40 @@ class Histogram(Metric):
     buckets: dict[str, int]
 
 
+@dataclass
+class Vector(Metric):
+    """A counter for each position."""
+
+    values: list[int]
+
+
 class Load(NamedTuple):
     num_requests_running: int
     num_requests_waiting: int
     kv_cache_usage_perc: float  # from 0 to 1, despite the name
+
+
+class DraftStats:
+    def __init__(self, max_tokens: int) -> None:
+        self.num_drafts = 0
+        self.num_draft_tokens = 0
+        self.num_accepted_tokens = 0
+        self._accepted_by_position = [0] * max_tokens
+
+    def observe(self, num_drafted: int, num_accepted: int) -> None:
+        self.num_drafts += 1
+        self.num_draft_tokens += num_drafted
+        self.num_accepted_tokens += num_accepted
+        for position in range(num_accepted):
+            self._accepted_by_position[position] += 1
+
+    def snapshot(self, labels: dict[str, str]) -> list[Metric]:
+        prefix = PREFIX + "spec_decode_"
+        names = ("num_drafts", "num_draft_tokens", "num_accepted_tokens")
+        return [
+            *(Counter(prefix + name, labels, getattr(self, name)) for name in names),
+            Vector(prefix + "num_accepted_tokens_per_pos", labels, self._accepted_by_position[:]),
+        ]
 
 
 class Stats:
@@ -72,6 +102,8 @@ class Stats:
         self.num_preemptions = 0
         self.prefix_cache_queries = 0
         self.prefix_cache_hits = 0
+        # None without speculative decoding.
+        self.drafts: DraftStats | None = None
         self.finish_reasons: collections.Counter[FinishReason | None] = collections.Counter()
         self._bucket_counts = {name: [0] * (len(bounds) + 1) for name, bounds in _HISTOGRAM_BOUNDS.items()}
         self._sums = dict.fromkeys(_HISTOGRAM_BOUNDS, 0.0)
@@ -106,7 +138,7 @@ class Stats:
             bounds = [*map(str, _HISTOGRAM_BOUNDS[name]), "+Inf"]
             buckets = dict(zip(bounds, itertools.accumulate(counts), strict=True))
             metrics.append(Histogram(PREFIX + name, labels, sum(counts), self._sums[name], buckets))
-        return metrics
+        return metrics + (self.drafts.snapshot(labels) if self.drafts else [])
 
     def restart_log_interval(self) -> None:
         self._interval_start = (time.monotonic(), self.prompt_tokens, self.generation_tokens)
@@ -124,4 +156,10 @@ class Stats:
             load.num_requests_waiting,
             100 * load.kv_cache_usage_perc,
         )
+        if (drafts := self.drafts) and drafts.num_drafts:
+            logger.info(
+                "So far, %.1f%% of drafted tokens were accepted, and a draft gave %.2f tokens",
+                100 * drafts.num_accepted_tokens / drafts.num_draft_tokens,
+                1 + drafts.num_accepted_tokens / drafts.num_drafts,
+            )
         self.restart_log_interval()

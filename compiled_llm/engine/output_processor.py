@@ -51,10 +51,13 @@ class OutputProcessor:
                 request.add_prompt_logprobs(result.prompt_logprobs[sequence_id])
             if completion.num_tokens == sequence.num_output_tokens:
                 continue
-            self._count_tokens(request, completion, now)
+            self._record_times(request, completion, now)
+            num_before = completion.num_tokens
             if stop := completion.catch_up(result.logprobs.get(sequence_id, ())):
                 scheduler.finish(sequence, "stop", stop)
-            self._publish(opened, [completion], now)
+            self._stats.generation_tokens += completion.num_tokens - num_before
+            if opened.streams or sequence.finish_reason is not None:
+                self._publish(opened, [completion], now)
 
     def abort(self, request_id: str, scheduler: Scheduler) -> None:
         if opened := self._by_request_id.get(request_id):
@@ -70,9 +73,8 @@ class OutputProcessor:
             self._publish(opened, list(opened.unfinished.values()), time.monotonic())
         self._by_sequence_id.clear()
 
-    def _count_tokens(self, request: Request, completion: Completion, now: float) -> None:
+    def _record_times(self, request: Request, completion: Completion, now: float) -> None:
         stats, times = self._stats, request.metrics
-        stats.generation_tokens += completion.sequence.num_output_tokens - completion.num_tokens
         if times.first_token_time is None:
             times.first_scheduled_time, times.first_token_time = completion.sequence.first_scheduled_time, now
             stats.prompt_tokens += len(request.prompt_token_ids)

@@ -97,16 +97,19 @@ class Scheduler:
         sequence.finish_reason, sequence.stop_reason = reason, stop_reason
         if sequence.status is Status.RUNNING:
             self._running.remove(sequence)
-            self.blocks.free(sequence.sequence_id)
+            self._free(sequence)
         sequence.status = Status.FINISHED
         self._unfinished.pop(sequence.sequence_id, None)
         self._release_followers(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        self.blocks.free(sequence.sequence_id)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempts the least important sequences until this one fits. False if it had to go itself."""
         while not self.blocks.grow(sequence.sequence_id, sequence.length):
             victim = self._running.pop()
-            self.blocks.free(victim.sequence_id)
+            self._free(victim)
             victim.status = Status.WAITING
             heapq.heappush(self._waiting, victim)
             self._stats.num_preemptions += 1

@@ -1,5 +1,6 @@
 """One growing list of tokens, and the rules that it grows by."""
 
+import copy
 import dataclasses
 import enum
 from dataclasses import dataclass, field
@@ -84,6 +85,10 @@ class Sequence:
         return len(self.token_ids) - self.num_prompt_tokens
 
     @property
+    def num_tokens_left(self) -> int:
+        return self.rules.max_tokens - self.num_output_tokens
+
+    @property
     def awaits_token(self) -> bool:
         """Whether nothing can be scheduled until the token in flight has arrived."""
         return self.num_in_flight > 0 and (
@@ -110,6 +115,13 @@ class Sequence:
             self.finish_reason = "length"
         elif self.grammar is not None and not self.grammar.advance(token_id):
             self.finish_reason = "error"
+
+    def fork(self) -> "Sequence":
+        """A copy to try tokens on, with none in flight."""
+        fork = copy.copy(self)
+        fork.token_ids, fork.num_in_flight = self.token_ids[:], 0
+        fork.grammar = self.grammar and self.grammar.copy(quiet=True)
+        return fork
 
     def next_sampling(self) -> SamplingSpec:
         rules = self.rules

@@ -7,7 +7,7 @@ from compiled_llm.config import EngineConfig
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.executor import start_runner
-from compiled_llm.generation_config import load_generation_config
+from compiled_llm.generation_config import GenerationConfig, load_generation_config
 from compiled_llm.logs import configure_logging
 from compiled_llm.tokenizer import Tokenizer
 
@@ -21,14 +21,25 @@ def start_engine(args: EngineArgs) -> Engine:
     tokenizer = _load_tokenizer(config)
     generation = load_generation_config(config.model_config, config.load_config)
     try:
-        return Engine(config, start_runner(config), tokenizer, generation)
+        return _start(args, config, tokenizer, generation)
     except ToolchainError as error:
         eager_args = args.eager_fallback()
         if eager_args is None:
             raise
         logger.warning("Running eagerly, which is several times slower: %s", error)
-    config = eager_args.create_engine_config()
-    return Engine(config, start_runner(config), tokenizer, generation)
+    return _start(eager_args, eager_args.create_engine_config(), tokenizer, generation)
+
+
+def _start(
+    args: EngineArgs, config: EngineConfig, tokenizer: Tokenizer | None, generation: GenerationConfig
+) -> Engine:
+    if config.speculative_config is None:
+        return Engine(config, start_runner(config), tokenizer, generation)
+    from compiled_llm.speculation.startup import adapt_config, start_speculation  # Imports NumPy.
+
+    config = adapt_config(args, config)
+    runner, make_scheduler = start_speculation(args, config, start_runner)
+    return Engine(config, runner, tokenizer, generation, make_scheduler)
 
 
 def _load_tokenizer(config: EngineConfig) -> Tokenizer | None:

@@ -6,7 +6,7 @@ from prometheus_client import Metric as Family
 from prometheus_client.registry import Collector
 
 from compiled_llm.async_llm import AsyncLLM
-from compiled_llm.engine.metrics import PREFIX, Counter, Gauge, Histogram, Metric
+from compiled_llm.engine.metrics import PREFIX, Counter, Gauge, Histogram, Metric, Vector
 
 
 class EngineCollector(Collector):
@@ -19,7 +19,8 @@ class EngineCollector(Collector):
         for metric in (*self._llm.get_metrics(), *self._compile_metrics()):
             name, labels = metric.name, metric.labels | self._labels
             description = name.removeprefix(PREFIX).replace("_", " ")
-            family = families.setdefault(name, Family(name, description, type(metric).__name__.lower()))
+            kind = "counter" if isinstance(metric, Vector) else type(metric).__name__.lower()
+            family = families.setdefault(name, Family(name, description, kind))
             if isinstance(metric, Histogram):
                 for bound, count in metric.buckets.items():
                     family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
@@ -27,6 +28,9 @@ class EngineCollector(Collector):
                 family.add_sample(f"{name}_sum", labels, metric.sum)
             elif isinstance(metric, Counter):
                 family.add_sample(f"{name}_total", labels, metric.value)
+            elif isinstance(metric, Vector):
+                for position, count in enumerate(metric.values):
+                    family.add_sample(f"{name}_total", labels | {"position": str(position)}, count)
             elif isinstance(metric, Gauge):
                 family.add_sample(name, labels, metric.value)
         return list(families.values())

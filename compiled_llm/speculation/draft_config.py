@@ -1,0 +1,129 @@
+"""Derives the draft model's config from the target's arguments, and shares the memory between the two."""
+
+import dataclasses
+from pathlib import Path
+
+import tokenizers
+
+from compilation.option_types import ConfigError
+from compilation.options import options_of
+from compiled_llm.arguments.resolve import resolve
+from compiled_llm.config import EngineConfig
+from compiled_llm.engine_args import EngineArgs
+from compiled_llm.parallel_config import ParallelConfig
+from compiled_llm.plugins import load_plugins
+from kv.sizing import host_memory_available
+from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.lora.config import LoRAConfig
+from model_executor.models.registry import read_spec
+from model_executor.models.spec import ModelSpec
+
+_TARGETS_OWN = (
+    "speculative_config",
+    "tokenizer",
+    "revision",
+    "hf_overrides",
+    "quantization",
+    "quantization_group_size",
+    "quantize_activations",
+    "logprobs_mode",
+    *options_of(ParallelConfig),
+    *options_of(LoRAConfig),
+)
+# Drafts pay only for a few sequences at a time, and one that does not fit goes on without.
+_DRAFT_POOL_SHARE = 0.05
+
+
+def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConfig, EngineConfig]:
+    """Reads no weights. A pool whose bytes the user gave is split, so that both hold as many tokens."""
+    speculative, model = target.speculative_config, target.model_config
+    assert speculative and speculative.model and model.max_model_len
+    download_dir = target.load_config.download_dir
+    target_files = Checkpoint(model.model, model.revision, download_dir, model.hf_token)
+    draft_files = Checkpoint(speculative.model, speculative.revision, download_dir, model.hf_token)
+    target_spec, draft_spec = read_spec(target_files, model.hf_overrides), read_spec(draft_files)
+    _require_same_vocabulary(target_files, draft_files, target_spec, draft_spec)
+
+    limit = draft_spec.max_position_embeddings
+    if (speculative.max_model_len or 0) > limit:
+        raise ConfigError(
+            f"speculative_config: max_model_len must be at most {limit}, the draft model's limit; "
+            f"got {speculative.max_model_len}"
+        )
+    settings = args.explicit_settings()
+    for name in _TARGETS_OWN:
+        settings.unset(name)
+    own = {
+        "model": speculative.model,
+        "revision": speculative.revision,
+        "quantization": speculative.quantization,
+        "enforce_eager": speculative.enforce_eager,
+        "max_model_len": min(speculative.max_model_len or limit, model.max_model_len),
+        "async_scheduling": False,
+        # It takes a long prompt in chunks whatever the target does.
+        "enable_chunked_prefill": True,
+    }
+    settings.add(own, "speculative_config")
+    resolve(settings, load_plugins(), serving=args.serving)
+    if dump := target.compilation_config.debug_dump_path:
+        settings.override("debug_dump_path", str(Path(dump, "draft")), "speculative_config")
+    draft = settings.build(EngineConfig)
+
+    cache, per_token = target.cache_config, _cached_per_token(draft_spec)
+    if cache.num_gpu_blocks_override is not None:
+        return target, draft
+    if (total := cache.kv_cache_memory_bytes) is not None:
+        pool = max(total * per_token // (per_token + _cached_per_token(target_spec)), 1)
+        target = with_cache(target, kv_cache_memory_bytes=max(total - pool, 1))
+    else:
+        # No type of the cache is wider than four bytes.
+        tokens_each = settings["max_model_len"] + settings["block_size"]
+        pool = min(
+            int(_DRAFT_POOL_SHARE * _usable_bytes(target)),
+            4 * per_token * tokens_each * settings["max_num_seqs"],
+        )
+    return target, with_cache(draft, kv_cache_memory_bytes=pool)
+
+
+def with_cache(config: EngineConfig, **changes: float) -> EngineConfig:
+    return dataclasses.replace(config, cache_config=dataclasses.replace(config.cache_config, **changes))  # type: ignore[arg-type]
+
+
+def gpu_memory() -> tuple[int, int]:
+    """Free bytes, and all bytes."""
+    import torch
+
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()
+
+
+def _usable_bytes(config: EngineConfig) -> float:
+    if config.device_config.device == "cuda":
+        return config.cache_config.gpu_memory_utilization * gpu_memory()[1]
+    return host_memory_available()
+
+
+def _cached_per_token(spec: ModelSpec) -> int:
+    return 2 * len(spec.layers) * spec.num_kv_heads * spec.head_dim
+
+
+def _require_same_vocabulary(
+    target: Checkpoint, draft: Checkpoint, target_spec: ModelSpec, draft_spec: ModelSpec
+) -> None:
+    problem = f"the draft model {draft.name!r} must have the vocabulary of {target.name!r}, but"
+    if draft_spec.vocab_size != target_spec.vocab_size:
+        raise ConfigError(f"{problem} it has {draft_spec.vocab_size} tokens, not {target_spec.vocab_size}")
+    wanted, found = _vocabulary(target), _vocabulary(draft)
+    if wanted and found and wanted != found:
+        token, token_id = min(wanted.items() ^ found.items(), key=lambda entry: entry[::-1])
+        raise ConfigError(f"{problem} only one of them has {token!r} as the id {token_id}")
+
+
+def _vocabulary(checkpoint: Checkpoint) -> dict[str, int] | None:
+    """Without added tokens, in which a base model and its chat version may well differ."""
+    if (path := checkpoint.file("tokenizer.json")) is None:
+        return checkpoint.read_json("vocab.json")
+    try:
+        return tokenizers.Tokenizer.from_file(str(path)).get_vocab(with_added_tokens=False)
+    except Exception as error:  # The library raises nothing narrower.
+        raise CheckpointError(f"cannot read {path} as a tokenizer: {error}") from error

@@ -1,0 +1,148 @@
+"""Whatever is drafted, and whatever a request asks for, its output is that of an engine without drafts."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+
+from compiled_llm import SamplingParams, StructuredOutputsParams
+from tests import engines
+from tests.compiled_llm.engine.helpers import EOS, greedy, is_idle, metric, script, tokens_of
+
+PROMPTS = ["abcabcabd", "dd", "abcabcabd and more", "cabbage " * 5]
+
+
+def counts(llm):
+    return [metric(llm, f"spec_decode_num_{name}_tokens").value for name in ("accepted", "draft")]
+
+
+def completions(outputs):
+    return [(output.outputs, output.prompt_logprobs) for output in outputs]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"logprobs": 2, "prompt_logprobs": 1},
+        {"temperature": 0.7, "top_k": 3, "top_p": 0.95, "min_p": 0.01, "seed": 3, "n": 3, "logprobs": 0},
+        {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.3},
+        {"logit_bias": {65: 2.0}, "allowed_token_ids": [64, 65, 66]},
+        {"bad_words": ["aaaaa", "bbbb", "cdcdc", "dcd", "bdbdb", "acaca", "cccc", "ababa"]},
+        {"min_tokens": 21, "ignore_eos": False, "logit_bias": {EOS: 15.0}},
+        {"min_tokens": 19, "stop_token_ids": [65, 66], "logprobs": 1},
+        {"min_tokens": 19, "stop": ["aa", "bb", "cc", "dd", "ab", "ca", "db"], "logprobs": 1},
+        {"ignore_eos": False, "structured_outputs": StructuredOutputsParams(regex="([a-d]{7}-){3}[ab]{5}")},
+    ],
+    ids=lambda options: "-".join(options) or "greedy",
+)
+def test_every_sampling_option(make_llm, method, options):
+    plain, llm, params = make_llm(), make_llm(method), greedy(40, **options)
+    assert completions(llm.generate(PROMPTS, params)) == completions(plain.generate(PROMPTS, params))
+    accepted, drafted = counts(llm)
+    assert 0 < accepted < drafted
+    assert metric(llm, "generation_tokens").value == metric(plain, "generation_tokens").value
+    assert is_idle(llm)
+
+
+@pytest.mark.parametrize("budget", [7, 64])
+def test_preemption_chunks_and_prefix_hits(make_llm, method, budget):
+    prompts = [f"abcabcab{letter}" for letter in "abcdefgh"]
+    llm = make_llm(method, num_gpu_blocks_override=20, max_num_batched_tokens=budget, max_num_seqs=5)
+    plain = make_llm()
+    for _ in range(2):
+        outputs = llm.generate(prompts, greedy(30))
+        assert tokens_of(outputs) == tokens_of(plain.generate(prompts, greedy(30)))
+        # The fake runner refuses a cached block that holds anything but the prompt's own tokens.
+        prompts = [output.prompt_token_ids + output.outputs[0].token_ids[:20] for output in outputs[::-1]]
+    assert max(sum(item.num_tokens for item in step.sequences) for step in llm.runner.steps) <= budget
+    assert metric(llm, "num_preemptions").value and metric(llm, "prefix_cache_hits").value
+    assert counts(llm)[0] and is_idle(llm)
+
+
+def test_rejected_tokens_never_enter_the_prefix_cache(make_llm, method):
+    llm = make_llm(method, block_size=1)
+    (output,) = llm.generate("abcabcabd", greedy(100))
+    accepted, drafted = counts(llm)
+    assert accepted < drafted
+    cached = llm._engine._scheduler.blocks.pool.prefix_cache._block_of
+    tokens = tuple(output.prompt_token_ids + output.outputs[0].token_ids)
+    assert [llm.runner.slots[block, 0] for block in cached.values()] == [
+        tokens[:end] for end in range(1, len(tokens))
+    ]
+
+
+@pytest.mark.parametrize("limits", [{"max_model_len": 40}, {"num_gpu_blocks_override": 10}])
+def test_a_draft_stays_within_the_model_and_the_pool(make_llm, method, limits):
+    llm, params = make_llm(method, **limits), greedy(None)
+    outputs = llm.generate("abcabcabd", params)
+    assert completions(outputs) == completions(make_llm(**limits).generate("abcabcabd", params))
+    assert outputs[0].outputs[0].finish_reason == "length" and counts(llm)[0]
+    assert max(item.start for step in llm.runner.steps for item in step.sequences) < 40
+
+
+def test_a_stream_stops_at_a_string_in_the_middle_of_a_draft(make_llm):
+    llm, text = make_llm({"method": "ngram"}), "the quick brown fox jumps over the lazy dog"
+    token_ids = llm._engine.requests.tokenizer_for("test").encode(text)
+    script(llm, token_ids, token_ids)
+    deltas = [output.outputs[0] for output in llm.stream(text, greedy(60, stop="x ju", logprobs=0))]
+    assert "".join(delta.text for delta in deltas) == "the quick brown fo"
+    assert [token for delta in deltas for token in delta.token_ids] == token_ids[:22]
+    assert [len(delta.logprobs) for delta in deltas] == [len(delta.token_ids) for delta in deltas]
+    assert metric(llm, "generation_tokens").value == 22 < len(deltas) + counts(llm)[0]
+
+
+def test_closing_a_stream_frees_the_blocks_of_both_models(make_llm, draft_folder):
+    llm = make_llm({"model": draft_folder})
+    stream = llm.stream(PROMPTS, greedy(200))
+    list(itertools.islice(stream, 20))
+    pool = llm._engine._scheduler._drafter._blocks.pool
+    assert pool.num_free < pool.num_blocks
+    stream.close()
+    assert is_idle(llm) and pool.num_free == pool.num_blocks
+
+
+def test_unseeded_samples_follow_the_targets_distribution(make_llm, method):
+    """Chi-squared over all 27 continuations, against the probabilities that the logits define."""
+    letters, samples = [64, 65, 66], 1500
+    llm, prompt = make_llm(method, seed=1, max_num_seqs=8), [64, 65, 66, 64, 64, 66, 65, 65, 64, 66, 66]
+
+    def logits_after(context):
+        logits = np.full(llm.runner.vocab_size, -np.inf, dtype=np.float32)
+        if len(context) <= len(prompt):
+            logits[64] = 0
+        else:
+            logits[letters] = np.roll([1.0, 0.3, 0.0], context[-1] + 2 * context[-2])
+        return logits
+
+    getattr(llm.runner, "target", llm.runner).logits_after = logits_after
+    outputs = llm.generate([prompt] * samples, SamplingParams(temperature=0.8, max_tokens=4), use_tqdm=False)
+    seen = collections.Counter(tuple(tokens[1:]) for tokens in tokens_of(outputs))
+    statistic = 0.0
+    for tail in itertools.product(letters, repeat=3):
+        expected = samples
+        for index, token in enumerate(tail):
+            weights = np.exp(logits_after((*prompt, 64, *tail[:index])) / 0.8)
+            expected *= weights[token] / weights.sum()
+        statistic += (seen[tail] - expected) ** 2 / expected
+    assert statistic < 54.05  # the 99.9th percentile with 26 degrees of freedom
+    accepted, drafted = counts(llm)
+    assert min(accepted, drafted - accepted) > 100
+
+
+@pytest.mark.parametrize("level", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_real_model_in_fp32(tiny_llama, method, fixed_costs, level):
+    prompts, params = (
+        ["abc abc abc abc", "hello"],
+        [greedy(48, logprobs=1), greedy(48, temperature=0.2, seed=1)],
+    )
+    with engines.start(tiny_llama, optimization_level=level) as plain:
+        expected = plain.generate(prompts, params)
+    with engines.start(tiny_llama, optimization_level=level, speculative_config=method) as llm:
+        outputs = llm.generate(prompts, params)
+        assert tokens_of(outputs) == tokens_of(expected)
+        scores = [each[0].outputs[0].cumulative_logprob for each in (outputs, expected)]
+        assert scores[0] == pytest.approx(scores[1], abs=0 if level else 1e-3)
+        assert counts(llm)[0] > 0
+        assert llm.verify().passed
