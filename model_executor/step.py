@@ -31,6 +31,16 @@ class SamplingSpec:
     # A bit for each token, lowest first, set if the sequence's grammar allows it.
     token_mask: bytes | None = None
 
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(
+            self.logit_bias
+            or self.penalties
+            or self.allowed_token_ids
+            or self.banned_token_ids
+            or self.token_mask
+        )
+
     def permits(self, token_id: int) -> bool:
         """False for a token that is ruled out whatever the logits."""
         return (

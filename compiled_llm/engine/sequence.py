@@ -125,6 +125,8 @@ class Sequence:
 
     def next_sampling(self) -> SamplingSpec:
         rules = self.rules
+        if not (rules.bad_words or rules.min_tokens or rules.penalties or self.grammar):
+            return rules.sampling
         banned = [word[-1] for word in rules.bad_words if self._output_ends_with(word[:-1])]
         if self.length - self.num_prompt_tokens < rules.min_tokens:
             banned += rules.eos_token_ids | rules.stop_token_ids

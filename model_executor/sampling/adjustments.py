@@ -11,6 +11,8 @@ from model_executor.step import Penalties, SamplingSpec
 
 
 def adjust_logits(logits: Tensor, specs: Sequence[SamplingSpec]) -> None:
+    if not any(spec.adjusts_logits for spec in specs):
+        return
     biases = {row: spec.logit_bias for row, spec in enumerate(specs) if spec.logit_bias}
     penalties = {row: spec.penalties for row, spec in enumerate(specs) if spec.penalties}
     allowed = {row: spec.allowed_token_ids for row, spec in enumerate(specs) if spec.allowed_token_ids}

@@ -37,7 +37,7 @@ class Sampled:
         self._logprobs = logprobs
         self._prompt_logprobs = prompt_logprobs
         self._host_token_ids = start_download(token_ids)
-        self._wait = mark_queue(token_ids.device)
+        self._wait = mark_queue(token_ids)
 
     def result(self) -> StepResult:
         """Waits for this step, but not for a later one."""
@@ -64,7 +64,8 @@ class Sampler:
         prompt_logprobs: list[PendingLogprobs] = []
         row = 0
         for sequence in step.sequences:
-            prompt_logprobs += self._score_prompt(sequence, row, logits_of)
+            if sequence.prompt_logprobs is not None:
+                prompt_logprobs += self._score_prompt(sequence, row, logits_of)
             row += sequence.num_tokens
             if sequence.samples:
                 sampling.append(sequence)
@@ -73,6 +74,8 @@ class Sampler:
             return Sampled(step, torch.empty(0, dtype=torch.int64, device=self._device), [], prompt_logprobs)
 
         logits = logits_of(last_rows)
+        if len(sampling) <= self._chunk_rows:
+            return Sampled(step, *self._sample(logits, sampling), prompt_logprobs)
         token_ids = []
         logprobs: list[PendingLogprobs] = []
         for chunk in self._chunks(len(sampling)):
@@ -105,7 +108,7 @@ class Sampler:
         return token_ids, [PendingLogprobs(self._scores(reported), token_ids[rows], list(scored.values()))]
 
     def _choose(self, logits: Tensor, sequences: list[ScheduledSequence]) -> Tensor:
-        if self._device.type == "cpu":
+        if logits.is_cpu:
             token_ids = [
                 draw_on_host(row, sequence.sampling, self._rng_for(sequence))
                 if sequence.sampling.temperature
@@ -133,8 +136,7 @@ class Sampler:
         self, sequence: ScheduledSequence, first_row: int, logits_of: LogitsOf
     ) -> Iterator[PendingLogprobs]:
         spec = sequence.prompt_logprobs
-        if spec is None:
-            return
+        assert spec is not None
         rows = range(first_row + spec.offset, first_row + spec.offset + len(spec.token_ids))
         for chunk in self._chunks(len(rows)):
             scores = self._scores(logits_of(list(rows[chunk])))

@@ -17,11 +17,11 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
 
 def start_download(tensor: Tensor) -> Tensor:
     """The result is in pinned memory, and may be read once a later `mark_queue` has been waited for."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
 
 
-def mark_queue(device: torch.device) -> Callable[[], None]:
-    """Returns a function that waits for the work queued so far, and for nothing queued later."""
-    if device.type == "cuda":
-        return torch.cuda.current_stream(device).record_event().synchronize
+def mark_queue(tensor: Tensor) -> Callable[[], None]:
+    """Returns a function that waits for the work queued so far on the tensor's device, and no later work."""
+    if tensor.is_cuda:
+        return torch.cuda.current_stream(tensor.device).record_event().synchronize
     return lambda: None
