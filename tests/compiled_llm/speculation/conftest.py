@@ -13,9 +13,12 @@ VOCAB = TINY["vocab_size"]
 
 
 def repetitive(context):
-    """Prefers the letters a to d, mostly by the last token, so that lookups are often right but not always."""
+    """Prefers the letters a to d, mostly by the last token, so lookups are often right but not always."""
     logits = logits_after(context[-1:], VOCAB) + 0.3 * logits_after(context, VOCAB)
     logits[64:68] += 12
+    if len(context) % 11 == 0:  # breaks any loop
+        logits[context[-1]] -= 9
+        logits[64 + len(context) % 4] += 5
     return logits
 
 

@@ -29,9 +29,10 @@ def quoting(make_llm, **keys):
 
 def test_a_quotation_is_drafted_up_to_the_limit_and_counted(make_llm):
     llm = quoting(make_llm, num_speculative_tokens=4)
-    llm.generate(TEXT, greedy(102))
-    # Two tokens make the first match, and each further step gives five.
-    assert len(llm.runner.steps) == 22
+    prompt = TEXT + TEXT[:10]
+    script(llm, prompt, TEXT[10:])
+    llm.generate(prompt, greedy(101))
+    assert len(llm.runner.steps) == 21
     names = ["num_drafts", "num_draft_tokens", "num_accepted_tokens"]
     assert [metric(llm, f"spec_decode_{name}").value for name in names] == [20, 80, 80]
     assert metric(llm, "spec_decode_num_accepted_tokens_per_pos").values == [20] * 4

@@ -116,7 +116,8 @@ def test_unseeded_samples_follow_the_targets_distribution(make_llm, method):
             logits[letters] = np.roll([1.0, 0.3, 0.0], context[-1] + 2 * context[-2])
         return logits
 
-    getattr(llm.runner, "target", llm.runner).logits_after = logits_after
+    for name in ("target", "draft"):
+        getattr(llm.runner, name, llm.runner).logits_after = logits_after
     outputs = llm.generate([prompt] * samples, SamplingParams(temperature=0.8, max_tokens=4), use_tqdm=False)
     seen = collections.Counter(tuple(tokens[1:]) for tokens in tokens_of(outputs))
     statistic = 0.0
