@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import ipaddress
 import logging
 import os
 import threading
@@ -31,6 +32,8 @@ _LOCAL_ENVIRONMENT = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
 
@@ -56,9 +59,11 @@ def ray_cluster(address: str | None) -> Iterator[None]:
     """
     global _session
     require_ray()
-    import ray
-
     with _lock:
+        # Ray reads this on import. It would drop log lines that differ only in their numbers.
+        with _variables({"RAY_DEDUP_LOGS": os.environ.get("RAY_DEDUP_LOGS", "0")}):
+            import ray
+
         if _session is None and not ray.is_initialized():
             _session = _Session(address or os.environ.get("RAY_ADDRESS") or None)
         if session := _session:
@@ -72,6 +77,16 @@ def ray_cluster(address: str | None) -> Iterator[None]:
                 if not session.users:
                     _session = None
                     session.close()
+
+
+def node_resources(*, free: bool) -> list[dict[str, float]]:
+    """Of each node that is alive: all that it has, or what nothing has reserved."""
+    import ray
+    from ray._private import state
+
+    available = state.available_resources_per_node() if free else {}
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    return [available.get(node["NodeID"], {}) if free else node["Resources"] for node in alive]
 
 
 def masked(variables: dict[str, str]) -> str:
@@ -95,6 +110,18 @@ def confined() -> Iterator[None]:
         mock.patch.object(node.Node, "start_monitor", lambda *_: None),
     ):
         yield
+
+
+def confine_serve_replica() -> None:
+    """For a replica's constructor. Serve then opens a port on all interfaces, even on a loopback node."""
+    import ray
+    from ray.serve._private import replica
+
+    address = ipaddress.ip_address(ray.util.get_node_ip_address())
+    # Older versions of Ray open no such port.
+    if address.is_loopback and (add_port := getattr(replica, "add_port_to_grpc_server", None)):
+        host = f"[{address}]" if address.version == 6 else address
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{host}:0")
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import random
+import socket
 import statistics
 import time
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _PERCENTILES = (50, 90, 99)
 # Every vocabulary has these ids, and their values do not change the speed.
-_TOKEN_IDS = range(256)
+TOKEN_IDS = range(256)
 
 
 @config
@@ -57,25 +58,27 @@ def run(namespace: argparse.Namespace) -> None:
     if options.base_url is not None:
         report = _measure(options, Client(options.base_url, key, args.explicit_settings()["model"]), None)
     else:
-        with _own_server(args) as url:
+        with own_server(args) as url:
             client = Client(url, key, None)
             client.wait_until_ready()
-            with CompiledLLM.from_engine_args(args) as llm:
+            # Replicas have no offline engine to be compared with.
+            replicated = args.explicit_settings()["data_parallel_size"] > 1
+            with contextlib.nullcontext() if replicated else CompiledLLM.from_engine_args(args) as llm:
                 report = _measure(options, client, llm)
     print(json.dumps(report, indent=2) if options.json else _table(report))
 
 
 @contextlib.contextmanager
-def _own_server(args: AsyncEngineArgs) -> Iterator[str]:
+def own_server(args: AsyncEngineArgs) -> Iterator[str]:
     import multiprocessing
 
-    from compiled_llm.server.launch import listen, serve, url_of
+    from compiled_llm.server.launch import listen, url_of
 
     # A mistake in the flags should show here, as one message, and not in the other process.
     args.create_engine_config()
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
-        process = multiprocessing.get_context("spawn").Process(target=serve, args=(args, listener))
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(args, listener))
         process.start()
     try:
         yield url
@@ -84,13 +87,22 @@ def _own_server(args: AsyncEngineArgs) -> Iterator[str]:
         process.join()
 
 
+def _serve(args: AsyncEngineArgs, listener: socket.socket) -> None:
+    from compiled_llm.server.launch import serve
+
+    try:
+        serve(args, listener)
+    except ValueError as error:
+        raise SystemExit(f"the server cannot start: {error}") from None
+
+
 def _measure(options: ServeBenchOptions, client: "Client", llm: "CompiledLLM | None") -> dict[str, Any]:
     served: list[float] = []
     offline: list[float] = []
     timings: list[Timing] = []
     for repetition in range(options.repetitions + 1):
         # New prompts each time, or the prefix cache would answer.
-        prompts = [random.choices(_TOKEN_IDS, k=options.input_len) for _ in range(options.num_prompts)]
+        prompts = [random.choices(TOKEN_IDS, k=options.input_len) for _ in range(options.num_prompts)]
         if llm is not None:
             offline.append(_time_offline(llm, prompts, options))
         start = time.perf_counter()

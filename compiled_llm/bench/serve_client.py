@@ -36,9 +36,9 @@ class Client:
 
     def stream_all(self, prompts: list[list[int]], max_tokens: int, num_clients: int) -> list[Timing]:
         with ThreadPoolExecutor(num_clients) as pool:
-            return list(pool.map(lambda prompt: self._stream(prompt, max_tokens), prompts))
+            return list(pool.map(lambda prompt: self.stream(prompt, max_tokens), prompts))
 
-    def _stream(self, prompt: list[int], max_tokens: int) -> Timing:
+    def stream(self, prompt: list[int], max_tokens: int) -> Timing:
         body: dict[str, Any] = {"model": self._model, "prompt": prompt, "max_tokens": max_tokens}
         body |= {
             "temperature": 0,

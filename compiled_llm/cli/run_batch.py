@@ -37,7 +37,7 @@ def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.engine.step_thread import EngineDeadError
     from compiled_llm.server.batch import run_batch
     from compiled_llm.server.batch_files import Results, open_input, read_lines
-    from compiled_llm.server.frontend import Frontend
+    from compiled_llm.server.launch import running_service
 
     args = read_engine_arguments(namespace, BatchArgs)
     silence_stats(args)
@@ -58,10 +58,9 @@ def run(namespace: argparse.Namespace) -> None:
             if not answered[False]:
                 logger.info("Nothing to do: %s has %d requests, and none lacks a result.", source, total)
                 return
-        frontend = Frontend(args)
-        with frontend.llm:
+        with running_service(args) as service:
             try:
-                counts = asyncio.run(run_batch(frontend, read_lines(file, max_length), results, total))
+                counts = asyncio.run(run_batch(service, read_lines(file, max_length), results, total))
             except EngineDeadError as error:
                 raise SystemExit(f"{error}; --resume continues the batch") from None
     level = logging.WARNING if counts["failed"] else logging.INFO

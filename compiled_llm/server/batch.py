@@ -7,17 +7,15 @@ from collections.abc import Iterable
 
 from tqdm import tqdm
 
-from compiled_llm.engine.step_thread import EngineDeadError
 from compiled_llm.inputs import RequestError, is_integer
 from compiled_llm.server.batch_files import Line, Results
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.protocol import Json
-from compiled_llm.server.replies import Reply
+from compiled_llm.server.service import Service
 
 
 async def run_batch(
-    frontend: Frontend, lines: Iterable[Line], results: Results, total: int | None
+    service: Service, lines: Iterable[Line], results: Results, total: int | None
 ) -> Counter[str]:
     """Returns how many lines were "answered", "failed", or "skipped" as already answered."""
     counts: Counter[str] = Counter()
@@ -29,42 +27,31 @@ async def run_batch(
             if results.has(line):
                 counts["skipped"] += 1
             else:
-                outcome = await _answer(frontend, line, first_use)
+                outcome = await _answer(service, line, first_use)
                 results.write(line, outcome)
                 counts["failed" if isinstance(outcome, ApiError) else "answered"] += 1
             bar.set_postfix(counts, refresh=False)
             bar.update()
 
     # Twice what a step can hold, so that the engine always has the next request at hand.
-    num_workers = 2 * (frontend.llm.config.scheduler_config.max_num_seqs or 1)
+    num_workers = 2 * service.offer.max_num_seqs
+    await service.start()
     with tqdm(desc="Running", total=total, unit="line", file=sys.stderr) as bar:
         await asyncio.gather(*(work() for _ in range(num_workers)))
     return counts
 
 
-async def _answer(frontend: Frontend, line: Line, first_use: int) -> Json | ApiError:
-    try:
-        return await frontend.answer(await asyncio.to_thread(_prepare, frontend, line, first_use))
-    except EngineDeadError:
-        raise  # The line is not at fault, and stays unanswered for --resume.
-    except Exception as error:
-        return as_api_error(error)
-
-
-def _prepare(frontend: Frontend, line: Line, first_use: int) -> Reply:
+async def _answer(service: Service, line: Line, first_use: int) -> Json | ApiError:
     if isinstance(line.record, RequestError):
-        raise line.record
-    url, body = line.record.get("url"), line.record.get("body")
+        return as_api_error(line.record)
+    url, body, urls = line.record.get("url"), line.record.get("body"), service.offer.generating_paths
     for key, is_valid, expected in (
         ("custom_id", isinstance(line.custom_id, str) or is_integer(line.custom_id), "a string"),
         ("custom_id", first_use == line.number, f"unique, but line {first_use} has it too"),
         ("method", line.record.get("method", "POST") == "POST", "POST"),
-        ("url", isinstance(url, str) and url in frontend.generators, " or ".join(frontend.generators)),
+        ("url", url in urls, " or ".join(urls)),
         ("body", isinstance(body, dict), "a JSON object"),
     ):
         if not is_valid:
-            raise RequestError(f"{key} must be {expected}; got {line.record.get(key)!r:.80}", key)
-    reply = frontend.generators[line.record["url"]](line.record["body"])
-    if reply.streams:
-        raise RequestError("stream must be false in a batch", "stream")
-    return reply
+            return ApiError(400, f"{key} must be {expected}; got {line.record.get(key)!r:.80}", key)
+    return await service.answer(line.record["url"], line.record["body"])

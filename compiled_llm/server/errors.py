@@ -23,6 +23,9 @@ class ApiError(Exception):
         self.status = status
         self.param = param
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, str(self), self.param)
+
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "BadRequestError")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}

@@ -7,17 +7,15 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Iterator
 
 import uvicorn
 
 from compilation.option_types import ConfigError
-from compiled_llm.async_llm import AsyncLLM
 from compiled_llm.config import ServerConfig
 from compiled_llm.engine_args import EngineArgs
-from compiled_llm.inputs import RequestError
 from compiled_llm.server.app import create_app
-from compiled_llm.server.frontend import Frontend
-from model_executor.checkpoint import CheckpointError
+from compiled_llm.server.service import Service, start_engine_service
 
 logger = logging.getLogger(__name__)
 
@@ -26,18 +24,24 @@ _FLUSH_SECONDS = 3
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, llm: AsyncLLM, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, drain_seconds: float) -> None:
         super().__init__(config)
-        self._llm = llm
+        self._service = service
         self._drain_seconds = drain_seconds
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._service.start()
+        await super().startup(sockets)
+        assert sockets
+        logger.info("Serving %s on %s", self._service.offer.models[0]["id"], url_of(sockets[0]))
+
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._llm.errored
+        return await super().on_tick(counter) or self._service.errored
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = 0 if self._llm.errored else self._drain_seconds
+        seconds = 0 if self._service.errored else self._drain_seconds
         logger.info("Shutting down. Open requests have %g s to finish.", seconds)
-        asyncio.get_running_loop().call_later(seconds, self._llm.shutdown)
+        asyncio.get_running_loop().call_later(seconds, self._service.shutdown)
         self.config.timeout_graceful_shutdown = int(seconds) + _FLUSH_SECONDS
         await super().shutdown(sockets)
 
@@ -64,20 +68,32 @@ def serve(args: EngineArgs, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, and exits with status 1 if the engine fails."""
     options = args.build(ServerConfig)
     key = api_key(options)
-    frontend = Frontend(args)
-    with frontend.llm as llm:
-        _load_chat_tokenizer(llm)
-        app = create_app(frontend, key, options.max_queued_requests)
+    with running_service(args) as service:
+        app = create_app(service, key, options.max_queued_requests)
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
-        server = _Server(config, llm, options.shutdown_timeout)
+        server = _Server(config, service, options.shutdown_timeout)
         # uvicorn raises a signal again once it has drained, which by default would kill the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         # A full collection over all of torch's objects would stall every stream.
         gc.freeze()
-        logger.info("Serving %s on %s", frontend.model_names[0], url_of(listener))
         server.run([listener])
-    if llm.errored:
+    if service.errored:
         raise SystemExit(1)
+
+
+@contextlib.contextmanager
+def running_service(args: EngineArgs) -> Iterator[Service]:
+    if args.explicit_settings()["data_parallel_size"] > 1:
+        from compiled_llm.replicas.deployment import deployed
+
+        with deployed(args) as pool:
+            yield pool
+    else:
+        service = start_engine_service(args)
+        try:
+            yield service
+        finally:
+            service.shutdown()
 
 
 def api_key(options: ServerConfig) -> str | None:
@@ -86,12 +102,3 @@ def api_key(options: ServerConfig) -> str | None:
     if key is not None and not key.strip():
         raise ConfigError("COMPILED_LLM_API_KEY is empty; give it a value, or unset it")
     return key and key.strip()
-
-
-def _load_chat_tokenizer(llm: AsyncLLM) -> None:
-    """Transformers takes seconds to import, which would stall the streams beside the first chat request."""
-    try:
-        with contextlib.suppress(RequestError):  # There is no tokenizer.
-            _ = llm.requests.tokenizer_for("chat").transformers_tokenizer
-    except CheckpointError as error:
-        logger.warning("Chat requests will fail: %s", error)

@@ -51,6 +51,13 @@ def error_response(error: Exception) -> Response:
     return json_response(failure.body(), failure.status)
 
 
+async def send_response(response: Response, send: Send) -> None:
+    await send(
+        {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+    )
+    await send({"type": "http.response.body", "body": response.body})
+
+
 async def read_body(request: Request, limit: int) -> bytes:
     too_large = ApiError(413, f"the body is larger than {limit} bytes, the server's max_request_bytes")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -94,6 +101,15 @@ async def send_events(reply: Reply, stream: OutputStream, send: Send) -> None:
         last = _event(as_api_error(error).body())
     finally:
         stream.abort()
+    await _end_events(last, send)
+
+
+async def fail_events(error: Json, send: Send) -> None:
+    """Ends a stream that has begun."""
+    await _end_events(_event(error), send)
+
+
+async def _end_events(last: str, send: Send) -> None:
     await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
 
 

@@ -1,0 +1,179 @@
+"""Replicas as one Service. A request whose replica dies moves to another, unless its client has output."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from prometheus_client import Metric as Family
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from starlette.types import Message, Send
+
+from compiled_llm.engine.metrics import PREFIX
+from compiled_llm.engine.step_thread import EngineDeadError
+from compiled_llm.inputs import RequestError
+from compiled_llm.replicas.link import Link, ReplicaLostError
+from compiled_llm.replicas.routing import Router, prefix_keys
+from compiled_llm.server.errors import ApiError, as_api_error
+from compiled_llm.server.limits import parse_object
+from compiled_llm.server.protocol import Json
+from compiled_llm.server.service import LARGE_BODY, Offer
+from compiled_llm.server.transport import fail_events
+
+logger = logging.getLogger(__name__)
+
+# A request that kills its replica must not go on killing them.
+MAX_ATTEMPTS = 3
+# How long a request waits while no replica is alive.
+REPLACEMENT_SECONDS = 300
+_METRICS_SECONDS = 3
+
+
+class Pool:
+    # A dead replica is replaced, so no failure is final.
+    errored = False
+
+    def __init__(self, handles: Sequence[Any], offer: Offer) -> None:
+        """`offer` is that of one replica."""
+        self.offer = offer._replace(max_num_seqs=len(handles) * offer.max_num_seqs)
+        self._links = [Link(index, handle, self._note_change) for index, handle in enumerate(handles)]
+        self._router = Router(len(handles))
+        self._tasks: list[asyncio.Task[None]] = []
+        self._changed = asyncio.Event()
+        self._closed = False
+        self._retries = 0
+
+    async def start(self) -> None:
+        self._tasks = [asyncio.create_task(link.keep_connected()) for link in self._links]
+        # The first requests would otherwise all go to the first replica that connects.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(30):
+                while not all(link.alive for link in self._links):
+                    await self._changed.wait()
+
+    async def respond(self, path: str, body: bytes, send: Send) -> None:
+        keys = []
+        if path in self.offer.generating_paths:
+            keys = await asyncio.to_thread(_keys_of, body) if len(body) > LARGE_BODY else _keys_of(body)
+        relay = _Relay(send)
+        try:
+            for attempt in range(MAX_ATTEMPTS):
+                link = await self._choose(keys, attempt)
+                with contextlib.suppress(ReplicaLostError):
+                    async with contextlib.aclosing(link.call("respond", path, body)) as messages:
+                        async for message in messages:
+                            await relay.send(message)
+                    return
+                if relay.has_output:
+                    raise self._failure("the replica that was streaming this request died; send it again")
+            raise self._failure(f"{MAX_ATTEMPTS} replicas in turn died while they had this request")
+        except EngineDeadError as error:
+            if not relay.has_begun:
+                raise
+            await fail_events(as_api_error(error).body(), send)
+
+    async def answer(self, path: str, body: Json) -> Json | ApiError:
+        keys = prefix_keys(body)
+        for attempt in range(MAX_ATTEMPTS):
+            link = await self._choose(keys, attempt)
+            with contextlib.suppress(ReplicaLostError):
+                (outcome,) = [value async for value in link.call("answer", path, body)]
+                return outcome
+        raise self._failure(f"{MAX_ATTEMPTS} replicas in turn died while they had the same line")
+
+    async def check_health(self) -> None:
+        if not any(link.alive for link in self._links):
+            raise self._failure("no replica is alive; they are being replaced")
+
+    async def metrics(self) -> list[Family]:
+        merged: dict[str, Family] = {}
+        for index, families in enumerate(await asyncio.gather(*map(_metrics_of, self._links))):
+            for family in families:
+                into = merged.setdefault(family.name, Family(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    into.add_sample(sample.name, sample.labels | {"engine": str(index)}, sample.value)
+        model, labels = self.offer.models[0]["id"], ["model_name", "engine"]
+        alive = GaugeMetricFamily(PREFIX + "replica_alive", "replica alive", labels=labels)
+        deaths = CounterMetricFamily(PREFIX + "replica_deaths", "replica deaths", labels=labels)
+        for link in self._links:
+            alive.add_metric([model, str(link.index)], link.alive)
+            deaths.add_metric([model, str(link.index)], link.deaths)
+        retries = CounterMetricFamily(PREFIX + "request_retries", "request retries", labels=labels[:1])
+        retries.add_metric([model], self._retries)
+        return [*merged.values(), alive, deaths, retries]
+
+    def shutdown(self) -> None:
+        self._closed = True
+        self._changed.set()
+        for task in self._tasks:
+            task.cancel()
+
+    async def _choose(self, keys: list[int], attempt: int) -> Link:
+        try:
+            async with asyncio.timeout(REPLACEMENT_SECONDS):
+                while not self._closed:
+                    if loads := {link.index: link.load for link in self._links if link.alive}:
+                        self._retries += attempt > 0
+                        return self._links[self._router.choose(keys, loads)]
+                    await self._changed.wait()
+        except TimeoutError:
+            pass
+        raise self._failure(f"no replica has been alive for {REPLACEMENT_SECONDS} s; the log has the details")
+
+    def _failure(self, reason: str) -> EngineDeadError:
+        return EngineDeadError("the engine has shut down" if self._closed else reason)
+
+    def _note_change(self, link: Link) -> None:
+        if not link.alive:
+            self._router.forget(link.index)
+        elif link.deaths:
+            logger.info("Replica %d has been replaced.", link.index)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+class _Relay:
+    """Passes a response on. A stream's headers go at once, and hold good for any later attempt."""
+
+    def __init__(self, send: Send) -> None:
+        self.has_begun = False
+        self.has_output = False
+        self._send = send
+        self._start: Message = {}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._start = message
+            if self._streams() and not self.has_begun:
+                self.has_begun = True
+                await self._send(message)
+        elif self._streams():
+            self.has_output |= bool(message["body"])
+            await self._send(message)
+        elif self.has_begun:
+            # This attempt was refused, after an earlier one had begun the stream.
+            await fail_events(json.loads(message["body"]), self._send)
+        else:
+            await self._send(self._start)
+            await self._send(message)
+
+    def _streams(self) -> bool:
+        return dict(self._start["headers"])[b"content-type"].startswith(b"text/event-stream")
+
+
+def _keys_of(body: bytes) -> list[int]:
+    try:
+        return prefix_keys(parse_object(body, "the body"))
+    except RequestError:
+        return []  # The replica words the refusal.
+
+
+async def _metrics_of(link: Link) -> list[Family]:
+    """Empty for a replica that is dead or stuck, which must not hide the others."""
+    with contextlib.suppress(ReplicaLostError, TimeoutError):
+        async with asyncio.timeout(_METRICS_SECONDS):
+            (families,) = [value async for value in link.call("metrics")]
+            return [] if isinstance(families, ApiError) else families
+    return []
