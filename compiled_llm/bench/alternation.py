@@ -4,13 +4,17 @@ import json
 import random
 import statistics
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from tqdm import tqdm
 
 from compiled_llm.bench.workloads import WARM_UP, WORKLOADS, Request, make_requests
+
+Contender = Callable[[list[Request]], float | None]
+# Each contender's seconds, round by round.
+Times = Mapping[str, Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Row:
     ratio_high: float
 
 
-def summarise(workload: str, times: Mapping[str, Sequence[float]]) -> list[Row]:
+def summarise(workload: str, times: Times) -> list[Row]:
     rows = []
     for name, seconds in times.items():
         ratios = [own / first for own, first in zip(seconds, next(iter(times.values())), strict=True)]
@@ -42,16 +46,21 @@ def summarise(workload: str, times: Mapping[str, Sequence[float]]) -> list[Row]:
     return rows
 
 
-def alternate(
-    contenders: Mapping[str, Callable[[list[Request]], float | None]],
+def warm_up(contenders: Iterable[Contender], vocab_size: int) -> None:
+    for run in contenders:
+        run(make_requests(WARM_UP, vocab_size, random.Random(1)))
+
+
+def time_rounds(
+    contenders: Mapping[str, Contender],
     workloads: Sequence[str],
     rounds: int,
     vocab_size: int,
-) -> list[Row]:
+    after_round: Callable[[], None] | None = None,
+) -> dict[str, Times]:
+    """By workload. A contender that cannot run one is left out of it."""
     rng = random.Random(0)
-    for run in contenders.values():
-        run(make_requests(WARM_UP, vocab_size, rng))
-    rows = []
+    timed: dict[str, Times] = {}
     for workload in workloads:
         times: dict[str, list[float]] = {name: [] for name in contenders}
         for number in tqdm(range(rounds), desc=workload, unit="round", file=sys.stderr):
@@ -60,8 +69,18 @@ def alternate(
             for name in reversed(times) if number % 2 else times:
                 if (seconds := contenders[name](requests)) is not None:
                     times[name].append(seconds)
-        rows += summarise(workload, {name: seconds for name, seconds in times.items() if seconds})
-    return rows
+            if after_round:
+                after_round()
+        timed[workload] = {name: seconds for name, seconds in times.items() if seconds}
+    return timed
+
+
+def alternate(
+    contenders: Mapping[str, Contender], workloads: Sequence[str], rounds: int, vocab_size: int
+) -> list[Row]:
+    warm_up(contenders.values(), vocab_size)
+    timed = time_rounds(contenders, workloads, rounds, vocab_size)
+    return [row for workload, times in timed.items() for row in summarise(workload, times)]
 
 
 def print_rows(rows: Sequence[Row], facts: Mapping[str, Any], as_json: bool) -> None:

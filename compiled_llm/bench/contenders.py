@@ -4,23 +4,36 @@ import contextlib
 import json
 import re
 import subprocess
+import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from compiled_llm.bench.alternation import Contender
 from compiled_llm.bench.peers import checked_output
-from compiled_llm.bench.workloads import Request
+from compiled_llm.bench.workloads import Request, check_fits
 from compiled_llm.llm import CompiledLLM
 from compiled_llm.sampling_params import SamplingParams
+from model_executor.checkpoint import Checkpoint
+from model_executor.runner import ModelRunner
 
-Contender = Callable[[list[Request]], float | None]
+# Ends by itself if the benchmark is killed.
+_BUSY_LOOP = """
+import os
+parent = os.getppid()
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+print(flush=True)
+while os.getppid() == parent:
+    sum(range(100_000))
+"""
 
 
 def engine(llm: CompiledLLM, temperature: float = 0.0, top_p: float = 1.0) -> Contender:
     def run(requests: list[Request]) -> float:
+        check_fits(requests, llm.config.model_config.max_model_len)
         prompts: Any = [{"prompt_token_ids": request.prompt} for request in requests]
         params = [
             SamplingParams(
@@ -42,6 +55,33 @@ def vocab_size(llm: CompiledLLM) -> int:
     return llm._engine.runner.vocab_size
 
 
+def local_runner(llm: CompiledLLM) -> ModelRunner | None:
+    """None if the model is in other processes."""
+    runner = llm._engine.runner
+    return runner if isinstance(runner, ModelRunner) else None
+
+
+def checkpoint_of(llm: CompiledLLM) -> Checkpoint:
+    model = llm.config.model_config
+    return Checkpoint(model.model, model.revision, llm.config.load_config.download_dir, model.hf_token)
+
+
+def beside_a_busy_core(contender: Contender) -> Contender:
+    """Another process spins on one of our cores, during this contender's turns only."""
+
+    def run(requests: list[Request]) -> float | None:
+        with subprocess.Popen([sys.executable, "-I", "-S", "-c", _BUSY_LOOP], stdout=subprocess.PIPE) as busy:
+            try:
+                assert busy.stdout is not None
+                if not busy.stdout.readline():
+                    raise ValueError("the busy process did not start; its error is above")
+                return contender(requests)
+            finally:
+                busy.kill()
+
+    return run
+
+
 def transformers(model: Any) -> Contender:
     """One left-padded batch, which runs until its longest output is done."""
 
@@ -58,6 +98,8 @@ def transformers(model: Any) -> Contender:
 
 def llama_cpp(peers: Path, gguf: Path, threads: int) -> Contender:
     """Its batched benchmark takes requests of one length, draws its own tokens, and times no sampling."""
+    # Which setting of flash attention is faster depends on the workload, whose first round tries both.
+    settings: dict[tuple[int, int, int], list[str]] = {}
 
     def run(requests: list[Request]) -> float | None:
         lengths = {(len(request.prompt), request.output_tokens) for request in requests}
@@ -76,19 +118,15 @@ def llama_cpp(peers: Path, gguf: Path, threads: int) -> Contender:
             for pair in {**sizes, "-m": gguf, "-t": threads, "-tb": threads}.items()
             for word in pair
         ]
-        seconds = []
-        for flash_attention in ("on", "off"):  # which is faster depends on the workload
-            command = [
-                peers / "llama-batched-bench",
-                *flags,
-                "-fa",
-                flash_attention,
-                "--output-format",
-                "jsonl",
-            ]
-            # A rate over zero tokens is printed as a bare nan, which is not JSON.
-            seconds.append(float(re.findall(r'"t": ([\d.]+)', checked_output(command))[-1]))
-        return min(seconds)
+        command: list[str | Path] = [peers / "llama-batched-bench", *flags, "--output-format", "jsonl", "-fa"]
+        workload = (len(requests), prompt, output)
+        # A rate over zero tokens is printed as a bare nan, which is not JSON.
+        seconds, faster = min(
+            (float(re.findall(r'"t": ([\d.]+)', checked_output([*command, setting]))[-1]), setting)
+            for setting in settings.get(workload, ["on", "off"])
+        )
+        settings[workload] = [faster]
+        return seconds
 
     return run
 

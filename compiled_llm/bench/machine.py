@@ -11,14 +11,27 @@ from typing import Any
 import torch
 
 
-def describe(device: str) -> dict[str, Any]:
+def identify(device: str) -> dict[str, Any]:
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else _processor(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
+    }
+
+
+def describe(device: str) -> dict[str, Any]:
+    return {
+        **identify(device),
         "read_gb_per_second": round(read_bandwidth(device) / 1e9, 1),
         "matmul_gflop_per_second": round(matmul_rate(device) / 1e9),
     }
+
+
+def resident_bytes() -> int:
+    """The peak, on a system that does not tell the present figure."""
+    with contextlib.suppress(OSError), open("/proc/self/statm") as pages:
+        return int(pages.read().split()[1]) * resource.getpagesize()
+    return peak_resident_bytes()
 
 
 def peak_resident_bytes() -> int:

@@ -20,3 +20,10 @@ class WorkloadOptions:
     workloads: list[Literal["single", "prefill", "batch", "mixed", "long"]] = option(
         ["single", "prefill", "batch"], "The standard workloads to time.", shapes_code=False
     )
+
+
+@config
+class PeerFolderOptions:
+    """The other engines."""
+
+    peers_dir: str = option(".peers", "Where `make peers` has installed them.", shapes_code=False)

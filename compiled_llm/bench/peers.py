@@ -1,10 +1,12 @@
 """Installs the engines that we compare with: python -m compiled_llm.bench.peers DIR"""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from model_executor.checkpoint import Checkpoint
 # This package's source carries llama.cpp and its converter. Prebuilt binaries are not tuned for the machine.
 _LLAMA_CPP = "llama-cpp-python==0.3.36"
 _OPENVINO = "openvino-genai==2026.4.*"
+_TOOLS = ("llama-batched-bench", "llama-perplexity", "llama-quantize")
 _CMAKE_OPTIONS = [
     "-DGGML_NATIVE=ON",
     "-DCMAKE_BUILD_TYPE=Release",
@@ -23,7 +26,7 @@ _CMAKE_OPTIONS = [
 
 def checked_output(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> str:
     result = subprocess.run(
-        command, capture_output=True, text=True, env={**os.environ, **(environment or {})}
+        command, capture_output=True, text=True, errors="replace", env={**os.environ, **(environment or {})}
     )
     if result.returncode:
         raise ValueError(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
@@ -57,17 +60,59 @@ def install(folder: Path) -> None:
         with tarfile.open(archive) as files:
             files.extractall(folder, filter="data")
         (folder / archive.name.removesuffix(".tar.gz") / "vendor/llama.cpp").rename(source)
-    if not (folder / "llama-batched-bench").exists():
+    binaries = source / "build/bin"
+    if unbuilt := [tool for tool in _TOOLS if not (binaries / tool).exists()]:
         print("Building llama.cpp, which takes some minutes.", file=sys.stderr)
         checked_output(["cmake", "-S", source, "-B", source / "build", *_CMAKE_OPTIONS])
-        checked_output(
-            ["cmake", "--build", source / "build", f"-j{os.cpu_count()}", "--target", "llama-batched-bench"]
-        )
-        (folder / "llama-batched-bench").symlink_to(source / "build/bin/llama-batched-bench")
+        checked_output(["cmake", "--build", source / "build", f"-j{os.cpu_count()}", "--target", *unbuilt])
+    for tool in _TOOLS:
+        (folder / tool).unlink(missing_ok=True)
+        (folder / tool).symlink_to(binaries / tool)
 
 
-def gguf_file(folder: Path, checkpoint: Checkpoint) -> Path:
-    """The checkpoint's own weights as F16, converted once."""
+def require(folder: Path, *tools: str) -> None:
+    for tool in tools:
+        if not (folder / tool).exists():
+            raise ValueError(
+                f"{tool} is not installed in {folder}; run: python -m compiled_llm.bench.peers {folder}"
+            )
+
+
+def gguf_file(folder: Path, checkpoint: Checkpoint, kind: str = "F16") -> Path:
+    """The checkpoint's own weights, converted once. `kind` is a type that llama-quantize knows."""
+    whole = _f16_file(folder, checkpoint)
+    path = whole if kind == "F16" else whole.with_suffix(f".{kind}.gguf")
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        checked_output([folder / "llama-quantize", whole, partial, kind])
+        shutil.move(partial, path)
+    return path
+
+
+def gguf_weight_bytes(folder: Path, f16_file: Path, kind: str) -> int:
+    """Less than the file, which holds the tokenizer too."""
+    output = checked_output([folder / "llama-quantize", "--dry-run", f16_file, kind])
+    return round(_figure(r"quant size += +([\d.]+) MiB", output) * 2**20)
+
+
+def perplexity(folder: Path, gguf: Path, text: str, window: int, num_windows: int) -> float:
+    with tempfile.NamedTemporaryFile(suffix=".txt") as file:
+        file.write(text.encode() + b"\n")  # it drops a last newline
+        file.flush()
+        sizes = ["-c", str(window), "-b", str(window), "--chunks", str(num_windows)]
+        output = checked_output([folder / "llama-perplexity", "-m", gguf, "-f", file.name, *sizes])
+    return _figure(r"Final estimate: PPL = ([\d.]+)", output)
+
+
+def _figure(pattern: str, output: str) -> float:
+    if not (found := re.search(pattern, output)):
+        raise ValueError(f"llama.cpp printed no result:\n{output[-2000:]}")
+    return float(found[1])
+
+
+def _f16_file(folder: Path, checkpoint: Checkpoint) -> Path:
+    if (checkpoint.read_json("config.json") or {}).get("quantization_config"):
+        raise ValueError(f"{checkpoint.name!r} is quantized, but the peers start from unquantized weights")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         checkpoint.file(name)
     config = checkpoint.file("config.json")

@@ -7,7 +7,11 @@ from compiled_llm.cli.parser import Parser
 
 # Each is a module of `compiled_llm.bench`, with the same two functions as a command.
 BENCHMARKS = {
+    "latency": "The time of one batch.",
+    "throughput": "Requests and tokens a second, over many prompts.",
+    "quality": "Perplexity, KL and top-1 agreement against the unquantized model.",
     "compare": "Against llama.cpp, OpenVINO GenAI and Transformers.",
+    "plot": "Draws saved results of compare.",
     "levels": "Each optimization level, and -O2 less each of its parts.",
     "startup": "Process start to first token, warm and cold, against Transformers.",
     "serve": "Streaming clients on a server, against the offline engine.",

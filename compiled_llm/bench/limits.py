@@ -1,0 +1,138 @@
+"""The least time in which this machine could run a workload, from its bandwidth and arithmetic peak."""
+
+import ctypes
+import functools
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from compilation.cache.store import CompileCache
+from compilation.native.build import load_library
+from compiled_llm.bench import machine
+from kv.layout import CacheLayout
+from model_executor.kernels.cpu.library import vector_lanes
+from model_executor.layers.experts import Experts
+from model_executor.layers.linear import Linear
+from model_executor.loader.memory import HugePageAllocator
+from model_executor.models.base import CausalLM
+
+# A CPU's lane holds four int8 where it holds one fp32. A GPU's int8 rate is twice that of its fp16.
+_INT8_GAIN = {"cpu": 4, "cuda": 2}
+_LARGEST_BUFFER = 1 << 30
+_FMA_STEPS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Work:
+    bytes: float = 0
+    flops: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.bytes + other.bytes, self.flops + other.flops)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+class ModelCosts:
+    """Counts only what no engine could leave out: the matmuls, attention, and what they read."""
+
+    def __init__(self, model: CausalLM, layout: CacheLayout, device: str) -> None:
+        self._spec = spec = model.spec
+        self._entry_bytes = layout.block_bytes / layout.block_size / layout.num_layers
+        self.step_bytes = self._body_flops = 0.0
+        self._gain = 1
+        for layer in model.modules():
+            if isinstance(layer, Linear):
+                used, weights = 1.0, layer.in_features * layer.out_features
+                if layer.format.scheme and layer.format.scheme.int8_activations:
+                    self._gain = _INT8_GAIN[device]
+            elif isinstance(layer, Experts):
+                count, hidden, inner = layer.sizes
+                used, weights = layer.options[0] / count, 3 * count * hidden * inner
+            else:
+                continue
+            self.step_bytes += used * weight_bytes(layer)
+            self._body_flops += 0 if layer is model.lm_head else 2 * used * weights
+        self._head_flops = 2 * spec.vocab_size * spec.hidden_size
+
+    def request(self, prompt: int, output: int) -> tuple[Work, Work]:
+        """Its prefill and its decoding, without the reading of the weights."""
+        spec, layers = self._spec, len(self._spec.layers)
+        # Of the last layer, a row that is not sampled needs only its keys and values.
+        keys_and_values = 4 * spec.hidden_size * spec.num_kv_heads * spec.head_dim
+        unsampled = self._body_flops * (layers - 1) / layers + keys_and_values
+        sampled = self._body_flops + self._head_flops
+        prefill_pairs = self._keys_seen(range(prompt), layers - 1)
+        decode_pairs = self._keys_seen(range(prompt, prompt + output - 1), layers)
+        pair_flops = 4 * spec.num_heads * spec.head_dim
+        return (
+            Work(0, ((prompt - 1) * unsampled + sampled) / self._gain + prefill_pairs * pair_flops),
+            Work(
+                decode_pairs * self._entry_bytes,
+                (output - 1) * sampled / self._gain + decode_pairs * pair_flops,
+            ),
+        )
+
+    def _keys_seen(self, positions: range, layers: int) -> int:
+        windows = [layer.window or positions.stop for layer in self._spec.layers[:layers]]
+        return sum(windows.count(size) * sum(min(at + 1, size) for at in positions) for size in set(windows))
+
+
+def least_seconds(costs: ModelCosts, lengths: Sequence[tuple[int, int]], peak: Work) -> float:
+    """`peak` is the work of a second. No schedule beats the total, or the slowest request run alone."""
+
+    def seconds(work: Work, steps: int) -> float:
+        return max((work.bytes + steps * costs.step_bytes) / peak.bytes, work.flops / peak.flops)
+
+    total, alone = Work(), 0.0
+    for prompt, output in lengths:
+        prefill, decode = costs.request(prompt, output)
+        total += prefill + decode
+        alone = max(alone, seconds(prefill, 1) + seconds(decode, output - 1))
+    return max(alone, seconds(total, max(output for _, output in lengths)))
+
+
+class PeakMeter:
+    """Keeps the best of all its measurements: a shared machine drifts, and a low peak would flatter us."""
+
+    def __init__(self, device: str, step_bytes: float, cache: CompileCache) -> None:
+        self.peak = Work()
+        self._device = device
+        # As large as the weights, so that the processor's cache helps it as much as it helps a step.
+        self._bytes = int(min(max(step_bytes, 1 << 16), _LARGEST_BUFFER))
+        if device == "cpu":
+            source = Path(__file__).with_suffix(".cpp")
+            self._library = load_library(
+                "limits", [source], cache, defines=[f"-DVECTOR_LANES={vector_lanes()}"]
+            )
+            self._library.read_memory.restype = self._library.multiply_and_add.restype = ctypes.c_int64
+
+    def measure(self) -> None:
+        if self._device == "cpu":
+            now = Work(self._bandwidth(), self._fma_rate())
+        else:
+            now = Work(machine.read_bandwidth(self._device), machine.matmul_rate(self._device))
+        self.peak = Work(max(self.peak.bytes, now.bytes), max(self.peak.flops, now.flops))
+
+    def _bandwidth(self) -> float:
+        """Which pattern of reads is the fastest differs between processors."""
+        buffer = HugePageAllocator()([self._bytes], torch.uint8).fill_(1)
+        memory = ctypes.c_void_p(buffer.data_ptr()), ctypes.c_int64(self._bytes)
+        read = functools.partial(self._library.read_memory, *memory, torch.get_num_threads())
+        return max(_rate(read, *pattern) for pattern in itertools.product((1, 2, 4, 8, 16), (0, 512, 2048)))
+
+    def _fma_rate(self) -> float:
+        arguments = ctypes.c_int64(_FMA_STEPS), torch.get_num_threads()
+        return max(_rate(self._library.multiply_and_add, *arguments) for _ in range(8))
+
+
+def _rate(run: Callable[..., int], *arguments: object) -> float:
+    start = time.perf_counter()
+    return run(*arguments) / (time.perf_counter() - start)
