@@ -164,7 +164,7 @@ def _limits(llm: "CompiledLLM") -> tuple["ModelCosts", "PeakMeter"] | tuple[None
     from compiled_llm.bench import contenders, limits
 
     runner, device = contenders.local_runner(llm), llm.config.device_config.device
-    if runner is None or getattr(llm.config, "speculative_config", None):
+    if runner is None or llm.config.speculative_config:
         logger.warning("The machine's limit is left out: it holds for one rank, without speculation.")
         return None, None
     costs = limits.ModelCosts(runner.model, runner.layout, device)

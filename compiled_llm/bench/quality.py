@@ -7,7 +7,7 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from compilation.options import config, option
 from compiled_llm.bench.options import PeerFolderOptions
@@ -41,6 +41,18 @@ class QualityOptions:
 
 class QualityArgs(EngineArgs):
     extra_configs = (QualityOptions, PeerFolderOptions)
+
+    def unquantized(self) -> Self:
+        """Without the options that lose precision, whether they came as flags or in a file."""
+        plain = copy.copy(self)
+        vars(plain).update(dict.fromkeys(_LOSSY_OPTIONS))
+        plain._files = {
+            path: {
+                key: value for key, value in entries.items() if key.replace("-", "_") not in _LOSSY_OPTIONS
+            }
+            for path, entries in self._files.items()
+        }
+        return plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +92,8 @@ def run(namespace: argparse.Namespace) -> None:
     # llama.cpp refuses a text of fewer than two.
     if len(windows) < (needed := 2 if options.llama_cpp else 1):
         raise ValueError(
-            f"{options.text} has fewer than {needed * options.window} tokens; use a longer text or a smaller --window"
+            f"{options.text} has fewer than {needed * options.window} tokens; "
+            "use a longer text or a smaller --window"
         )
     windows = windows[: options.num_windows]
 
@@ -117,9 +130,7 @@ def _engines(args: QualityArgs, reference_model: str | None) -> dict[str, Qualit
     from model_executor.checkpoint import Checkpoint
     from model_executor.quantization.compressed import checkpoint_schemes
 
-    plain = copy.copy(args)
-    for name in _LOSSY_OPTIONS:
-        setattr(plain, name, "auto")
+    plain = args.unquantized()
     if reference_model:
         plain.model, plain.revision = reference_model, None
     asked, reference = args.create_engine_config(), plain.create_engine_config()
@@ -129,7 +140,7 @@ def _engines(args: QualityArgs, reference_model: str | None) -> dict[str, Qualit
         raise ValueError(f"{model.model!r} is quantized; name its unquantized model with --reference-model")
     cache = asked.cache_config.kv_cache_dtype
     changes = [
-        asked.model_config.quantization or (reference_model and "MODEL"),
+        asked.model_config.quantization or (reference_model and "checkpoint"),
         cache != "auto" and f"{cache} cache",
     ]
     label = ", ".join(change for change in changes if change)

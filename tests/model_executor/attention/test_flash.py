@@ -8,6 +8,12 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from model_executor.attention.backends import (
+    AttentionNeeds,
+    choose_attention_backend,
+    get_attention_backend,
+    require_attention_backend,
+)
 from tests.kernel_cases import ATTENTION_CASES, DECODE, MIXED, Target, attention_inputs, decode, run_attention
 from tests.stand_ins import flash_attn
 
@@ -24,6 +30,19 @@ def adapter(monkeypatch):
 @pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
 def test_adapter_equals_reference(adapter, case, dtype):
     case.check(replace(TARGET, dtype=dtype))
+
+
+@pytest.mark.parametrize("cache_dtype", ["int8", "float32", "bfloat16"])
+def test_a_cache_of_another_type_is_refused(adapter, cache_dtype):
+    needs = AttentionNeeds("cuda", (9, 0), "float16", 64, None, False)
+    assert get_attention_backend("flash_attn").obstacle(replace(needs, kv_cache_dtype="float16")) is None
+    needs = replace(needs, kv_cache_dtype=cache_dtype)
+    assert choose_attention_backend(["flash_attn", "triton"], needs) == "triton"
+    with pytest.raises(ValueError, match=f"kv_cache_dtype .*{cache_dtype}"):
+        require_attention_backend("flash_attn", needs)
+    target = replace(TARGET, dtype=torch.float16, cache_dtype=getattr(torch, cache_dtype))
+    with pytest.raises(ValueError, match="kv_cache_dtype"):
+        run_attention(adapter.paged_attention, attention_inputs(target, DECODE))
 
 
 @pytest.mark.parametrize("sequences", [DECODE, MIXED], ids=["decode", "mixed"])

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from tests import oracle
+from tests.checkpoints import save_tiny
+from tests.engines import start
 from tests.kernel_cases import (
     CASES,
     MIXED,
@@ -45,7 +48,7 @@ def test_kernel_equals_reference(case, target):
     case.check(target)
 
 
-@pytest.mark.parametrize("target", [FP16, FP32], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("target", [FP16, pytest.param(FP32, marks=pytest.mark.slow)], ids=["fp16", "fp32"])
 @pytest.mark.parametrize("case", WEIGHT_CASES + CACHE_CASES, ids=str)
 def test_quantized_kernel_equals_reference(case, target):
     case.check(target)
@@ -54,6 +57,22 @@ def test_quantized_kernel_equals_reference(case, target):
 def test_quantized_linear_with_the_splits_of_a_large_gpu(monkeypatch):
     monkeypatch.setattr(quantized, "count_processors", lambda device: 132)
     check_quantized_linear(FP16, tokens=2, features=40, depth=4000, bits=4, group=128, bias=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_a_quantized_engine_on_triton_follows_the_reference(tmp_path, model_type, activations):
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+    shape = experts if model_type == "qwen3_moe" else {"tie_word_embeddings": True}
+    model = save_tiny(tmp_path, model_type, num_hidden_layers=1, **shape)
+    options = {"quantization": "int4", "quantize_activations": activations, "kv_cache_dtype": "int8"}
+    logprobs = []
+    for backend in ("reference", "triton"):
+        backends = {"kernel_backend": backend, "attention_backend": backend}
+        with start(model, optimization_level=0, num_gpu_blocks_override=32, **backends, **options) as llm:
+            logprobs.append([oracle.generate(llm, oracle.random_prompts([9]), 2)[0].logprobs])
+    assert oracle.mean_kl(*logprobs) < oracle.KL_TOLERANCE
 
 
 def test_an_int8_cache_with_misaligned_scales_is_refused():

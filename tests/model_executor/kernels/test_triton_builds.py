@@ -91,9 +91,8 @@ def cache(arch, dtype, cache_dtype, head_size=128):
     return {"kind": "cache", "arch": arch, "dtype": dtype, "cache_dtype": cache_dtype, "head_size": head_size}
 
 
-@pytest.mark.parametrize(("arch", "bits"), [(80, 8), (90, 4)])
-def test_quantized_kernels_build_once_and_within_limits(check_builds, arch, bits):
-    check_builds([quantized(arch, "bfloat16", bits), cache(arch, "bfloat16", "int8")])
+def test_quantized_kernels_build_once_and_within_limits(check_builds):
+    check_builds([quantized(90, "bfloat16", 4), cache(80, "bfloat16", "int8")])
 
 
 @pytest.mark.slow
@@ -102,6 +101,7 @@ def test_quantized_kernels_build_in_other_types(check_builds, arch):
     check_builds(
         [
             quantized(arch, "float16", 4, 128, "float32"),
+            cache(arch, "bfloat16", "int8"),
             quantized(arch, "bfloat16", 8, 2048, "float32"),
             quantized(arch, "float32", 4),
             cache(arch, "float32", "int8", 64),
