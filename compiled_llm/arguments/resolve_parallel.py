@@ -1,5 +1,7 @@
 """Chooses where the ranks run, and refuses a number of them that the model or the machine cannot take."""
 
+import sys
+
 from compilation.option_types import ConfigError
 from compiled_llm.arguments.settings import Settings
 from compiled_llm.parallel_config import ParallelConfig
@@ -14,7 +16,7 @@ def resolve_parallel(settings: Settings, platform: Platform, spec: ModelSpec) ->
         settings.fill("distributed_executor_backend", "ray", "ray_address")
     settings.fill("distributed_executor_backend", "mp" if size > 1 else "uni", "tensor_parallel_size")
     backend = settings["distributed_executor_backend"]
-    if one_replica and parallel.ray_address is not None and backend != "ray":
+    if one_replica and parallel.ray_address is not None and backend != "ray" and not _in_ray_actor():
         raise ConfigError(
             f"ray_address is given, but distributed_executor_backend {backend} runs on this machine; "
             "use the backend ray, or leave ray_address out"
@@ -29,6 +31,12 @@ def resolve_parallel(settings: Settings, platform: Platform, spec: ModelSpec) ->
         )
     if backend != "uni":
         _require_importable(settings, backend)
+
+
+def _in_ray_actor() -> bool:
+    """As a replica is, which the address has served to place."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())
 
 
 def _obstacle(spec: ModelSpec, size: int) -> str | None:

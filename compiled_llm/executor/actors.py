@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from compilation.option_types import ConfigError
 from compiled_llm import environment
 from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
@@ -60,6 +62,7 @@ class RayExecutor:
             raise
 
     def send(self, message: bytes) -> None:
+        _require_running()
         *starts, last = range(0, len(message), _PIECE_BYTES)
         for start in starts:
             self._on_all("hold", message[start : start + _PIECE_BYTES])
@@ -69,6 +72,7 @@ class RayExecutor:
     def receive(self, timeout: float) -> dict[int, bytes]:
         import ray
 
+        _require_running()
         answers = {}
         for answer in ray.wait(list(self._unanswered), timeout=timeout)[0]:
             rank = self._unanswered.pop(answer)
@@ -109,7 +113,7 @@ class RayExecutor:
         placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         hosts = [nodes[placed[rank]]["NodeManagerAddress"] for rank in range(size)]
         # Ray shows an actor only its own GPU.
-        self.places = [Place(host if len(set(hosts)) > 1 else LOOPBACK, each) for host in hosts]
+        self.places = [Place(host if len(set(hosts)) > 1 else LOOPBACK, _threads_for(each)) for host in hosts]
         needs = {"num_cpus": 0, "num_gpus": 1} if device == "cuda" else {"num_cpus": each}
         actor_class = ray.remote(RankActor)
         for rank in range(size):
@@ -128,11 +132,31 @@ class RayExecutor:
 
 
 def cores_per_rank(size: int, cores_of_nodes: list[int], free: int) -> int:
-    """The most that all ranks can have alike. OMP_NUM_THREADS, if set, is for all of them together."""
-    wanted = os.environ.get("OMP_NUM_THREADS", "")
-    most = min(free, int(wanted) if wanted.isdigit() else free) // size
+    """The most that all ranks can have alike. OMP_NUM_THREADS, if set, limits each."""
+    most = min(free // size, _threads_wanted() or free)
     fitting = (each for each in range(most, 1, -1) if sum(cores // each for cores in cores_of_nodes) >= size)
     return next(fitting, 1)
+
+
+def _threads_wanted() -> int:
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    return int(wanted) if wanted.isdigit() else 0
+
+
+def _threads_for(cpus: int) -> int:
+    """Ray counts hardware threads, and a second one on a core only slows the kernels."""
+    logical = psutil.cpu_count() or 1
+    return (
+        cpus if _threads_wanted() else max(1, cpus * (psutil.cpu_count(logical=False) or logical) // logical)
+    )
+
+
+def _require_running() -> None:
+    import ray
+
+    # A call would start another Ray, with none of our settings.
+    if not ray.is_initialized():
+        raise RankFailedError("Ray was shut down while the engine was using it")
 
 
 def _too_few(size: int, fact: str, most: int) -> ConfigError:

@@ -1,7 +1,9 @@
 """Keeps the ranks in step: every message goes to all of them, and one's failure ends them all."""
 
+import atexit
 import logging
 import math
+import os
 import pickle
 import queue
 import threading
@@ -52,6 +54,9 @@ class RankGroup:
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="ranks", daemon=True)
         self._thread.start()
+        self._owner = os.getpid()
+        # Registered after Ray's own handler, so that it runs before that.
+        atexit.register(self.close)
 
     def call(self, refusal: Refusal | None, method: str, *arguments: Any) -> Future[list[Any]]:
         """Calls a method of each `Rank`, after all earlier calls."""
@@ -63,6 +68,9 @@ class RankGroup:
         return call.answers
 
     def close(self) -> None:
+        if os.getpid() != self._owner:  # a fork of the engine's process is ending
+            return
+        atexit.unregister(self.close)
         with self._lock:
             if self._closed:
                 return

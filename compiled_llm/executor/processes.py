@@ -23,7 +23,9 @@ class ProcessExecutor:
     def __init__(self, size: int, device: str) -> None:
         import torch
 
-        threads = max(1, min(torch.get_num_threads(), usable_cores()) // size)
+        # The variable is for each process; torch's own count is for the whole machine.
+        wanted = torch.get_num_threads() // (1 if os.environ.get("OMP_NUM_THREADS") else size)
+        threads = max(1, min(wanted, usable_cores() // size))
         self.places = [Place(LOOPBACK, threads, gpu=rank) for rank in range(size)]
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []

@@ -91,9 +91,9 @@ class Rank:
         sampled = self._submitted.pop(number)
         return None if self._rank else sampled.result()
 
-    def call(self, path: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def call(self, path: str, arguments: tuple[Any, ...]) -> Any:
         """A method of the runner, or of a part of it, as in "profiler.stop"."""
-        return operator.attrgetter(path)(self._runner)(*arguments, **keywords)
+        return operator.attrgetter(path)(self._runner)(*arguments)
 
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._runner.model.parameters())

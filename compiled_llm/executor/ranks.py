@@ -15,13 +15,13 @@ from compiled_llm.executor.group import CHANGE, QUESTION, STEP, RankGroup, Refus
 from compiled_llm.executor.interface import Executor
 from compiled_llm.executor.rank import Started
 from model_executor.config import RunnerConfig
-from model_executor.step import Step, StepResult
+from model_executor.step import Adapter, Step, StepResult
 
 logger = logging.getLogger(__name__)
 
 
-def _forward(group: RankGroup, refusal: Refusal, path: str, *arguments: Any, **keywords: Any) -> list[Any]:
-    return group.call(refusal, "call", path, arguments, keywords).result()
+def _forward(group: RankGroup, refusal: Refusal, path: str, *arguments: Any) -> list[Any]:
+    return group.call(refusal, "call", path, arguments).result()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class RanksProfiler:
 class RanksRunner:
     def __init__(self, config: RunnerConfig, executor: Executor) -> None:
         self._group = group = RankGroup(executor)
-        # Also for an engine that is dropped, or never closed.
+        # For an engine that is dropped without being closed.
         weakref.finalize(self, group.close)
         try:
             store = group.call(None, "listen", group.places).result()[0]
@@ -120,8 +120,8 @@ class RanksRunner:
     def wake_up(self) -> list[str]:
         return _missing(_forward(self._group, CHANGE, "wake_up"))
 
-    def check_adapter(self, *arguments: Any, **keywords: Any) -> Any:
-        return _forward(self._group, QUESTION, "check_adapter", *arguments, **keywords)[0]
+    def check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None:
+        _forward(self._group, QUESTION, "check_adapter", adapter, keep)
 
     def close(self) -> None:
         self._group.close()

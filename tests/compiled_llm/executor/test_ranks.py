@@ -110,7 +110,7 @@ def test_each_rank_has_a_dump_with_its_collectives(tiny_llama, one_rank, tmp_pat
 
 @pytest.mark.parametrize(
     ("threads", "nodes", "free", "expected"),
-    [("", [2], 2, 1), ("", [8, 8], 16, 8), ("", [16, 2], 18, 8), ("", [8, 8], 6, 3), ("4", [8, 8], 16, 2)],
+    [("", [2], 2, 1), ("", [8, 8], 16, 8), ("", [16, 2], 18, 8), ("", [8, 8], 6, 3), ("2", [8, 8], 16, 2)],
 )
 def test_two_ranks_get_equal_cores_of_a_cluster(monkeypatch, threads, nodes, free, expected):
     monkeypatch.setenv("OMP_NUM_THREADS", threads)
