@@ -12,6 +12,7 @@ from typing import Self
 
 from compilation.report import CompileReport
 from compiled_llm.config import EngineConfig, FrontendConfig
+from compiled_llm.engine.adapters import Adapters
 from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
 from compiled_llm.engine.request import Request
@@ -20,9 +21,11 @@ from compiled_llm.engine.startup import start_engine
 from compiled_llm.engine.step_thread import EngineDeadError, OutputStream, StepThread
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import Prompt, RequestError
+from compiled_llm.lora_request import LoRARequest
 from compiled_llm.outputs import CompletionOutput, RequestOutput
 from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
 from compiled_llm.tokenizer import HUGE_TEXT
+from model_executor.step import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class AsyncLLM:
         self._logs_requests = has_frontend and args.build(FrontendConfig).enable_log_requests
         self._thread = StepThread(lambda: start_engine(args))
         self._engine = self._thread.engine
+        self.adapters = Adapters(self._engine.config, self._check_adapter)
         self._calls: dict[str, _Call] = {}
         # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
         self.huge_text_executor = ThreadPoolExecutor(1, "huge-texts")
@@ -76,6 +80,7 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as the `output_kind` says. Closing or cancelling it aborts the request."""
         params = self._engine.default_params if sampling_params is None else sampling_params
@@ -87,7 +92,10 @@ class AsyncLLM:
             text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
             executor = self.huge_text_executor if isinstance(text, str) and len(text) > HUGE_TEXT else None
             request = await asyncio.get_running_loop().run_in_executor(
-                executor, self.requests.create, prompt, params, priority
+                executor,
+                lambda: self.requests.create(
+                    prompt, params, priority, adapter=self.adapters.hold(lora_request)
+                ),
             )
             kind = params.output_kind
             call.stream = self.submit(request_id, [request], streams=kind is not RequestOutputKind.FINAL_ONLY)
@@ -177,6 +185,9 @@ class AsyncLLM:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None:
+        self._thread.call(lambda: self._engine.check_adapter(adapter, keep)).result()
 
     async def _in_turn(self, action: Callable[[], None], when_idle: bool) -> None:
         await asyncio.wrap_future(self._thread.call_in_turn(action, when_idle))

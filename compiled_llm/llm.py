@@ -16,12 +16,14 @@ from compilation.options import suggest
 from compilation.report import CompileReport
 from compiled_llm.chat import Conversation, load_template, render_conversation
 from compiled_llm.config import EngineConfig
+from compiled_llm.engine.adapters import Adapters
 from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.startup import start_engine
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import Prompt, RequestError, TokensPrompt, is_integer
+from compiled_llm.lora_request import LoRARequest
 from compiled_llm.outputs import RequestOutput
 from compiled_llm.sampling_params import SamplingParams
 from compiled_llm.verify.report import VerifyReport
@@ -29,20 +31,19 @@ from compiled_llm.verify.report import VerifyReport
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priorities = int | Sequence[int] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class CompiledLLM:
     """A model, loaded and compiled. `options` are those of `EngineArgs`."""
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._args = EngineArgs(model=model, **options)
-        self._engine = start_engine(self._args)
+        self._start(EngineArgs(model=model, **options))
 
     @classmethod
     def from_engine_args(cls, args: EngineArgs) -> Self:
         llm = cls.__new__(cls)
-        llm._engine = start_engine(args)
-        llm._args = copy.copy(args)
+        llm._start(args)
         return llm
 
     @property
@@ -56,11 +57,12 @@ class CompiledLLM:
         *,
         use_tqdm: bool = True,
         priority: Priorities = None,
+        lora_request: LoRARequests = None,
         **unknown: Any,
     ) -> list[RequestOutput]:
         """The output of each prompt, in their order. If one prompt is refused, none is run."""
-        _refuse("generate", unknown, ("prompts", "sampling_params", "use_tqdm", "priority"))
-        requests = self._create_requests(prompts, sampling_params, priority)
+        _refuse("generate", unknown, ("prompts", "sampling_params", "use_tqdm", "priority", "lora_request"))
+        requests = self._create_requests(prompts, sampling_params, priority, lora_request)
         outputs: list[RequestOutput] = []
         stats = self._engine.stats
         start_time, start_tokens = time.monotonic(), stats.generation_tokens
@@ -85,11 +87,17 @@ class CompiledLLM:
         return sorted(outputs, key=lambda output: output.prompt_index)
 
     def stream(
-        self, prompts: Prompts, sampling_params: Params = None, *, priority: Priorities = None, **unknown: Any
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        priority: Priorities = None,
+        lora_request: LoRARequests = None,
+        **unknown: Any,
     ) -> Generator[RequestOutput, None, None]:
         """Yields what is new in each output as it comes. Closing the iterator aborts what is unfinished."""
-        _refuse("stream", unknown, ("prompts", "sampling_params", "priority"))
-        requests = self._create_requests(prompts, sampling_params, priority)
+        _refuse("stream", unknown, ("prompts", "sampling_params", "priority", "lora_request"))
+        requests = self._create_requests(prompts, sampling_params, priority, lora_request)
 
         def deltas() -> Generator[RequestOutput, None, None]:
             with closing(self._run(requests, streams=True)) as steps:
@@ -105,11 +113,14 @@ class CompiledLLM:
         *,
         use_tqdm: bool = True,
         priority: Priorities = None,
+        lora_request: LoRARequests = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """The reply to one conversation or to each of several. `template_options` go to `render_chat`."""
         prompts = self.render_chat(messages, **template_options)
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
+        return self.generate(
+            prompts, sampling_params, use_tqdm=use_tqdm, priority=priority, lora_request=lora_request
+        )
 
     def render_chat(
         self,
@@ -129,9 +140,8 @@ class CompiledLLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
         }
-        _refuse(
-            "chat", unknown, (*options, "chat_template_kwargs", "sampling_params", "use_tqdm", "priority")
-        )
+        others = ("chat_template_kwargs", "sampling_params", "use_tqdm", "priority", "lora_request")
+        _refuse("chat", unknown, (*options, *others))
         options.update(chat_template_kwargs or {})
         tokenizer = self._engine.requests.tokenizer_for("chat")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -214,17 +224,26 @@ class CompiledLLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _create_requests(self, prompts: Any, params: Params, priority: Priorities) -> list[Request]:
+    def _start(self, args: EngineArgs) -> None:
+        self._engine = start_engine(args)
+        self._args = copy.copy(args)
+        self._adapters = Adapters(self._engine.config, self._engine.check_adapter)
+
+    def _create_requests(
+        self, prompts: Any, params: Params, priority: Priorities, lora_request: LoRARequests
+    ) -> list[Request]:
         self._engine.require_ready()
         prompts = _as_prompt_list(prompts)
         all_params = _one_each("sampling_params", params, self._engine.default_params, len(prompts))
         priorities = _one_each("priority", priority, 0, len(prompts))
+        loras = _one_each("lora_request", lora_request, None, len(prompts))
+        # By identity, so that an adapter which many prompts share is looked at once.
+        held = {key: self._adapters.hold(lora) for key, lora in {id(lora): lora for lora in loras}.items()}
         requests = []
         for index, prompt in enumerate(prompts):
             try:
-                requests.append(
-                    self._engine.requests.create(prompt, all_params[index], priorities[index], index)
-                )
+                options = (all_params[index], priorities[index], index, held[id(loras[index])])
+                requests.append(self._engine.requests.create(prompt, *options))
             except RequestError as error:
                 if len(prompts) == 1:
                     raise

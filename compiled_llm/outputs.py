@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from compiled_llm.lora_request import LoRARequest
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -53,3 +55,4 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int
+    lora_request: LoRARequest | None = None

@@ -21,7 +21,7 @@ from compiled_llm.generation_config import GenerationConfig
 from compiled_llm.inputs import RequestError, absolute_if_folder
 from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
-from model_executor.step import Step, StepResult
+from model_executor.step import Adapter, Step, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +68,8 @@ class Runner(Protocol):
 
     def wake_up(self) -> list[str]:
         """Returns the weights that are missing."""
+
+    def check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -186,6 +188,11 @@ class Engine:
             if self.is_sleeping and not asleep:
                 self._readiness.missing = self.runner.wake_up()
             self._readiness.asleep = asleep
+
+    def check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None:
+        with self._lock:
+            self._require_open()
+            self.runner.check_adapter(adapter, keep)
 
     def metrics(self) -> list[Metric]:
         return self.stats.snapshot(

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from compiled_llm.engine.adapters import HeldAdapter
 from compiled_llm.engine.completion import Completion, logprob_table
 from compiled_llm.outputs import Logprob, RequestMetrics, RequestOutput
 from compiled_llm.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ class Request:
     completions: list[Completion]
     # None if the request wants no text.
     tokenizer: Tokenizer | None
+    adapter: HeldAdapter | None = None
     prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
 
@@ -38,4 +40,5 @@ class Request:
             finished=self.metrics.finished_time is not None,
             metrics=self.metrics,
             num_cached_tokens=first.num_cached_tokens,
+            lora_request=self.adapter.request if self.adapter else None,
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from compilation.options import suggest
 from compiled_llm.config import EngineConfig
+from compiled_llm.engine.adapters import HeldAdapter
 from compiled_llm.engine.completion import Completion
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.sequence import Sequence, TokenRules
@@ -45,7 +46,12 @@ class RequestFactory:
         self._sequence_ids = itertools.count()
 
     def create(
-        self, prompt: Prompt, params: SamplingParams, priority: int = 0, prompt_index: int = 0
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int = 0,
+        prompt_index: int = 0,
+        adapter: HeldAdapter | None = None,
     ) -> Request:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be a SamplingParams; got {params!r:.80}")
@@ -59,7 +65,7 @@ class RequestFactory:
 
         request_id = str(next(self._request_ids))
         if self._config.cache_config.enable_prefix_caching:
-            salt: bytes | None = b""
+            salt: bytes | None = b"" if adapter is None else repr(adapter.adapter).encode()
         else:
             # The outputs of one request share its prompt all the same.
             salt = request_id.encode() if params.n > 1 else None
@@ -67,6 +73,9 @@ class RequestFactory:
             Sequence(next(self._sequence_ids), token_ids[:], _for_output(rules, index), int(priority), salt)
             for index in range(params.n)
         ]
+        if adapter is not None:
+            for sequence in sequences:
+                sequence.adapter = adapter.adapter
         if params.structured_outputs is not None:
             grammar = self.grammars.compile(params.structured_outputs)
             for sequence in sequences:
@@ -75,7 +84,7 @@ class RequestFactory:
         sequences[0].followers = sequences[1:]
         tokenizer = self._tokenizer if params.detokenize else None
         completions = [Completion(index, each, params, tokenizer) for index, each in enumerate(sequences)]
-        return Request(request_id, prompt_index, text, token_ids, completions, tokenizer)
+        return Request(request_id, prompt_index, text, token_ids, completions, tokenizer, adapter)
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":

@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
+from compilation.option_types import ConfigError
 from compiled_llm.async_llm import AsyncLLM
 from compiled_llm.chat import load_template
 from compiled_llm.config import FrontendConfig
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import RequestError, TokensPrompt
+from compiled_llm.lora_request import LoRARequest
 from compiled_llm.server.errors import ApiError
 from compiled_llm.server.parsers import THINK_CLOSE, THINK_OPEN, ReplyParser
 from compiled_llm.server.prompts import chat_prompt, completion_prompts
 from compiled_llm.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, Json, TokenizeBody
 from compiled_llm.server.replies import ChatReply, CompletionReply, Reply
 from compiled_llm.server.tools import call_structure, callable_functions
+from model_executor.lora.config import LoRAConfig
 
 
 class Frontend:
@@ -26,8 +30,19 @@ class Frontend:
     def __init__(self, args: EngineArgs) -> None:
         self.config = args.build(FrontendConfig)
         self._template = load_template(self.config.chat_template)
+        loras = [_lora_module(entry, number) for number, entry in enumerate(self.config.lora_modules, 1)]
+        if loras and not args.build(LoRAConfig).enable_lora:
+            raise ConfigError("--lora-modules needs --enable-lora")
         self.llm = AsyncLLM(args)
         self.model_names = self.config.served_model_name or [self.llm.config.model_config.model]
+        try:
+            names = [*self.model_names, *(lora.name for lora in loras)]
+            if taken := [lora.name for lora in loras if names.count(lora.name) > 1]:
+                raise ConfigError(f"--lora-modules: two models have the name {taken[0]!r}")
+            self._adapters = {lora.name: self.llm.adapters.hold(lora) for lora in loras}
+        except BaseException:
+            self.llm.shutdown()
+            raise
         # By URL.
         self.generators = {"/v1/completions": self._completion, "/v1/chat/completions": self._chat}
         self._requests = self.llm.requests
@@ -35,7 +50,7 @@ class Frontend:
 
     @property
     def listed_models(self) -> list[str]:
-        return self.model_names
+        return [*self.model_names, *self._adapters]
 
     async def answer(self, reply: Reply) -> Json:
         """Runs the requests of a reply that does not stream. Cancelling it aborts them."""
@@ -89,8 +104,9 @@ class Frontend:
                 structured_outputs=body.structure(),
                 prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
             )
+            adapter = self._adapters.get(model)
             requests = [
-                self._requests.create(self._encoded(prompt, body), params, body.priority, index)
+                self._requests.create(self._encoded(prompt, body), params, body.priority, index, adapter)
                 for index, prompt in enumerate(completion_prompts(body))
             ]
         return CompletionReply(body, model, requests)
@@ -129,13 +145,13 @@ class Frontend:
             # Some tokenizers count the tags that the parser looks for as special.
             if (functions or reasoning) and body.skip_special_tokens is None:
                 params.skip_special_tokens = False
-            request = self._requests.create(prompt, params, body.priority)
+            request = self._requests.create(prompt, params, body.priority, adapter=self._adapters.get(model))
         max_calls = 0 if not functions else math.inf if body.parallel_tool_calls else 1
         return ChatReply(body, model, request, lambda: ReplyParser(reasoning, max_calls))
 
     def _model(self, body: Body) -> str:
-        if body.model and body.model not in self.model_names:
-            served = ", ".join(self.model_names)
+        if body.model and body.model not in self.listed_models:
+            served = ", ".join(self.listed_models)
             raise ApiError(404, f"the model {body.model!r:.200} is not served here; use {served}", "model")
         return body.model or self.model_names[0]
 
@@ -161,6 +177,20 @@ class Frontend:
         if self.config.reasoning_parser is None or ending.endswith(THINK_CLOSE):
             return None
         return "open" if ending.endswith(THINK_OPEN) else "optional"
+
+
+def _lora_module(entry: str, number: int) -> LoRARequest:
+    """From NAME=PATH, or from a JSON object with "name" and "path"."""
+    name, _, path = entry.partition("=")
+    if entry.startswith("{"):
+        name = path = ""
+        with contextlib.suppress(ValueError):
+            fields = json.loads(entry)
+            if fields.keys() <= {"name", "path", "base_model_name"}:
+                name, path = fields.get("name"), fields.get("path")
+    if not (name and path):
+        raise ConfigError(f"--lora-modules takes NAME=PATH; got {entry!r:.200}")
+    return LoRARequest(name, number, path)
 
 
 @contextlib.contextmanager

@@ -13,10 +13,13 @@ from compilation.options import suggest
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.layers.context import BuildContext, Target, weighted_layers
+from model_executor.layers.linear import Linear
 from model_executor.loader.build import load_weights
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import read_spec
+from model_executor.quantization.compressed import checkpoint_schemes
+from model_executor.quantization.scheme import Scheme
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +47,9 @@ class WeightUpdater:
 
     def __init__(self, model: CausalLM, context: BuildContext, config: RunnerConfig) -> None:
         self._model, self._context, self._config = model, context, config
+        quantized = any(isinstance(layer, Linear) and layer.scales is not None for layer in model.modules())
+        narrow = context.weight_dtype != torch.float32
+        self._must_not_round = config.model.dtype == "float32" and narrow and not quantized
         # The checkpoint whose weights the model has, until an update changes them. None is the first one.
         self._origin: str | None = None
         self._random = config.load.load_format == "dummy"
@@ -84,9 +90,16 @@ class WeightUpdater:
                     f"{name!r} is another kind of model than this engine's: they differ in {field}. "
                     "Start a new engine on it"
                 )
-        source = SafetensorsWeights(checkpoint)
+        source = SafetensorsWeights(checkpoint, options.hf_overrides)
+        scheme_of = checkpoint_schemes(checkpoint, options.hf_overrides)
         for stored, target in self._targets(source.names):
-            self._check_precision(stored, source.get(stored, target.shape))
+            weight, layer = source.get(stored, target.shape), target.name.removesuffix(".weight")
+            if isinstance(weight, Tensor):
+                self._check_precision(stored, weight)
+            elif scheme_of is None or _storage(scheme_of(layer)) != _storage(self._context.scheme_of(layer)):
+                raise CheckpointError(
+                    f"{name!r} quantizes {stored} unlike this engine. Start a new engine on it"
+                )
         return source
 
     def load(self, source: Source, path: str | None) -> None:
@@ -146,14 +159,22 @@ class WeightUpdater:
 
     def _check_precision(self, name: str, tensor: Tensor) -> None:
         """With dtype="float32", matrices were kept in 16 bits only because that lost nothing."""
-        kept, options = self._context.weight_dtype, self._config.model
-        promised = options.dtype == "float32" and options.quantization is None and kept != torch.float32
-        if promised and tensor.ndim > 1 and tensor.dtype != kept and not tensor.to(kept).eq(tensor).all():
+        kept = self._context.weight_dtype
+        if (
+            self._must_not_round
+            and tensor.ndim > 1
+            and tensor.dtype != kept
+            and not tensor.to(kept).eq(tensor).all()
+        ):
             raise WeightsError(
                 f"{name} would be rounded to {kept}, the type of the checkpoint that the engine started on, "
                 f'and dtype="float32" promises no rounding. Round it yourself with .to({kept}), use '
                 'dtype="auto", or start on a checkpoint that is saved in float32'
             )
+
+
+def _storage(scheme: Scheme | None) -> Scheme | None:
+    return scheme and dataclasses.replace(scheme, int8_activations=False)
 
 
 def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...]) -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -24,6 +26,7 @@ from kv.layout import CacheLayout
 from kv.sizing import count_blocks
 from kv.tensors import allocate_caches
 from model_executor.config import RunnerConfig
+from model_executor.layers.context import BuildContext
 from model_executor.loader.build import loading_model
 from model_executor.loader.update import WeightUpdater
 from model_executor.models.base import CausalLM
@@ -35,7 +38,10 @@ from model_executor.runner.sleep import memory_of
 from model_executor.runner.threads import limit_threads
 from model_executor.sampling.sampler import LogitsOf, Sampled, Sampler
 from model_executor.sampling.transfer import upload
-from model_executor.step import SamplingSpec, ScheduledSequence, Step
+from model_executor.step import Adapter, SamplingSpec, ScheduledSequence, Step
+
+if TYPE_CHECKING:
+    from model_executor.lora.slots import AdapterSlots
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +65,7 @@ class ModelRunner:
         self.overlaps = config.async_scheduling
         # The previous step's tokens, and each sequence's index among them.
         self._in_flight: tuple[Tensor, dict[int, int]] | None = None
+        self._adapters: AdapterSlots | None = None
         try:
             # Buffers made in a caller's inference mode could not be written outside it.
             # Start-up makes millions of lasting objects, which the collector would walk again and again.
@@ -110,6 +117,8 @@ class ModelRunner:
         arguments = [*self._inputs.fill(sequences, bucket), *self._caches]
         if self._in_flight is not None:
             self._inputs.fill_in_flight(sequences, *self._in_flight)
+        if self._adapters is not None:
+            self._adapters.select(sequences, len(arguments[0]))
         if bucket is None:
             self._report.ungraphed_steps += 1
             output = self._forward(*arguments)
@@ -150,6 +159,8 @@ class ModelRunner:
             self._memory.release_caches()
             if level == 2:
                 self._weights.drop()
+                if self._adapters is not None:
+                    self._adapters.clear()
             self._memory.release_weights(keep=level == 1)
             self._empty_device_cache()
 
@@ -165,7 +176,13 @@ class ModelRunner:
                 self._graphs = graphs
         return self._weights.missing()
 
+    def check_adapter(self, adapter: Adapter, keep: Collection[Adapter]) -> None:
+        """Must come before any step that names the adapter. Earlier ones are forgotten, but for `keep`."""
+        assert self._adapters is not None
+        self._adapters.check(adapter, keep)
+
     def close(self) -> None:
+        self._adapters = None
         for name in ("_graphs", "_forward", "_model", "_caches", "_inputs", "_weights", "_memory", "context"):
             vars(self).pop(name, None)
         self._empty_device_cache()
@@ -205,7 +222,10 @@ class ModelRunner:
         compiler = Compiler(config.compilation, cache, report)
         with contextlib.ExitStack() as stack:
             with report.timing("model"):
-                loading = stack.enter_context(loading_model(config, device, cache))
+                prepare = (
+                    functools.partial(self._add_adapter_slots, cache) if config.lora.enable_lora else None
+                )
+                loading = stack.enter_context(loading_model(config, device, cache, prepare))
             self._model, self.context, self.layout = loading.model, loading.context, loading.layout
             self.vocab_size = self._model.spec.vocab_size
             self._sampler = Sampler(self.vocab_size, device, config.model.seed, config.model.logprobs_mode)
@@ -218,6 +238,11 @@ class ModelRunner:
                 loading.wait()
         self._weights = WeightUpdater(self._model, self.context, config)
         self._memory = memory_of(self.context, list(self._model.parameters()), self._caches)
+
+    def _add_adapter_slots(self, cache: CompileCache, model: CausalLM, context: BuildContext) -> None:
+        from model_executor.lora.slots import AdapterSlots  # Other engines need not even import it.
+
+        self._adapters = AdapterSlots(model, context, self._config, cache)
 
     def _prepare_steps(self, layout: CacheLayout, max_model_len: int, gpu_budget: GpuBudget | None) -> None:
         config, device, report = self._config, self._device, self._report

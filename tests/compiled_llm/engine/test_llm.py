@@ -62,7 +62,7 @@ def test_a_bad_request_is_refused_by_position_and_disturbs_nothing(make_llm, pro
         (lambda llm: llm.generate("a", [greedy()] * 2), "2 entries for 1 prompts"),
         (lambda llm: llm.generate("a", {"temperature": 0}), "must be a SamplingParams"),
         (lambda llm: llm.generate("a", priority=1), "scheduling_policy='priority'"),
-        (lambda llm: llm.generate("a", lora_request=None), "no argument 'lora_request'"),
+        (lambda llm: llm.generate("a", lora=None), "no argument 'lora'"),
         (lambda llm: llm.stream(""), "empty"),
         (lambda llm: llm.chat(CONVERSATION, chat_templat="x"), "did you mean 'chat_template'"),
         (lambda llm: llm.chat([]), "non-empty list"),

@@ -1,0 +1,77 @@
+"""Gives a model's linear layers slots for adapters. The model's own code stays as it is."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from model_executor.layers.context import BuildContext
+from model_executor.layers.linear import Linear, Source
+from model_executor.lora.config import LoRAConfig
+from model_executor.lora.ops import MAX_SOURCES, PANEL, count_panels, pack_down, pack_up
+
+
+class Packed(NamedTuple):
+    """What an adapter adds to one source, on the host."""
+
+    rank: int
+    down: Tensor
+    up: Tensor
+
+
+class LoRALinear(Linear):
+    """Its own parameters keep their names, so that loading and updating them know nothing of adapters."""
+
+    def add_slots(self, name: str, row_slots: Tensor, config: LoRAConfig, context: BuildContext) -> None:
+        self.widths = [sum(len(rows) for rows, _ in source.spans) for source in self.sources(name)]
+        if len(self.widths) > MAX_SOURCES:
+            raise ValueError(
+                f"enable_lora needs layers that merge at most {MAX_SOURCES}, and {name} has more"
+            )
+        slots, sources, dtype = config.max_loras, len(self.widths), context.activation_dtype
+        blocks, panels = count_panels(config.max_lora_rank), sum(map(count_panels, self.widths))
+        self.row_slots = nn.Buffer(row_slots, persistent=False)
+        self.lora_ranks = context.parameter((slots, sources), torch.int32)
+        self.lora_down = context.parameter((slots, sources, blocks, self.in_features, PANEL), dtype)
+        self.lora_up = context.parameter((slots, panels, blocks * PANEL, PANEL), dtype)
+        self.add_lora = context.ops.kernel("add_lora")
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = (self.lora_ranks, self.lora_down, self.lora_up)
+        return self.add_lora(super().forward(x), x, self.row_slots, *weights, self.widths)
+
+    def pack(self, source: Source, down: Tensor, up: Tensor) -> Packed:
+        """Keeps this shard of both. One of the inputs gives a part of the sum, as the layer itself does."""
+        down = down[:, self.columns.start : self.columns.stop]
+        up = torch.cat([up[rows.start : rows.stop] for rows, _ in source.spans])
+        return Packed(len(down), pack_down(down), pack_up(up))
+
+    def fill_slot(self, slot: int, sources: Sequence[Packed | None]) -> None:
+        self.lora_ranks[slot] = torch.tensor([packed.rank if packed else 0 for packed in sources])
+        panel = 0
+        for index, (packed, width) in enumerate(zip(sources, self.widths, strict=True)):
+            if packed:
+                self.lora_down[slot, index, : len(packed.down)] = packed.down
+                self.lora_up[slot, panel : panel + len(packed.up), : packed.up.shape[1]] = packed.up
+            panel += count_panels(width)
+
+
+def add_slots(
+    model: nn.Module, row_slots: Tensor, config: LoRAConfig, context: BuildContext
+) -> dict[str, LoRALinear]:
+    """To every linear layer but the output projection. `row_slots` becomes an input of the graph."""
+    layers = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear) and name != "lm_head":
+            layer.__class__ = _with_slots(type(layer))
+            assert isinstance(layer, LoRALinear)
+            layer.add_slots(name, row_slots, config, context)
+            layers[name] = layer
+    return layers
+
+
+@functools.cache
+def _with_slots(kind: type[Linear]) -> type[LoRALinear]:
+    return LoRALinear if kind is Linear else type(f"LoRA{kind.__name__}", (kind, LoRALinear), {})

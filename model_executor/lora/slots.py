@@ -1,0 +1,70 @@
+"""Which adapter is in which slot. That follows from the steps alone, so all ranks agree on it."""
+
+import importlib
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+
+from compilation.cache.store import CompileCache
+from model_executor.config import RunnerConfig
+from model_executor.layers.context import BuildContext
+from model_executor.lora import cpu
+from model_executor.lora.layers import add_slots
+from model_executor.lora.reading import AdapterWeights, read_adapter
+from model_executor.models.base import CausalLM
+from model_executor.sampling.transfer import upload
+from model_executor.step import Adapter, ScheduledSequence
+
+
+class AdapterSlots:
+    def __init__(
+        self, model: CausalLM, context: BuildContext, config: RunnerConfig, cache: CompileCache
+    ) -> None:
+        if context.ops.backend == "cpu":
+            cpu.load(cache)
+        elif context.ops.backend == "triton":
+            importlib.import_module("model_executor.kernels.triton.lora")
+        self._model, self._config = model, config
+        rows = (config.max_num_batched_tokens,)
+        self._row_slots = torch.full(rows, -1, dtype=torch.int32, device=context.device)
+        self._layers = add_slots(model, self._row_slots, config.lora, context)
+        # On the host, so that a step never depends on a file.
+        self._checked: dict[Adapter, AdapterWeights] = {}
+        # Least recently used first.
+        self._slots: OrderedDict[Adapter, int] = OrderedDict()
+
+    def check(self, adapter: Adapter, keep: Collection[Adapter]) -> None:
+        """Reads an adapter, which steps may then name. Earlier ones are forgotten, but for `keep`."""
+        weights = read_adapter(adapter, self._model, self._layers, self._config)
+        self._checked = {**{other: self._checked[other] for other in keep}, adapter: weights}
+
+    def select(self, sequences: Sequence[ScheduledSequence], num_rows: int) -> None:
+        """Loads the step's adapters, and tells each of its rows, padding included, which slot to use."""
+        adapters = dict.fromkeys(sequence.adapter for sequence in sequences if sequence.adapter is not None)
+        assert len(adapters) <= self._config.lora.max_loras
+        # Those that are in a slot come first, so that none of them is evicted.
+        for adapter in sorted(adapters, key=lambda adapter: adapter not in self._slots):
+            if adapter not in self._slots:
+                self._load(adapter)
+            self._slots.move_to_end(adapter)
+        slots: list[int] = []
+        for sequence in sequences:
+            slots += [-1 if sequence.adapter is None else self._slots[sequence.adapter]] * sequence.num_tokens
+        slots += [-1] * (num_rows - len(slots))
+        self._row_slots[:num_rows] = upload(slots, np.int32, self._row_slots.device)
+
+    def clear(self) -> None:
+        """For when the slots have lost their contents."""
+        self._slots.clear()
+        self._row_slots.fill_(-1)
+
+    def _load(self, adapter: Adapter) -> None:
+        count = self._config.lora.max_loras
+        if len(self._slots) == count:
+            self._slots.popitem(last=False)
+        slot = min(set(range(count)).difference(self._slots.values()))
+        for name, sources in self._checked[adapter].items():
+            self._layers[name].fill_slot(slot, sources)
+        self._slots[adapter] = slot

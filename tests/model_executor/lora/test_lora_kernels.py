@@ -1,0 +1,107 @@
+import importlib
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from compilation.cache.factors import cpu_features
+from compilation.cache.store import CompileCache
+from compilation.config import CompilationConfig
+from model_executor.kernels.cpu import library
+from model_executor.lora import cpu, ops
+from tests import engines, oracle
+from tests.adapters import LORA, assert_promise, generate, save_each_kind
+from tests.kernel_cases import Target
+from tests.lora_cases import CASES
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("native", library.vector_lanes(), True), id="native"),
+        pytest.param(("haswell", 8, "avx2" in cpu_features()), id="haswell", marks=pytest.mark.slow),
+        pytest.param(("x86-64", 4, platform.machine() == "x86_64"), id="x86-64", marks=pytest.mark.slow),
+    ],
+)
+def on_cpu(request, cache_root):
+    target, lanes, runs = request.param
+    if not runs:
+        pytest.skip("cannot run here")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "vector_lanes", lambda: lanes)
+        cpu.load(CompileCache(CompilationConfig(cache_dir=str(cache_root))), target)
+    return Target("cpu")
+
+
+@pytest.fixture
+def interpreter():
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, make test-gpu runs the real thing")
+    importlib.import_module("model_executor.kernels.triton.lora")
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_cpu_kernel(on_cpu, case):
+    case.check(on_cpu)
+
+
+@pytest.mark.parametrize("case", CASES[1:3], ids=str)
+def test_cpu_row_depends_on_neither_batch_nor_threads(on_cpu, case, monkeypatch):
+    (base, x, slots, *weights), _ = case.inputs(on_cpu)
+    alone = [cpu.add_lora(base[n : n + 1], x[n : n + 1], slots[n:], *weights) for n in range(len(x))]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(cpu.add_lora(base, x, slots, *weights), torch.cat(alone))
+
+
+def test_kernels_refuse_another_layout():
+    (base, x, *rest), _ = CASES[1].inputs(Target("reference"))
+    with pytest.raises(ValueError, match="not laid out"):
+        ops.require_layout(base, x[:, 1:], *rest)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_triton_kernel(interpreter, case, dtype):
+    case.check(Target("triton", dtype=dtype))
+
+
+@pytest.mark.slow
+def test_triton_engine_replays_one_graph_for_changing_adapters(
+    interpreter, tiny_llama, tmp_path, monkeypatch
+):
+    from tests.stand_ins import cuda_graph
+
+    cuda_graph.install(monkeypatch)
+    loras, prompts = save_each_kind(tiny_llama, tmp_path), oracle.random_prompts([2, 3])
+    graphs = {"backend": "eager", "cudagraph_capture_sizes": [2], "cudagraph_check_addresses": True}
+    options = {"kernel_backend": "triton", "attention_backend": "triton", "async_scheduling": True}
+    with engines.start(tiny_llama, graphs, max_logprobs=-1, **options, **LORA | {"max_loras": 2}) as llm:
+        for mix in (loras[:2], [None, loras[2]]):
+            assert_promise(tiny_llama, generate(llm, prompts, mix, 2), mix)
+        assert ("full_decode", 2) in engines.replayed(llm)
+
+
+@pytest.mark.parametrize("arch", [80, pytest.param(90, marks=pytest.mark.slow)])
+def test_triton_kernels_build_once_for_all_batches(arch, tmp_path, pytestconfig):
+    pytest.importorskip("triton")
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.lora_cases", str(arch)],
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    kernels = json.loads(process.stdout)
+    # For bf16, with tensor cores, and for fp32, without.
+    assert sorted((kernel["name"], kernel["uses_tensor_cores"]) for kernel in kernels) == [
+        (f"_lora_{name}_kernel", tensor_cores)
+        for name in ("expand", "shrink")
+        for tensor_cores in (False, True)
+    ]
+    assert all(kernel["shared_bytes"] <= 99 * 1024 and kernel["spilled_bytes"] <= 128 for kernel in kernels)
