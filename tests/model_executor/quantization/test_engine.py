@@ -80,7 +80,7 @@ def test_rounded_activations_stay_close_and_their_fusion_changes_no_bit(tiny_lla
 
 @pytest.mark.parametrize(("quantization", "share"), [("int8", 0.53), ("int4", 0.33)])
 def test_no_wide_copy_of_a_matrix_stays(tmp_path, quantization, share):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "vocab_size": 320}
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
     model = save_tiny(tmp_path, tie_word_embeddings=True, **sizes)
 
     def weight_bytes(**options):

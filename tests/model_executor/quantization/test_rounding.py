@@ -9,7 +9,7 @@ from model_executor.quantization.scheme import Scheme
 
 def restored(matrix, bits, group):
     result = quantize(matrix, Scheme(bits, group, "float16", False), group)
-    assert -(2 ** (bits - 1)) <= result.codes.min() and result.codes.max() < 2 ** (bits - 1)
+    assert -(2 ** (bits - 1)) <= int(result.codes.min()) <= int(result.codes.max()) < 2 ** (bits - 1)
     return scaled(result.codes, result.scales, matrix.shape[1], group)
 
 
