@@ -79,6 +79,14 @@ class PassConfig:
     fuse_act_quant: bool | None = option(
         None, "On CPU, round other activations to int8 in the quantized matmul after them.", shapes_code=True
     )
+    drop_unsampled_rows: bool | None = option(
+        None,
+        "On CPU, skip the matmuls after the last attention for rows that are not read.",
+        shapes_code=True,
+    )
+    tune_kernels: bool | None = option(
+        None, "On CPU, time the matmul's tiles and kernels and keep the best. On at -O3.", shapes_code=True
+    )
 
 
 def _our_op_names(names: Any) -> list[Any]:

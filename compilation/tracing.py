@@ -180,6 +180,8 @@ def _lower(target: Traceable, traced: Trace, repeats: Repeats) -> Lowered:
         module = torch_internals.to_aten(run, list(values.values()), sizes.fake_mode)
     sizes.prove_guards("the model")
     nodes = dict(zip(values, module.graph.find_nodes(op="placeholder"), strict=True))
+    for name, node in nodes.items():
+        node.meta["input"] = name
     repeats.expand(
         module.graph, {id(tensor): nodes[InputName("state", name)] for name, tensor in state.items()}
     )

@@ -1,5 +1,6 @@
 """What a pass is, and what it is told."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,10 @@ class PassContext:
     device: torch.device
     # Of the activations.
     dtype: torch.dtype
+    # The name of the module's buffer that says, for each token, whether its row of the output will be read.
+    needed_rows: str | None = None
+    # Measures on this machine what `fused_linear` should get as its `tuning`.
+    tune_matmuls: Callable[[], Sequence[int]] | None = None
 
     def example(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor to trace a pattern with. It holds no data."""

@@ -16,9 +16,6 @@ from compilation.passes.matching import is_size, writes
 from compilation.shapes import type_of
 from compilation.torch_internals import OpOverload, schema
 
-# The key in `node.meta` of the input that says which rows of the graph's output will be read.
-NEEDED_ROWS = "needed_rows"
-
 _MATMULS = ("packed_linear", "packed_gated_linear", "quantized_linear", "fused_linear")
 _ROW_WISE = (*_MATMULS, "rms_norm", "add_rms_norm", "gated_activation", "quantize_activations")
 
@@ -175,8 +172,9 @@ class DropUnsampledRows(MatmulPass):
     name = "drop_unsampled_rows"
 
     def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
+        inputs = graph.find_nodes(op="placeholder")
         needed = next(
-            (node for node in graph.find_nodes(op="placeholder") if node.meta.get(NEEDED_ROWS)), None
+            (node for node in inputs if node.meta.get("input") == ("state", context.needed_rows)), None
         )
         if needed is None:
             return 0
@@ -204,3 +202,17 @@ def _is_row_wise(node: fx.Node) -> bool:
     )
     over_features = node.target is torch.ops.aten.mean.dim and node.args[1] in ([-1], [1])
     return same_rows and (torch.Tag.pointwise in node.target.tags or over_features)
+
+
+class TuneKernels(MatmulPass):
+    """The choice becomes an argument of each matmul, and so is stored and dumped with the code."""
+
+    name = "tune_kernels"
+
+    def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
+        if context.tune_matmuls is None:
+            return 0
+        tuning, matmuls = list(context.tune_matmuls()), self.matmuls(graph)
+        for matmul in matmuls:
+            self.extend(matmul, tuning=tuning)
+        return len(matmuls)

@@ -22,6 +22,8 @@ _LAST: tuple[GraphPass, ...] = (
     matmuls.FuseNormQuant(),
     matmuls.FuseActQuant(),
     matmuls.FuseNormMatmul(),
+    matmuls.DropUnsampledRows(),
+    matmuls.TuneKernels(),
 )
 
 

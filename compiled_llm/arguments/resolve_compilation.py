@@ -67,7 +67,8 @@ def _resolve_passes(settings: Settings, plugins: list[Plugin]) -> None:
     for name in options_of(PassConfig):
         if settings[name] is None:
             source = level_name(settings) if runs_passes else f"mode {settings['mode'].value}"
-            settings.fill(name, runs_passes and settings["optimization_level"] >= 2, source)
+            from_level = 3 if name == "tune_kernels" else 2
+            settings.fill(name, runs_passes and settings["optimization_level"] >= from_level, source)
     for plugin in plugins if runs_passes else ():
         settings.extend("custom_passes", plugin.passes, f"plugin {plugin.name}")
 

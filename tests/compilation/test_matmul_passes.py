@@ -1,0 +1,114 @@
+"""The passes that fold work into a matmul, on graphs where that would be wrong."""
+
+import pytest
+import torch
+from torch import nn
+
+from compilation.cache.store import CompileCache
+from compilation.compiler import Compiler
+from compilation.config import CompilationConfig
+from compilation.ops import OpSet, find_kernel
+from compilation.ops.packing import pack_weight, packed_shape
+from compilation.passes import PassContext
+from compilation.report import CompileReport
+from compilation.shapes import Dim
+from compilation.tracing import Traceable
+
+SIZE = 8
+LINEAR, NORM = (find_kernel(name, "reference") for name in ("packed_linear", "rms_norm"))
+
+
+class Toy(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.weight = nn.Buffer(torch.empty(packed_shape(1, SIZE, SIZE, 4)))
+        pack_weight(torch.randn(SIZE, SIZE), self.weight)
+        self.gain = nn.Buffer(torch.rand(SIZE))
+        self.needed = nn.Buffer(torch.arange(16) % 3 == 1)
+
+    def linear(self, x):
+        return LINEAR(x, self.weight, None, SIZE)
+
+    def norm(self, x):
+        return NORM(x, self.gain, 0.1)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def matches(function, name):
+    toy, report, tokens = Toy(function), CompileReport(), Dim("tokens", 1, 16)
+    config = CompilationConfig(mode=3, backend="eager", splitting_ops=[], pass_config={name: True})
+    context = PassContext(OpSet(panel_width=4), torch.device("cpu"), torch.float32, "needed", lambda: [1, 2])
+    target = Traceable(toy, [torch.zeros(5, SIZE)], [tokens], tokens)
+    compiled = Compiler(config, CompileCache(config), report).compile(target, context, {})
+    x = torch.randn(7, SIZE)
+    rows = toy.needed[:7] if name == "drop_unsampled_rows" else slice(None)
+    torch.testing.assert_close(compiled(x)[rows], toy(x)[rows])
+    return report.pass_matches[name]
+
+
+def read_twice(step):
+    def function(toy, x):
+        inner = toy.linear(x) if step == "linear" else toy.norm(x)
+        return (x + inner if step == "linear" else toy.linear(inner)) * inner
+
+    return function
+
+
+def input_changes_midway(step):
+    def function(toy, x):
+        source = x.sin()
+        inner = toy.linear(source) if step == "linear" else toy.norm(source)
+        source.mul_(3)
+        return (x + inner if step == "linear" else toy.linear(inner)) * source
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda toy, x: x + toy.linear(x), 1),
+        (lambda toy, x: toy.linear(x) + x.sin(), 1),
+        (lambda toy, x: toy.linear(x) + toy.linear(x.sin()), 1),
+        (lambda toy, x: toy.linear(x) + toy.gain, 0),
+        (lambda toy, x: toy.linear(x) + 1, 0),
+        (lambda toy, x: torch.add(toy.linear(x), x, alpha=2), 0),
+        (read_twice("linear"), 0),
+        (input_changes_midway("linear"), 0),
+    ],
+)
+def test_residual(function, count):
+    assert matches(function, "fuse_residual_matmul") == count
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda toy, x: toy.linear(toy.norm(toy.norm(x))), 1),
+        (read_twice("norm"), 0),
+        (input_changes_midway("norm"), 0),
+    ],
+)
+def test_norm(function, count):
+    assert matches(function, "fuse_norm_matmul") == count
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda toy, x: toy.norm(x + toy.linear(toy.linear(x).sin())), 2),
+        (lambda toy, x: toy.linear(toy.linear(x).cumsum(0)), 1),
+        (lambda toy, x: x * toy.linear(x).mean(-1, keepdim=True), 1),
+        (lambda toy, x: x * toy.linear(x).mean(0, keepdim=True), 0),
+        (lambda toy, x: (y := toy.linear(x)) + y.flip(0), 0),
+    ],
+)
+def test_only_rows_that_reach_no_other_are_dropped(function, count):
+    assert matches(function, "drop_unsampled_rows") == count
+
+
+def test_every_matmul_gets_the_tuning():
+    assert matches(lambda toy, x: toy.linear(toy.linear(x)), "tune_kernels") == 2
