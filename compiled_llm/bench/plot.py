@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 from compiled_llm.text_files import read_text
 
 # Text stays text, whatever a model's name holds, and equal results give equal files.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "compiled-llm", "text.parse_math": False, "font.size": 9}
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "compiled-llm",
+    "text.parse_math": False,
+    "font.size": 9,
+}
 
 
 class _Bar(NamedTuple):

@@ -45,7 +45,8 @@ class QualityArgs(EngineArgs):
     def unquantized(self) -> Self:
         """Without the options that lose precision, whether they came as flags or in a file."""
         plain = copy.copy(self)
-        vars(plain).update(dict.fromkeys(_LOSSY_OPTIONS))
+        for name in _LOSSY_OPTIONS:
+            setattr(plain, name, None)
         plain._files = {
             path: {
                 key: value for key, value in entries.items() if key.replace("-", "_") not in _LOSSY_OPTIONS

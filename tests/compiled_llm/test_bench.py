@@ -14,6 +14,7 @@ from compiled_llm.bench.compare import standings
 from compiled_llm.bench.throughput import ThroughputOptions, draw_requests
 from compiled_llm.bench.workloads import Request
 from compiled_llm.cli.main import main
+from tests.compressed_checkpoints import group, save_compressed
 from tests.engines import runner_of, start
 from tests.oracle import generate, mean_kl, transformers_model
 
@@ -149,14 +150,15 @@ def test_throughput_varies_lengths_after_a_shared_prefix():
     assert len({tuple(request.prompt[:4]) for request in requests}) == 1
 
 
-def test_quality_agrees_with_transformers_and_shows_the_loss(tiny_llama, tmp_path, capsys):
+@pytest.mark.parametrize("level", ["-O0", pytest.param("-O2", marks=pytest.mark.slow)])
+def test_quality_agrees_with_transformers_and_shows_the_loss(tiny_llama, tmp_path, capsys, level):
     (tmp_path / "text.txt").write_text(TEXT)
     (file := tmp_path / "engine.yaml").write_text("quantization: int4\ndtype: float32")
-    engine = ["-O0", "--config", file, "--max-num-batched-tokens", 13]
+    engine = [level, "--no-quantize-activations", "--config", file, "--max-num-batched-tokens", 13]
     result = bench(capsys, "quality", tiny_llama, *engine, "--text", tmp_path / "text.txt", "--window", 40)
     plain, quantized = result["rows"]
 
-    with start(tiny_llama, optimization_level=0, quantization="int4") as llm:
+    with start(tiny_llama, optimization_level=0, quantization="int4", quantize_activations=False) as llm:
         windows = torch.tensor(llm.get_tokenizer().encode(TEXT)[:120]).view(3, 40)
         theirs = (
             transformers_model(tiny_llama)(windows).logits[:, 20:-1].detach().log_softmax(-1).flatten(0, 1)
@@ -172,6 +174,17 @@ def test_quality_agrees_with_transformers_and_shows_the_loss(tiny_llama, tmp_pat
     assert quantized["mean_kl"] == pytest.approx(mean_kl([theirs], [ours]), rel=0.05)
     agreement = (theirs.argmax(1) == ours.argmax(1)).float().mean().item()
     assert quantized["top1_agreement"] == pytest.approx(agreement, abs=1.5 / len(targets))
+
+
+def test_quality_compares_a_quantized_checkpoint_with_the_model_that_is_named(tiny_llama, tmp_path, capsys):
+    pytest.importorskip("compressed_tensors")
+    model = save_compressed(tiny_llama, tmp_path / "model", {"a": group(num_bits=8, strategy="channel")})
+    (tmp_path / "text.txt").write_text(TEXT)
+    words = ["quality", model, "-O0", "--text", str(tmp_path / "text.txt"), "--window", "40"]
+    assert main(["bench", *words]) == 2
+    assert "--reference-model" in capsys.readouterr().err
+    _, quantized = bench(capsys, *words, "--reference-model", tiny_llama)["rows"]
+    assert 0 < quantized["mean_kl"] < 0.01
 
 
 def test_each_window_begins_with_the_start_token_of_a_model_that_has_one():
