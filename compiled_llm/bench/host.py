@@ -153,7 +153,7 @@ def _device_waits_as_model(watch: _Stopwatch, runner: Any) -> Iterator[None]:
 
             def timed_submit(step: Any) -> Any:
                 sampled = submit(step)
-                stack.enter_context(watch.timing("model", sampled, "_wait"))
+                stack.enter_context(watch.timing("model", sampled, "_read_token_ids"))
                 return sampled
 
             runner.submit = timed_submit

@@ -32,7 +32,7 @@ _SETTINGS = """\
 """
 
 EDITS = [
-    f"```python\n{_CODE}```\nRename the variable `result` to `summary`, and show the whole function.",
+    f"```python\n{_CODE}```\nRewrite this function with the argument `minimum_total` renamed to `limit`.",
     f'{_LETTER}\n\nRepeat the text above word for word, but replace "Monday" with "Thursday".',
     f"```json\n{_SETTINGS}```\nChange the port to 9090 and the level to debug, and show the whole JSON.",
 ]

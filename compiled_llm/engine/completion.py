@@ -37,9 +37,8 @@ class Completion:
 
         Tokens after a stop string, and entries beyond the last token, are dropped.
         """
-        entries = iter(logprobs)
-        while self.num_tokens < self.sequence.num_output_tokens:
-            token_id = self.sequence.token_ids[self.sequence.num_prompt_tokens + self.num_tokens]
+        entries, token_ids, first = iter(logprobs), self.sequence.token_ids, self.sequence.num_prompt_tokens
+        for token_id in token_ids[first + self.num_tokens :]:
             self.num_tokens += 1
             if entry := next(entries, None):
                 self._logprobs.append(logprob_table(entry, self._tokenizer))
@@ -51,7 +50,7 @@ class Completion:
     def take_output(self) -> CompletionOutput:
         """Everything that no earlier call returned."""
         sequence, first, last = self.sequence, self._num_sent_tokens, self.num_tokens
-        if sequence.finish_reason is not None or self._params.include_stop_str_in_output:
+        if sequence.finish_reason is not None or not self._stops or self._params.include_stop_str_in_output:
             end = len(self._text)
         else:
             end = max(safe_length(self._text, self._stops), self._num_sent_characters)
@@ -73,7 +72,9 @@ class Completion:
     def _add_text(self, token_id: int) -> str | None:
         if self._detokenizer is None:
             return None
-        reason = self.sequence.finish_reason if self.num_tokens == self.sequence.num_output_tokens else None
+        reason = self.sequence.finish_reason
+        if reason is not None and self.num_tokens < self.sequence.num_output_tokens:
+            reason = None  # It belongs to the last token.
         keeps_stop = self._params.include_stop_str_in_output
         new_text = self._detokenizer.add(token_id) if reason != "stop" or keeps_stop else ""
         if reason is not None:

@@ -1,16 +1,24 @@
 """Turns output tokens into text one at a time, in whole characters."""
 
+import weakref
+
+from tokenizers import decoders
+
 from compiled_llm.tokenizer import Tokenizer
 
 # What the tokenizer puts for bytes that are not, or not yet, a character.
 _INCOMPLETE = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
+# The texts of the tokens met so far, for each tokenizer: with special tokens, and without.
+_TOKEN_TEXTS = weakref.WeakKeyDictionary[Tokenizer, tuple[dict[int, str], dict[int, str]]]()
 
 
 class Detokenizer:
     """A token's text depends on those before it: for its leading space, and for the rest of a character.
 
     So each token is decoded at the end of a short window, and what the window gains is the new text.
+    A byte-level decoder only joins bytes, so there a token of whole characters that follows a whole
+    character always reads the same, and is looked up.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt_token_ids: list[int], skip_special_tokens: bool) -> None:
@@ -20,10 +28,19 @@ class Detokenizer:
         # The window's tokens from here on have come since its text last ended in a whole character.
         self._first_recent = len(self._window)
         self._prompt_text = self._decode(self._window)
+        self._joins_bytes = isinstance(tokenizer._backend.decoder, decoders.ByteLevel)
+        self._can_look_up = self._joins_bytes and self._num_shown == len(self._prompt_text)
+        self._token_texts = _TOKEN_TEXTS.setdefault(tokenizer, ({}, {}))[skip_special_tokens]
 
     def add(self, token_id: int) -> str:
+        if self._can_look_up:
+            if (text := self._token_texts.get(token_id)) is None:
+                text = self._token_texts[token_id] = self._decode([token_id])
+            if _INCOMPLETE not in text:
+                return text
         self._window.append(token_id)
         text = self._decode(self._window)
+        self._can_look_up = self._joins_bytes and not text.endswith(_INCOMPLETE)
         new_text = self._take(text.rstrip(_INCOMPLETE))
         if new_text and not text.endswith(_INCOMPLETE):
             # The prompt's tail stays for a round if it holds the first bytes of a character.

@@ -1,6 +1,7 @@
 """The end of a step: picks each sequence's next token, and scores the tokens that were asked about."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -27,32 +28,44 @@ class Sampled:
     def __init__(
         self,
         step: Step,
-        token_ids: Tensor,
+        token_ids: Tensor | list[int],
         logprobs: list[PendingLogprobs],
         prompt_logprobs: list[PendingLogprobs],
     ) -> None:
-        # On the device: one id for each sequence that samples, in order.
-        self.token_ids = token_ids
+        self._token_ids = token_ids
         self._step = step
         self._logprobs = logprobs
         self._prompt_logprobs = prompt_logprobs
-        self._host_token_ids = start_download(token_ids)
-        self._wait = mark_queue(token_ids)
+        self._download = (
+            None if isinstance(token_ids, list) else (start_download(token_ids), mark_queue(token_ids))
+        )
+
+    @property
+    def token_ids(self) -> Tensor:
+        """On the device: one id for each sequence that samples, in order."""
+        return torch.as_tensor(self._token_ids, dtype=torch.int64)
 
     def result(self) -> StepResult:
         """Waits for this step, but not for a later one."""
-        self._wait()
-        token_ids = iter(self._host_token_ids.tolist())
+        token_ids = iter(self._read_token_ids())
         return StepResult(
             [[next(token_ids)] if sequence.samples else [] for sequence in self._step.sequences],
             _by_sequence(self._logprobs),
             _by_sequence(self._prompt_logprobs),
         )
 
+    def _read_token_ids(self) -> list[int]:
+        if self._download is None:
+            return cast(list[int], self._token_ids)
+        token_ids, wait = self._download
+        wait()
+        return token_ids.tolist()
+
 
 class Sampler:
     def __init__(self, vocab_size: int, device: torch.device | str, seed: int, logprobs_mode: str) -> None:
         self._device = torch.device(device)
+        self._on_host = self._device.type == "cpu"
         self._chunk_rows = max(_CHUNK_LOGITS // vocab_size, 1)
         self._rng = np.random.default_rng(seed % 2**64)
         self._reports_processed = logprobs_mode.startswith("processed_")
@@ -80,13 +93,13 @@ class Sampler:
         logprobs: list[PendingLogprobs] = []
         for chunk in self._chunks(len(sampling)):
             chunk_token_ids, chunk_logprobs = self._sample(logits[chunk], sampling[chunk])
-            token_ids.append(chunk_token_ids)
+            token_ids.append(torch.as_tensor(chunk_token_ids))
             logprobs += chunk_logprobs
         return Sampled(step, torch.cat(token_ids), logprobs, prompt_logprobs)
 
     def _sample(
         self, logits: Tensor, sequences: list[ScheduledSequence]
-    ) -> tuple[Tensor, list[PendingLogprobs]]:
+    ) -> tuple[Tensor | list[int], list[PendingLogprobs]]:
         specs = [sequence.sampling for sequence in sequences]
         scored = {
             row: ScoredRow(sequence.sequence_id, sequence.sampling.num_logprobs)
@@ -105,17 +118,18 @@ class Sampler:
             reported = logits[rows]
             adjust_logits(logits, specs)
         token_ids = self._choose(logits, sequences)
-        return token_ids, [PendingLogprobs(self._scores(reported), token_ids[rows], list(scored.values()))]
+        chosen = torch.as_tensor(token_ids)[rows]
+        return token_ids, [PendingLogprobs(self._scores(reported), chosen, list(scored.values()))]
 
-    def _choose(self, logits: Tensor, sequences: list[ScheduledSequence]) -> Tensor:
-        if logits.is_cpu:
-            token_ids = [
+    def _choose(self, logits: Tensor, sequences: list[ScheduledSequence]) -> Tensor | list[int]:
+        """On the CPU no tensor is made: the model has just emptied the caches, so each torch call is slow."""
+        if self._on_host:
+            return [
                 draw_on_host(row, sequence.sampling, self._rng_for(sequence))
                 if sequence.sampling.temperature
-                else row.argmax()
+                else int(row.argmax())
                 for row, sequence in zip(logits.numpy(), sequences, strict=True)
             ]
-            return torch.from_numpy(np.array(token_ids, dtype=np.int64))
 
         chosen = logits.argmax(dim=1)
         drawing = {row: sequence for row, sequence in enumerate(sequences) if sequence.sampling.temperature}
