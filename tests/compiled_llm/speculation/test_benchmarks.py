@@ -2,8 +2,13 @@ import json
 
 import pytest
 
-from compiled_llm.bench import host, speculation
+from compiled_llm.bench import host, machine, speculation
 from compiled_llm.cli.parser import Parser
+
+
+@pytest.fixture(autouse=True)
+def unmeasured_machine(monkeypatch):
+    monkeypatch.setattr(machine, "describe", lambda device: {"device": device})
 
 
 def report(benchmark, capsys, *flags):

@@ -2,12 +2,14 @@
 
 import collections
 import itertools
+import random
 
 import numpy as np
 import pytest
 
 from compiled_llm import SamplingParams, StructuredOutputsParams
 from tests import engines
+from tests.adapters import LORA, save_adapter
 from tests.compiled_llm.engine.helpers import EOS, greedy, is_idle, metric, script, tokens_of
 
 PROMPTS = ["abcabcabd", "dd", "abcabcabd and more", "cabbage " * 5]
@@ -147,3 +149,44 @@ def test_a_real_model_in_fp32(tiny_llama, method, fixed_costs, level):
         assert scores[0] == pytest.approx(scores[1], abs=0 if level else 1e-3)
         assert counts(llm)[0] > 0
         assert llm.verify().passed
+
+
+def test_adapters_and_sleep_with_a_draft_model(tiny_llama, fixed_costs, tmp_path):
+    options = {"optimization_level": 0, **LORA}
+    prompts, loras = ["abc abc abc"] * 2, [save_adapter(tiny_llama, tmp_path / "adapter"), None]
+    with engines.start(tiny_llama, **options) as plain:
+        expected = tokens_of(plain.generate(prompts, greedy(24), lora_request=loras))
+    assert expected[0] != expected[1]
+    with engines.start(tiny_llama, speculative_config={"model": tiny_llama}, **options) as llm:
+        assert tokens_of(llm.generate(prompts, greedy(24), lora_request=loras)) == expected
+        accepted, drafted = counts(llm)
+        assert 0 < accepted < drafted
+        llm.sleep(2)
+        llm.wake_up()
+        llm.reload_weights()
+        # The draft is the base model, so it is always right if it woke with its weights.
+        assert tokens_of(llm.generate(prompts[1], greedy(24))) == expected[1:]
+        assert counts(llm)[0] - accepted == counts(llm)[1] - drafted > 0
+
+
+def test_random_limits_and_requests(make_llm, method):
+    rng = random.Random(0)
+    for _ in range(12):
+        seqs = rng.randint(1, 6)
+        limits = {
+            "max_num_seqs": seqs,
+            "max_num_batched_tokens": rng.randint(seqs, 24),
+            "num_gpu_blocks_override": rng.randint(11, 24),
+            "enable_prefix_caching": rng.random() < 0.7,
+        }
+        prompts = [rng.choices([64, 65], k=rng.randint(1, 14)) for _ in range(6)]
+        params = [
+            greedy(rng.randint(1, 30), temperature=0.5, seed=1, n=rng.randint(1, 2), stop=["dcb"])
+            for _ in prompts
+        ]
+        llm = make_llm(method, **limits)
+        assert completions(llm.generate(prompts, params)) == completions(make_llm().generate(prompts, params))
+        assert is_idle(llm)
+        assert (
+            max(len(step.sequences) for step in llm.runner.steps) <= llm.config.runner_config().max_num_seqs
+        )

@@ -6,7 +6,10 @@ from unittest.mock import Mock, call
 
 import pytest
 
-from compiled_llm import EngineArgs
+from compilation.report import CompileReport
+from compiled_llm import EngineArgs, executor
+from compiled_llm.cli import compile as compile_command
+from compiled_llm.cli.parser import Parser
 from compiled_llm.config import SpeculativeConfig
 from compiled_llm.speculation import startup
 from compiled_llm.speculation.draft_config import target_and_draft
@@ -139,3 +142,16 @@ def test_the_draft_sleeps_with_its_weights_and_takes_no_update():
     runner.close()
     assert target.mock_calls == [call.sleep(2), call.wake_up(), call.update_weights({}), call.close()]
     assert draft.mock_calls == [call.sleep(1), call.wake_up(), call.close()]
+
+
+def test_the_compile_command_compiles_both_models(tiny_llama, draft_folder, monkeypatch, capsys):
+    start_runner = Mock(return_value=Mock(compile_report=lambda: CompileReport(cache_stored=True)))
+    monkeypatch.setattr(executor, "start_runner", start_runner)
+    parser = Parser()
+    compile_command.add_arguments(parser)
+    compile_command.run(parser.parse_strictly([tiny_llama, "--device", "cpu", f"-sc.model={draft_folder}"]))
+    assert [each.args[0].model_config.model for each in start_runner.call_args_list] == [
+        draft_folder,
+        tiny_llama,
+    ]
+    assert capsys.readouterr().out.startswith("Draft model: Compiled")
