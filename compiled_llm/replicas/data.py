@@ -66,6 +66,9 @@ class GenerationStage:
         outputs = asyncio.run(self._answer_all(rows))
         return {**batch, **{name: [output[name] for output in outputs] for name in _NO_OUTPUT}}
 
+    def close(self) -> None:
+        self._llm.shutdown()
+
     async def _answer_all(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return await asyncio.gather(*map(self._answer, rows))
 
@@ -98,6 +101,8 @@ class GenerationStage:
 def _changed(params: SamplingParams, changes: Any) -> SamplingParams:
     if not isinstance(changes, Mapping):
         raise RequestError(f"sampling_params must be a dict; got {changes!r:.80}")
+    # Arrow gives an integer as a float if another row leaves it out.
+    changes = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in changes.items()}
     params = dataclasses.replace(params, **{**changes, "output_kind": RequestOutputKind.FINAL_ONLY})
     if params.n != 1:
         raise RequestError("n must be 1, as a row has one output; repeat the row instead")

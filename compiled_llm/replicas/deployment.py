@@ -1,7 +1,6 @@
 """Starts replicas on Ray Serve, and removes them."""
 
 import contextlib
-import copy
 import logging
 import os
 import time
@@ -11,8 +10,9 @@ from typing import Any
 
 from compilation.option_types import ConfigError
 from compiled_llm import environment
+from compiled_llm.arguments.schema import leaves
 from compiled_llm.chat import load_template
-from compiled_llm.config import FrontendConfig
+from compiled_llm.config import EngineConfig, FrontendConfig
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.parallel_config import ParallelConfig
 from compiled_llm.ray_cluster import masked, node_resources, ray_cluster, require_ray
@@ -21,7 +21,6 @@ from compiled_llm.replicas.resources import Share, divide
 
 logger = logging.getLogger(__name__)
 
-_FORWARDED = (environment.PREFIX, "HF_", "TORCH", "TRITON_", "NCCL_", "GLOO_", "OMP_")
 _DUMP_VARIABLE = "COMPILED_LLM_DEBUG_DUMP_PATH"
 # For the resources of replicas that have just ended to come back.
 _RELEASE_SECONDS = 10
@@ -59,22 +58,17 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
     backend = "uni" if ranks == 1 else parallel.distributed_executor_backend or "mp"
     threads = environment.read("OMP_NUM_THREADS", int)
     share = _share(parallel, device, threads, spans_nodes=backend == "ray")
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(_FORWARDED) and name != "COMPILED_LLM_API_KEY"
-    }
+    variables = environment.for_ranks()
+    variables |= {name: value for name, value in os.environ.items() if name.startswith("OMP_")}
     logger.info(
-        "Starting %d replicas, each with %s. Their environment gets: %s",
+        "Starting %d replicas (%s each), with %s.",
         parallel.data_parallel_size,
-        f"{share.gpus} GPUs" if share.gpus else f"{share.cpus} CPUs",
-        masked(variables) or "nothing",
+        f"{share.gpus} GPU" if share.gpus else f"{share.cpus} CPU",
+        masked(variables) or "no variables",
     )
-    # Ranks on Ray reserve their devices themselves.
-    reserved = Share(0, 0) if backend == "ray" else share
     deployment = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": reserved.cpus, "num_gpus": reserved.gpus},
+        ray_actor_options=_reservation(share, backend),
         max_ongoing_requests=100,
         health_check_period_s=2,
         health_check_timeout_s=15,
@@ -84,17 +78,24 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
     )
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     lease = ray.util.placement_group([{"memory": 2**20}])
-    cpus_per_rank = None if threads else max(1, share.cpus // ranks)
+    cpus = None if threads else share.cpus
     prefix, targets = f"compiled-llm-{uuid.uuid4().hex[:8]}", []
     for number in range(parallel.data_parallel_size):
-        own_args, own_variables = _replica_args(args, number, device, backend), dict(variables)
+        own_args, own_variables = replica_args(args, number, device, backend), dict(variables)
         if dump := variables.get(_DUMP_VARIABLE) or args.explicit_settings()["debug_dump_path"]:
             own_variables[_DUMP_VARIABLE] = os.path.join(dump, f"replica_{number}")
-        setup = Setup(number, own_args, own_variables, os.getcwd(), cpus_per_rank, lease)
+        setup = Setup(number, own_args, own_variables, os.getcwd(), cpus, lease)
         targets.append(serve.RunTarget(deployment.bind(setup), f"{prefix}-{number}", route_prefix=None))
     try:
         # Requests come through our own server, which is bound before anything loads.
-        serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+        serve.start(
+            proxy_location="Disabled",
+            logging_config={"log_level": "ERROR"},
+            # The controller warns about its own use of Ray.
+            controller_options={
+                "runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore:This API is deprecated"}}
+            },
+        )
         yield serve.run_many(targets)
     finally:
         ray.util.remove_placement_group(lease)
@@ -115,14 +116,29 @@ def _share(parallel: ParallelConfig, device: str, threads: int | None, spans_nod
     return of(node_resources(free=True))
 
 
-def _replica_args(args: EngineArgs, number: int, device: str, backend: str) -> EngineArgs:
-    settings, own = args.explicit_settings(), copy.copy(args)
-    own.data_parallel_size, own.device, own.distributed_executor_backend = 1, device, backend
-    vars(own).pop("api_key", None)
+def _reservation(share: Share, backend: str) -> dict[str, Any]:
+    import ray
+
+    if backend != "ray":
+        return {"num_cpus": share.cpus, "num_gpus": share.gpus}
+    # Ranks on Ray reserve their devices themselves. The replica needs only to see what kind of GPU they have.
+    kinds = [name for name in ray.cluster_resources() if name.startswith("accelerator_type:")]
+    return {"num_cpus": 0, "resources": dict.fromkeys(kinds[:1] if share.gpus else [], 0.001)}
+
+
+def replica_args(args: EngineArgs, number: int, device: str, backend: str) -> EngineArgs:
+    """What the user set, in flags or in a file, less what concerns only the endpoint."""
+    settings = args.explicit_settings()
+    values = {name: settings[name] for name in settings.schema.options if settings.is_explicit(name)}
+    for name in ("data_parallel_size", "ray_address", "api_key"):
+        values.pop(name, None)
+    values |= {"device": device, "distributed_executor_backend": backend}
     # With one seed, replicas would give a repeated request the same samples. It also makes dummy weights.
     if settings["load_format"] != "dummy":
-        own.seed = settings["seed"] + number
-    return own
+        values["seed"] = settings["seed"] + number
+    configs = (*settings.schema.groups, EngineConfig)
+    paths = {field.name: path for config in configs for path, field in leaves(config)}
+    return type(args)(**{paths[name]: value for name, value in values.items()})
 
 
 def _remove(names: list[str]) -> None:

@@ -31,8 +31,8 @@ class Setup(NamedTuple):
     # They travel here since Ray would write a runtime environment's values into its logs.
     variables: dict[str, str]
     folder: str
-    # Logical CPUs for each rank, if the replica is to choose its threads.
-    cpus_per_rank: int | None
+    # Its logical CPUs, if the replica is to choose its threads.
+    cpus: int | None
     # A placement group, which Ray removes when the endpoint's process ends.
     lease: Any
 
@@ -101,10 +101,10 @@ class Replica:
 def _adopt_surroundings(setup: Setup) -> None:
     """Before torch is imported, which reads the number of threads."""
     os.environ.update(setup.variables)
-    if setup.cpus_per_rank is not None:
+    if setup.cpus is not None:
         # Ray counts logical CPUs, and a second thread on a core only slows the kernels.
         logical = psutil.cpu_count() or 1
-        threads = setup.cpus_per_rank * (psutil.cpu_count(logical=False) or logical) // logical
+        threads = setup.cpus * (psutil.cpu_count(logical=False) or logical) // logical
         os.environ["OMP_NUM_THREADS"] = str(max(1, threads))
     # Relative paths then mean what they meant to the user. Another machine may have no such folder.
     with contextlib.suppress(OSError):

@@ -23,7 +23,7 @@ def divide(
 ) -> Share:
     """Replicas get equal shares of the `nodes`' resources: a GPU for each rank, or as many CPUs as fit.
 
-    `threads` is the count that the user wants for each rank. Unless a replica `spans_nodes`, it fits on one.
+    `threads` is the user's count for each replica. Unless a replica `spans_nodes`, it fits on one.
     """
     kind = "GPU" if device == "cuda" else "CPU"
     counts = [int(node.get(kind, 0)) for node in nodes]
@@ -33,7 +33,7 @@ def divide(
             return sum(count // per_rank for count in counts) // ranks
         return sum(count // (per_rank * ranks) for count in counts)
 
-    least = threads if kind == "CPU" and threads else 1
+    least = max(1, threads // ranks) if kind == "CPU" and threads else 1
     if fitting(least) < replicas:
         remedies = [f"data_parallel_size {fitting(least)} or less"] if fitting(least) else []
         remedies += ["a smaller tensor_parallel_size"] * (ranks > 1) + ["a smaller OMP_NUM_THREADS"] * (
@@ -48,5 +48,7 @@ def divide(
         )
     if kind == "GPU":
         return Share(0, ranks)
-    per_rank = threads or max(size for size in range(1, max(counts) + 1) if fitting(size) >= replicas)
+    per_rank = (
+        least if threads else max(size for size in range(1, max(counts) + 1) if fitting(size) >= replicas)
+    )
     return Share(per_rank * ranks, 0)

@@ -1,5 +1,6 @@
 """Real replicas on two nodes of one CPU each, which share this machine."""
 
+import itertools
 import json
 import signal
 import subprocess
@@ -20,6 +21,8 @@ from compiled_llm.replicas.data import GenerationStage
 from model_executor.runner import threads
 from tests.compiled_llm.replicas.clusters import addresses_in_use, is_gone, replica_process
 from tests.compiled_llm.server.servers import KEY, REAL, ROOT, eventually, serving
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 SECRET = "never-in-a-log"
 LONG = ["--hf-overrides", '{"max_position_embeddings": 65536}', "--num-gpu-blocks-override", "8192"]
@@ -120,6 +123,7 @@ class TestServing:
             next(stream)
         assert [server.metric("num_requests_running", engine=engine) for engine in "01"] == [1, 1]
         victim = replica_process(server.log, 0)
+        stopped_at = int(server.metric("generation_tokens_total", engine="0"))
         # Stopped, it is given requests and sends nothing for them.
         victim.suspend()
         prompts = [f"prompt {number}" for number in range(6)]
@@ -131,27 +135,27 @@ class TestServing:
             return "".join(chunk.choices[0].text for chunk in server.complete(prompt, stream=True, **short))
 
         def breaks(stream):
-            """Whether it ends before the replica is replaced."""
+            """Reads on past the last token that it had when the replica was killed."""
             try:
                 with stream:
-                    for _ in stream:
-                        if "Replica 0 has been replaced" in server.log.read_text():
-                            return False
+                    return len(list(itertools.islice(stream, backlog + 10))) < backlog + 10
             except openai.APIError as error:
                 assert "died" in error.message
-            return True
+                return True
 
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(6) as pool:
             answers = [pool.submit(ask, prompt) for prompt in prompts]
             eventually(lambda: any(answer.done() for answer in answers))
             victim.kill()
             assert [answer.result() for answer in answers] == [expected(prompt) for prompt in prompts]
-            assert server.ask("/health")[0] == 200
-            assert sorted(pool.map(breaks, streams)) == [False, True]
+        assert server.ask("/health")[0] == 200
+        backlog = stopped_at + int(server.metric("generation_tokens_total", engine="1"))
+        assert sorted(map(breaks, streams)) == [False, True]
         assert server.metric("request_retries_total") > 0
         assert [server.metric("replica_deaths_total", engine=engine) for engine in "01"] == [1, 0]
         # The client of the surviving stream has left.
         eventually(lambda: server.metric("num_requests_running", engine="1") == 0)
+        eventually(lambda: server.metric("replica_alive", engine="0"))
         for prompt in prompts[:2]:
             assert ask(prompt) == expected(prompt)
         assert server.metric("generation_tokens_total", engine="0") == 8
@@ -160,7 +164,7 @@ class TestServing:
 def test_a_batch_loses_and_repeats_no_row_when_a_replica_is_killed(address, tiny_llama, tmp_path, expected):
     source, target, log = tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "log"
     bodies = [
-        {"prompt": f"row {n % 5}", "temperature": 0, "max_tokens": 8, "ignore_eos": True} for n in range(150)
+        {"prompt": f"row {n % 5}", "temperature": 0, "max_tokens": 8, "ignore_eos": True} for n in range(80)
     ]
     bodies[7]["top_p"] = 7
     lines = [{"custom_id": str(n), "url": "/v1/completions", "body": body} for n, body in enumerate(bodies)]

@@ -1,0 +1,80 @@
+"""Replicas on the Ray that the command starts for itself."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from compiled_llm.cli.main import main
+from tests.compiled_llm.replicas.clusters import addresses_in_use, is_gone
+from tests.compiled_llm.server.servers import REAL, ROOT, Server, eventually
+
+pytestmark = pytest.mark.slow
+
+
+def test_one_replica_compiles_and_ctrl_c_leaves_nothing(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("COMPILED_LLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    command = [
+        *REAL,
+        "serve",
+        tiny_llama,
+        "-O1",
+        "--device",
+        "cpu",
+        "--port",
+        "0",
+        "-dp",
+        "2",
+        "--max-num-seqs",
+        "2",
+    ]
+    with (log := tmp_path / "log").open("w") as file:
+        process = subprocess.Popen(command, stderr=file, cwd=ROOT, process_group=0)
+    try:
+        eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 900)
+        server = Server(process, log)
+        compilations = [server.metric("compilations_total", engine=engine) for engine in "01"]
+        assert min(compilations) == 0 < max(compilations)
+        processes = psutil.Process(process.pid).children(recursive=True)
+        assert {address.is_loopback for address in addresses_in_use(processes)} == {True}
+        # As a terminal does.
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(120) == 130
+    finally:
+        process.kill()
+    eventually(lambda: all(map(is_gone, processes)), 10)
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["SIGINT", "SIGKILL"])
+def test_a_start_that_is_cut_short_leaves_nothing(tiny_llama, tmp_path, stop):
+    command = [*REAL, "serve", tiny_llama, "-O0", "--device", "cpu", "--port", "0", "-dp", "2"]
+    with (log := tmp_path / "log").open("w") as file:
+        process = subprocess.Popen(command, stderr=file, cwd=ROOT)
+
+    def processes_once_a_replica_loads():
+        found = psutil.Process(process.pid).children(recursive=True)
+        with contextlib.suppress(psutil.Error):
+            return any("ServeReplica" in " ".join(each.cmdline()) for each in found) and found
+
+    try:
+        processes = eventually(processes_once_a_replica_loads)
+        process.send_signal(stop)
+        assert process.wait(120) == (130 if stop == signal.SIGINT else -stop)
+    finally:
+        process.kill()
+    eventually(lambda: all(map(is_gone, processes)), 60)
+    assert "Traceback" not in log.read_text()
+
+
+def test_the_benchmark_runs(tiny_llama, capsys):
+    flags = ["-O0", "--device", "cpu", "--copies", "1", "--rounds", "1", "--json"]
+    assert main(["bench", "replicas", tiny_llama, *flags]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [row["contender"] for row in report["rows"]] == ["2 replicas", "one engine"]
+    assert report["requests"] == 32

@@ -1,0 +1,62 @@
+from collections import Counter
+
+import pytest
+
+from compiled_llm.replicas import routing
+from compiled_llm.replicas.routing import Router, prefix_keys
+from tests.compiled_llm.server.servers import user
+
+SYSTEM = [{"role": "system", "content": "Be brief. " * 30}]
+FORMS = {
+    "text": lambda text: {"prompt": text},
+    "texts": lambda text: {"prompt": [text, "other"]},
+    "ids": lambda text: {"prompt": list(text.encode())},
+    "chat": lambda text: {"messages": SYSTEM + user(text)},
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_prefix_returns_to_its_replica_even_if_that_is_a_little_busier(form):
+    router = Router(3)
+    for index, letter in enumerate("abc"):
+        assert router.choose(prefix_keys(form(letter * 200)), {index: 0}) == index
+    for index, letter in ((2, "c"), (0, "a"), (1, "b"), (1, "b")):
+        loads = {0: 0, 1: 0, 2: 0} | {index: 2}
+        assert router.choose(prefix_keys(form(letter * 200 + " and so on" * 9)), loads) == index
+
+
+def test_one_prefix_for_all_does_not_starve_a_replica():
+    router, loads, keys = Router(3), Counter({0: 0, 1: 0, 2: 0}), prefix_keys({"prompt": "a" * 500})
+    for _ in range(300):
+        loads[router.choose(keys, loads)] += 1
+    assert max(loads.values()) - min(loads.values()) <= 4
+
+
+def test_idle_replicas_take_turns():
+    router = Router(3)
+    assert [router.choose([], {0: 0, 1: 0, 2: 0}) for _ in range(4)] == [0, 1, 2, 0]
+
+
+def test_memory_is_bounded_and_ends_with_the_replica(monkeypatch):
+    monkeypatch.setattr(routing, "_REMEMBERED_CHUNKS", 4)
+    router, busier = Router(2), {0: 1, 1: 0}
+    router.choose([1, 2, 3], {0: 0})
+    router.choose([4, 5, 6, 7], {0: 0})
+    assert router.choose([1, 2, 3], busier) == 1
+    assert router.choose([4, 5], busier) == 0
+    router.forget(0)
+    assert router.choose([4, 5], busier) == 1
+
+
+def test_adapters_share_no_prefix():
+    first, second = (prefix_keys({"prompt": "a" * 200, "model": name}) for name in "xy")
+    assert first and not set(first) & set(second)
+
+
+@pytest.mark.parametrize("body", [{}, {"prompt": 7}, {"prompt": []}, {"prompt": {"a": 1}}, {"messages": 1}])
+def test_a_malformed_body_has_no_keys(body):
+    assert prefix_keys(body) == []
+
+
+def test_half_a_character_has_keys():
+    assert len(prefix_keys({"prompt": "\ud83d" * 64, "model": "\ud83d"})) == 1
