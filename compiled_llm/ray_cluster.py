@@ -34,7 +34,6 @@ _LOCAL_ENVIRONMENT = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
 
 _lock = threading.Lock()
@@ -97,7 +96,7 @@ def masked(variables: dict[str, str]) -> str:
 @contextlib.contextmanager
 def confined() -> Iterator[None]:
     """A node started in here listens on loopback only, and contacts no other host."""
-    from ray._private import node, ray_constants
+    from ray._private import node, ray_constants, utils
 
     with (
         _variables(_LOCAL_ENVIRONMENT),
@@ -106,6 +105,9 @@ def confined() -> Iterator[None]:
         # No option stops this process, which asks cloud metadata services where it runs, even with the
         # dashboard and usage reporting off.
         mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        # The dashboard's agent then loads no modules and opens no ports. In full, it can take longer to
+        # start on a busy machine than the node waits for it.
+        mock.patch.object(utils, "get_dashboard_dependency_error", lambda: ImportError("not wanted")),
         # The autoscaler has nothing to scale.
         mock.patch.object(node.Node, "start_monitor", lambda *_: None),
     ):
