@@ -96,7 +96,14 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
                 "runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore:This API is deprecated"}}
             },
         )
-        yield serve.run_many(targets)
+        try:
+            handles = serve.run_many(targets)
+        except RuntimeError as error:
+            raise ConfigError(
+                "a replica's process failed; each node needs this package, and memory for the model. "
+                f"Ray reports: {str(error).strip()[-500:]}"
+            ) from None
+        yield handles
     finally:
         ray.util.remove_placement_group(lease)
         _remove([target.name for target in targets])
