@@ -1,10 +1,12 @@
 """Which part of the model a runner holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from torch import Tensor
+Tensor = TypeVar("Tensor")
+# `collectives` fills this in. The engine's host side reads configs too, and must not import torch.
+COLLECTIVES: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,6 @@ class ShardConfig:
         start = min(self.rank * each, count - each)
         return range(start, start + each)
 
-    def all_reduce(self, x: "Tensor") -> "Tensor":
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks."""
-        if self.size == 1:
-            return x
-        from model_executor.distributed.collectives import ALL_REDUCE  # Imports torch.
-
-        return ALL_REDUCE(x)
+        return x if self.size == 1 else COLLECTIVES["all_reduce"](x)
