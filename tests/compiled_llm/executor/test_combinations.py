@@ -1,0 +1,49 @@
+"""Ranks beside the engine's other features."""
+
+import json
+
+import pytest
+
+from compiled_llm import SamplingParams
+from compiled_llm.cli.main import main
+from compiled_llm.lora_request import LoRARequest
+from model_executor.runner import threads
+from tests import adapters
+from tests.compiled_llm.executor.helpers import PROMPTS, answers, assert_same, start
+
+
+def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path):
+    lora = adapters.save_adapter(tiny_llama, tmp_path / "adapter", r=5)
+    too_wide = adapters.save_adapter(tiny_llama, tmp_path / "wide", r=21)
+    options = {"kernel_backend": "cpu", "attention_backend": "cpu", "speculative_config": {"method": "ngram"}}
+    with start(tiny_llama, **adapters.LORA, **options) as llm:
+        for refused in (too_wide, LoRARequest("absent", 10**6, str(tmp_path))):
+            with pytest.raises(ValueError, match=r"max_lora_rank|adapter_config\.json"):
+                llm.generate("Hi", lora_request=refused, use_tqdm=False)
+        mix = [lora, None, lora]
+        adapters.assert_promise(tiny_llama, adapters.generate(llm, PROMPTS, mix), mix)
+        assert answers(llm)[0][1:] == one_rank[0][1:]
+
+
+@pytest.mark.slow
+def test_one_rank_in_a_process_of_its_own(tiny_llama, one_rank):
+    with start(tiny_llama, ranks=1, distributed_executor_backend="mp") as llm:
+        assert_same(answers(llm), one_rank)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("executor", ["mp", "ray"])
+def test_replicas_of_two_ranks(tiny_llama, tmp_path, monkeypatch, executor):
+    body = {"prompt": "Hi", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
+    with start(tiny_llama, ranks=1) as llm:
+        params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+        expected = llm.generate("Hi", params, use_tqdm=False)[0].outputs[0].text
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    rows = [{"custom_id": str(number), "url": "/v1/completions", "body": body} for number in range(4)]
+    source.write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr(threads, "usable_cores", lambda *_: 4)  # what the local Ray offers
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    flags = f"-O0 --device cpu --dtype float32 -tp 2 -dp 2 --distributed-executor-backend {executor}"
+    assert main(["run-batch", tiny_llama, *flags.split(), "-i", str(source), "-o", str(target)]) == 0
+    replies = [json.loads(line)["response"]["body"] for line in target.read_text().splitlines()]
+    assert [reply["choices"][0]["text"] for reply in replies] == [expected] * 4
