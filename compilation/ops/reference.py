@@ -65,18 +65,18 @@ def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: T
     real = slots >= 0
     block_size = key_cache.shape[1]
     blocks, offsets = slots[real] // block_size, slots[real] % block_size
-    key_cache[blocks, offsets] = _to_cache(key[real], key_cache.dtype)
-    value_cache[blocks, offsets] = _to_cache(value[real], value_cache.dtype)
+    key_cache[blocks, offsets] = to_cache(key[real], key_cache.dtype)
+    value_cache[blocks, offsets] = to_cache(value[real], value_cache.dtype)
 
 
-def _to_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
+def to_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.int8:
         return to_scaled_int8(x)
     limit = torch.finfo(dtype).max  # a narrower cache saturates instead of storing infinity
     return x.float().clamp(-limit, limit).to(dtype)
 
 
-def _from_cache(stored: Tensor) -> Tensor:
+def from_cache(stored: Tensor) -> Tensor:
     return from_scaled_int8(stored) if stored.dtype == torch.int8 else stored.float()
 
 
@@ -126,8 +126,8 @@ def paged_attention(
         if start == end or length == 0:
             continue
         blocks = table[: -(-length // block_size)].long()
-        keys = _from_cache(key_cache[blocks].flatten(0, 1)[:length])
-        values = _from_cache(value_cache[blocks].flatten(0, 1)[:length])
+        keys = from_cache(key_cache[blocks].flatten(0, 1)[:length])
+        values = from_cache(value_cache[blocks].flatten(0, 1)[:length])
         key_positions = torch.arange(length, device=query.device)
         for rows in torch.arange(start, end, device=query.device).split(256):  # bounds the scores' memory
             grouped = query[rows].float().unflatten(1, (kv_heads, -1))

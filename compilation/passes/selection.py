@@ -34,7 +34,7 @@ def select_passes(config: CompilationConfig) -> list[GraphPass]:
         custom = found() if isinstance(found, type) else found
         if not isinstance(custom, GraphPass):
             raise CompilationError(f"custom_passes: {path} is not a GraphPass or PatternPass")
-        if any(custom.name == other.name for other in (*passes, *_LAST)):
+        if any(custom.name == other.name for other in (*_BUILT_IN, *passes, *_LAST)):
             raise CompilationError(f"custom_passes: there is already a pass named {custom.name}")
         passes.append(custom)
     return passes + [graph_pass for graph_pass in _LAST if getattr(config.pass_config, graph_pass.name)]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compilation.config import ATTENTION_OP, CompilationConfig, CompilationMode
+from compilation.config import ATTENTION_OP, CompilationConfig, CompilationMode, PassConfig
+from compilation.options import options_of
 from compilation.passes.selection import select_passes
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.plugins import load_plugins
@@ -105,9 +106,9 @@ class Bisection:
         return trial(self.args, changes, self.texts, self.comparison.runner.layout.block_size)
 
     def _without(self, names: Sequence[str], dropped: Sequence[str]) -> dict[str, Any]:
-        """`names` are those of all passes, the user's last."""
-        paths = self.config.custom_passes
-        custom = dict(zip(names[len(names) - len(paths) :], paths, strict=True))
+        """`names` are those of all passes, in order."""
+        users = [name for name in names if name not in options_of(PassConfig)]
+        custom = dict(zip(users, self.config.custom_passes, strict=True))
         changes: dict[str, Any] = {name: False for name in dropped if name not in custom}
         if custom.keys() & dropped:
             changes["custom_passes"] = [path for name, path in custom.items() if name not in dropped]

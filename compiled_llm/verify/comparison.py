@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from compilation.ops.reference import to_cache
 from compiled_llm.verify.cases import Case, Text
 from compiled_llm.verify.reference import run_reference
 from compiled_llm.verify.report import StepCheck
+from model_executor.layers.linear import Linear
 from model_executor.runner import ModelRunner
 
 # What the engine promises in fp32, and with a 16-bit cache.
@@ -26,6 +28,10 @@ class Comparison:
         self.runner = runner
         self.exact = run_reference(runner, texts, exact=True)
         in_fp32 = runner.layout.dtype == "float32" and runner.context.activation_dtype == torch.float32
+        self._rounds_activations = any(
+            isinstance(layer, Linear) and layer.quantize_input for layer in runner.model.modules()
+        )
+        in_fp32 = in_fp32 and not self._rounds_activations
         self.rounded = self.exact if in_fp32 else run_reference(runner, texts, exact=False)
         self._rounding_kl = None if in_fp32 else _kl(self.exact.logprobs, self.rounded.logprobs)
 
@@ -33,8 +39,9 @@ class Comparison:
     def measure(self) -> str:
         if self._rounding_kl is None:
             return f"the largest difference in any log-probability; the limit is {LOGPROB_LIMIT:.0e}"
+        also = " and int8 activations" if self._rounds_activations else ""
         return (
-            f"mean KL divergence from fp32; eager PyTorch with a {self.runner.layout.dtype} cache has "
+            f"mean KL divergence from fp32; eager PyTorch with a {self.runner.layout.dtype} cache{also} has "
             f"{self._rounding_kl.mean():.1e}"
         )
 
@@ -67,9 +74,8 @@ class Comparison:
         slots = self.slots(case)
         try:
             for cache, expected in zip(caches, self.exact.caches, strict=True):
-                limit = torch.finfo(cache.dtype).max  # as a write saturates
-                cache.copy_(expected).clamp_(-limit, limit)
-                cache[slots] = torch.nan
+                cache.copy_(to_cache(expected, cache.dtype))
+                cache[slots] = torch.nan if cache.is_floating_point() else -1  # the bytes of a NaN scale
             yield
         finally:
             for cache, contents in zip(caches, saved, strict=True):

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from compilation.config import ATTENTION_OP
+from compilation.ops.reference import from_cache
 from compilation.program import StoredProgram
 from compilation.torch_internals import OpInterceptor, OpOverload, schema
 from compiled_llm.verify.cases import Case
@@ -47,7 +48,7 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
     with comparison.cache_before(case):
         with watcher if watch else contextlib.nullcontext():
             runner.forward(step, runner.bucket_for(step) if graphs else None)
-        written = [cache[slots] for cache in runner.caches]
+        written = [from_cache(cache[slots]) for cache in runner.caches]
 
     def differs(actual: Tensor, expected: Tensor, rounding: float) -> bool:
         error = _relative_error(actual[: len(rows)], expected)
@@ -58,7 +59,9 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
         return differs(actual, expected[rows], _relative_error(eager, expected))
 
     def cache_differs(index: int) -> bool:
-        expected, eager = (source.caches[index].flatten(0, 1)[exact.slots] for source in (exact, rounded))
+        expected, eager = (
+            from_cache(source.caches[index].flatten(0, 1)[exact.slots]) for source in (exact, rounded)
+        )
         return differs(written[index], expected[rows], _relative_error(eager, expected))
 
     layers = runner.layout.num_layers

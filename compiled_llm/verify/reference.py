@@ -13,6 +13,7 @@ from kv.tensors import allocate_caches
 from model_executor.layers.attention import PagedAttention
 from model_executor.loader.build import build_model
 from model_executor.models.base import CausalLM
+from model_executor.quantization.scheme import Scheme
 from model_executor.runner import ModelRunner
 from model_executor.runner.inputs import InputBuffers
 
@@ -33,7 +34,7 @@ class Reference:
 def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Reference:
     """In fp32 if `exact`, else with the engine's types for activations and cache."""
     context, layout = runner.context, runner.layout
-    model = _eager_model(runner, torch.float32 if exact else context.activation_dtype)
+    model = _eager_model(runner, exact)
     queries, attended = [], []
 
     def record(_: torch.nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -56,12 +57,18 @@ def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Re
     return Reference(logprobs, batch.slots, [tensor for pair in caches for tensor in pair], queries, attended)
 
 
-def _eager_model(runner: ModelRunner, dtype: torch.dtype) -> CausalLM:
+def _eager_model(runner: ModelRunner, exact: bool) -> CausalLM:
     """It shares the weights, packed or not, so it takes no memory and follows any change to them."""
+
+    def scheme_of(layer: str) -> Scheme | None:
+        scheme = runner.context.scheme_of(layer)
+        return dataclasses.replace(scheme, int8_activations=False) if scheme and exact else scheme
+
     context = dataclasses.replace(
         runner.context,
+        scheme_of=scheme_of,
         ops=OpSet(panel_width=runner.context.ops.panel_width),
-        activation_dtype=dtype,
+        activation_dtype=torch.float32 if exact else runner.context.activation_dtype,
         allocate=lambda _, dtype: torch.empty(0, dtype=dtype, device=runner.context.device),
     )
     model = build_model(type(runner.model), runner.model.spec, context)

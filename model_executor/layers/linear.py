@@ -75,10 +75,9 @@ class Linear(WeightedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.scales is not None:
-            x = x if self.quantize_input is None else self.quantize_input(x)
-            return self.quantized_linear(
-                x, self.weight, self.scales, self.bias, self.part_features, *self.quantization
-            )
+            rows = x if self.quantize_input is None else self.quantize_input(x)
+            stored = (self.weight, self.scales, self.bias, self.part_features, *self.quantization)
+            return self.quantized_linear(rows, *stored).to(x.dtype)
         if self.packed_linear is not None:
             return self.packed_linear(x, self.weight, self.bias, self.part_features)
         if self.weight.dtype == x.dtype:

@@ -141,7 +141,7 @@ def loading_model(
     if config.load.load_format == "dummy":
         source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device, options.seed)
     else:
-        source = SafetensorsWeights(checkpoint)
+        source = SafetensorsWeights(checkpoint, options.hf_overrides)
     ops, precision = choose_ops(config), choose_precision(config, source.dtype)
     layout = cache_layout(config, spec, precision.cache)
     allocate = HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device)
