@@ -48,14 +48,7 @@ def fresh_scores(folder, **options):
         return scores(llm)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"optimization_level": 0},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("options", [{}, {"optimization_level": 0}], ids=["O2", "O0"])
 def test_engine_equals_a_fresh_one_after_each_change(tiny_llama, trained, options):
     new = fresh_scores(trained, **options)
     with start(tiny_llama, **options) as llm:
