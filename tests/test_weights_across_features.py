@@ -63,7 +63,7 @@ def test_changed_engine_equals_a_fresh_one(tiny_llama, trained, options):
 
 def test_quantized_checkpoint_reloads_only_into_its_own_scheme(tiny_llama, trained, tmp_path):
     def compressed(source, name, bits):
-        return save_compressed(source, tmp_path / name, [group(num_bits=bits, strategy="channel")])
+        return save_compressed(source, tmp_path / name, {"all": group(num_bits=bits, strategy="channel")})
 
     first, second = compressed(tiny_llama, "first", 8), compressed(trained, "second", 8)
     with start(second, optimization_level=0) as llm:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from model_executor.config import RunnerConfig
 from model_executor.layers.context import BuildContext
 from model_executor.layers.linear import Linear, Source
-from model_executor.lora.config import LoRAConfig
 from model_executor.lora.ops import MAX_SOURCES, PANEL, count_panels, pack_down, pack_up
 
 
@@ -24,14 +24,17 @@ class Packed(NamedTuple):
 class LoRALinear(Linear):
     """Its own parameters keep their names, so that loading and updating them know nothing of adapters."""
 
-    def add_slots(self, name: str, row_slots: Tensor, config: LoRAConfig, context: BuildContext) -> None:
+    def add_slots(self, name: str, row_slots: Tensor, config: RunnerConfig, context: BuildContext) -> None:
         self.widths = [sum(len(rows) for rows, _ in source.spans) for source in self.sources(name)]
         if len(self.widths) > MAX_SOURCES:
             raise ValueError(
                 f"enable_lora needs layers that merge at most {MAX_SOURCES}, and {name} has more"
             )
-        slots, sources, dtype = config.max_loras, len(self.widths), context.activation_dtype
-        blocks, panels = count_panels(config.max_lora_rank), sum(map(count_panels, self.widths))
+        # Widened in registers, fp16 halves what a decode step reads, and rounds no more than the cache does.
+        narrow = context.ops.backend == "cpu" and config.model.dtype != "float32"
+        dtype = torch.float16 if narrow else context.activation_dtype
+        slots, sources = config.lora.max_loras, len(self.widths)
+        blocks, panels = count_panels(config.lora.max_lora_rank), sum(map(count_panels, self.widths))
         self.row_slots = nn.Buffer(row_slots, persistent=False)
         self.lora_ranks = context.parameter((slots, sources), torch.int32)
         self.lora_down = context.parameter((slots, sources, blocks, self.in_features, PANEL), dtype)
@@ -59,7 +62,7 @@ class LoRALinear(Linear):
 
 
 def add_slots(
-    model: nn.Module, row_slots: Tensor, config: LoRAConfig, context: BuildContext
+    model: nn.Module, row_slots: Tensor, config: RunnerConfig, context: BuildContext
 ) -> dict[str, LoRALinear]:
     """To every linear layer but the output projection. `row_slots` becomes an input of the graph."""
     layers = {}

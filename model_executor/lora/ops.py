@@ -71,7 +71,7 @@ def require_layout(
         and down.shape == (count, len(widths), blocks, depth, PANEL)
         and up.shape == (count, sum(map(count_panels, widths)), blocks * PANEL, PANEL)
         and slots.dtype == ranks.dtype == torch.int32
-        and base.dtype == x.dtype == down.dtype == up.dtype
+        and (base.dtype, down.dtype) == (x.dtype, up.dtype)
         and base.stride(1) == x.stride(1) == 1
         and all(tensor.is_contiguous() for tensor in (slots, ranks, down, up))
     )

@@ -29,7 +29,7 @@ class AdapterSlots:
         self._model, self._config = model, config
         rows = (config.max_num_batched_tokens,)
         self._row_slots = torch.full(rows, -1, dtype=torch.int32, device=context.device)
-        self._layers = add_slots(model, self._row_slots, config.lora, context)
+        self._layers = add_slots(model, self._row_slots, config, context)
         # On the host, so that a step never depends on a file.
         self._checked: dict[Adapter, AdapterWeights] = {}
         # Least recently used first.

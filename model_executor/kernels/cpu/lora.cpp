@@ -10,14 +10,16 @@ constexpr int PANEL = 16, VECTORS = PANEL / LANES;
 constexpr int TILE_ROWS = std::min(8, (REGISTERS - 4) / VECTORS);
 constexpr int MAX_SOURCES = 3;
 constexpr int TASK_PANELS = 64;
-constexpr int PREFETCH_WEIGHTS = 512, PREFETCH_ROW = 4 * PANEL;  // in floats
+// Weights come from memory into L2, which keeps more requests in flight than L1.
+constexpr int PREFETCH_BYTES = 4096, PREFETCH_ROW = 4 * PANEL;
 
 struct Tile {
   i64 slot, count, rows[TILE_ROWS];
 };
 
 struct Problem {
-  const float *base, *x, *down, *up;
+  const float *base, *x;
+  const void *down, *up;
   const int32_t* ranks;
   // `narrow` has the rows between the two matrices, as [tile][source][rank][row].
   float *out, *narrow;
@@ -29,27 +31,31 @@ struct Problem {
   float* narrow_rows(i64 tile, i64 source) const { return narrow + (tile * sources + source) * TILE_ROWS * max_rank(); }
 };
 
-template <int ROWS = TILE_ROWS, class Body> INLINE void with_rows(i64 count, Body body) {
+// Calls body with a value of the weights' type, and the count as a constant.
+template <int ROWS = TILE_ROWS, class Body> INLINE void specialised(i64 dtype, i64 count, Body body) {
   if constexpr (ROWS > 1)
-    if (count < ROWS) return with_rows<ROWS - 1>(count, body);
-  body(std::integral_constant<int, ROWS>());
+    if (count < ROWS) return specialised<ROWS - 1>(dtype, count, body);
+  if (dtype == FLOAT16) body(Half{}, std::integral_constant<int, ROWS>());
+  else body(float{}, std::integral_constant<int, ROWS>());
 }
 
-template <int ROWS, class Input>
-INLINE void accumulate(Floats (&sums)[ROWS][VECTORS], const float* weights, i64 depth, Input input) {
+template <int ROWS, class T, class Input>
+INLINE void accumulate(Floats (&sums)[ROWS][VECTORS], const T* weights, i64 depth, Input input) {
   for (i64 k = 0; k < depth; k++, weights += PANEL) {
-    __builtin_prefetch(weights + PREFETCH_WEIGHTS);
+    __builtin_prefetch(weights + PREFETCH_BYTES / sizeof(T), 0, 2);
+    Floats wide[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) wide[v] = load(weights + v * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
       const Floats value = splat(input(r, k));
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += value * load(weights + v * LANES);
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += value * wide[v];
     }
   }
 }
 
-template <int ROWS> void shrink(const Problem& p, const Tile& tile, i64 source, i64 block, float* narrow) {
+template <class T, int ROWS> void shrink(const Problem& p, const Tile& tile, i64 source, i64 block, float* narrow) {
   const float* x[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) x[r] = p.x + tile.rows[r] * p.x_stride;
-  const float* weights = p.down + ((tile.slot * p.sources + source) * p.blocks + block) * p.depth * PANEL;
+  const T* weights = static_cast<const T*>(p.down) + ((tile.slot * p.sources + source) * p.blocks + block) * p.depth * PANEL;
   Floats sums[ROWS][VECTORS] = {};
   accumulate(sums, weights, p.depth, [&](int r, i64 k) { return x[r][k]; });
   // Rank by rank, so that `expand` reads all rows through one pointer.
@@ -61,7 +67,7 @@ template <int ROWS> void shrink(const Problem& p, const Tile& tile, i64 source, 
 }
 
 // Writes `width` features from `column` on, whose weights begin at `panel`.
-template <int ROWS>
+template <class T, int ROWS>
 void expand(const Problem& p, const Tile& tile, const float* narrow, i64 rank, i64 panel, i64 column, i64 width) {
   const float* base[ROWS];
   float* out[ROWS];
@@ -72,7 +78,7 @@ void expand(const Problem& p, const Tile& tile, const float* narrow, i64 rank, i
   }
   if (rank == 0) return;
   const i64 panel_size = p.max_rank() * PANEL;
-  const float* weights = p.up + (tile.slot * p.panels + panel) * panel_size;
+  const T* weights = static_cast<const T*>(p.up) + (tile.slot * p.panels + panel) * panel_size;
   auto write = [&](i64 feature, i64 left) __attribute__((always_inline)) {
     Floats sums[ROWS][VECTORS] = {};
     accumulate(sums, weights, rank, [&](int r, i64 j) { return narrow[j * ROWS + r]; });
@@ -103,8 +109,9 @@ void gather(const int32_t* slots, i64 rows, i64 num_slots, std::vector<Tile>& ti
 }  // namespace
 
 extern "C" void add_lora(const float* base, i64 base_stride, const float* x, i64 x_stride, const int32_t* slots,
-                         const int32_t* ranks, const float* down, const float* up, float* out, i64 rows, i64 depth,
-                         i64 num_slots, i64 sources, i64 blocks, i64 width0, i64 width1, i64 width2, i64 threads) {
+                         const int32_t* ranks, const void* down, const void* up, float* out, i64 dtype, i64 rows,
+                         i64 depth, i64 num_slots, i64 sources, i64 blocks, i64 width0, i64 width1, i64 width2,
+                         i64 threads) {
   static thread_local std::vector<Tile> own_tiles;
   static thread_local Scratch scratch;
   gather(slots, rows, num_slots, own_tiles);
@@ -121,8 +128,10 @@ extern "C" void add_lora(const float* base, i64 base_stride, const float* x, i64
   for_each_row(num_tiles * sources * blocks, depth * PANEL, threads, [&](i64 task) {
     const i64 index = task / (sources * blocks), source = task / blocks % sources, block = task % blocks;
     const Tile& tile = tiles[index];
-    if (block * PANEL < p.rank(tile, source))
-      with_rows(tile.count, [&](auto count) { shrink<count()>(p, tile, source, block, p.narrow_rows(index, source)); });
+    if (block * PANEL >= p.rank(tile, source)) return;
+    specialised(dtype, tile.count, [&](auto type, auto count) {
+      shrink<decltype(type), count()>(p, tile, source, block, p.narrow_rows(index, source));
+    });
   });
   for_each_row(num_tiles * tile_tasks, p.features * PANEL / tile_tasks, threads, [&](i64 task) {
     const i64 index = task / tile_tasks;
@@ -133,9 +142,9 @@ extern "C" void add_lora(const float* base, i64 base_stride, const float* x, i64
       panel += ceil_div(p.widths[source], PANEL), column += p.widths[source];
     }
     const i64 width = std::min<i64>(TASK_PANELS * PANEL, p.widths[source] - first);
-    with_rows(tile.count, [&](auto count) {
-      expand<count()>(p, tile, p.narrow_rows(index, source), p.rank(tile, source), panel + first / PANEL, column + first,
-                      width);
+    specialised(dtype, tile.count, [&](auto type, auto count) {
+      expand<decltype(type), count()>(p, tile, p.narrow_rows(index, source), p.rank(tile, source),
+                                      panel + first / PANEL, column + first, width);
     });
   });
 }

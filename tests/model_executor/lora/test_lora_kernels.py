@@ -15,7 +15,7 @@ from model_executor.kernels.cpu import library
 from model_executor.lora import cpu, ops
 from tests import engines, oracle
 from tests.adapters import LORA, assert_promise, generate, save_each_kind
-from tests.kernel_cases import Target
+from tests.kernel_cases import Target, assert_matches
 from tests.lora_cases import CASES
 
 
@@ -48,6 +48,13 @@ def interpreter():
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_cpu_kernel(on_cpu, case):
     case.check(on_cpu)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_cpu_kernel_widens_fp16_adapters(on_cpu, case):
+    (*inputs, down, up, widths), _ = case.inputs(on_cpu)
+    arguments = (*inputs, down.half(), up.half(), widths)
+    assert_matches(cpu.add_lora(*arguments), ops.add_lora(*arguments))
 
 
 @pytest.mark.parametrize("case", CASES[1:3], ids=str)
