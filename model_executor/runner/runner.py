@@ -34,6 +34,7 @@ from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.memory import GpuBudget, host_budget
 from model_executor.runner.profiler import Profiler
+from model_executor.runner.recycling import Recycler
 from model_executor.runner.sleep import memory_of
 from model_executor.runner.threads import limit_threads
 from model_executor.sampling.sampler import LogitsOf, Sampled, Sampler
@@ -66,6 +67,7 @@ class ModelRunner:
         # The previous step's tokens, and each sequence's index among them.
         self._in_flight: tuple[Tensor, dict[int, int]] | None = None
         self._adapters: AdapterSlots | None = None
+        self._recycler = Recycler()
         try:
             # Buffers made in a caller's inference mode could not be written outside it.
             # Start-up makes millions of lasting objects, which the collector would walk again and again.
@@ -121,7 +123,8 @@ class ModelRunner:
             self._adapters.select(sequences, len(arguments[0]))
         if bucket is None:
             self._report.ungraphed_steps += 1
-            output = self._forward(*arguments)
+            with self._recycler.active():
+                output = self._forward(*arguments)
         else:
             output = self._graphs.replay(bucket, arguments, _count_tokens(step))
 
@@ -156,6 +159,7 @@ class ModelRunner:
             self._in_flight = None
             if self._memory.moves:
                 vars(self).pop("_graphs", None)
+            self._recycler.release()
             self._memory.release_caches()
             if level == 2:
                 self._weights.drop()
@@ -182,6 +186,7 @@ class ModelRunner:
         self._adapters.check(adapter, keep)
 
     def close(self) -> None:
+        self._recycler.release()
         self._adapters = None
         for name in ("_graphs", "_forward", "_model", "_caches", "_inputs", "_weights", "_memory", "context"):
             vars(self).pop(name, None)
