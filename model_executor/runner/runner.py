@@ -152,7 +152,10 @@ class ModelRunner:
         with self._between_steps():
             source = self._weights.open(path)
             self._memory.restore_weights()
-            self._weights.load(source, path)
+            try:
+                self._weights.load(source, path)
+            except ValueError as error:  # which would tell the engine that nothing was written
+                raise RuntimeError(f"the checkpoint changed while it was loaded: {error}") from error
 
     def sleep(self, level: int) -> None:
         with self._between_steps():
