@@ -1,3 +1,4 @@
+import socket
 import sys
 
 import pytest
@@ -71,6 +72,14 @@ def test_a_missing_extra_is_named(tiny_llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ValueError, match=r"compiled-llm\[ray\]"):
         CompiledLLM(tiny_llama, device="cpu", distributed_executor_backend="ray")
+
+
+def test_an_unreachable_cluster_is_refused(tiny_llama):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(ValueError, match=f"no Ray cluster answers at '{address}'"):
+            CompiledLLM(tiny_llama, device="cpu", tensor_parallel_size=2, ray_address=address)
 
 
 @pytest.mark.parametrize("command", [["verify"], ["explain", "--output", "unused"]])

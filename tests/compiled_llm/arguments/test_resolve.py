@@ -27,6 +27,7 @@ def test_levels(resolve, caplog, level, mode, kernels, fused, graphs, compile_si
     assert runner.kernel.kernel_backend == runner.attention.attention_backend == kernels
     passes = dataclasses.asdict(compilation.pass_config)
     assert passes.pop("eliminate_noops")
+    assert passes.pop("tune_kernels") == (level == 3)
     assert set(passes.values()) == {fused}
     assert compilation.compile_sizes == compile_sizes
     assert [name for name, value in vars(compilation).items() if value is None] == ["debug_dump_path"]
