@@ -68,7 +68,7 @@ def add_slots(
     layers = {}
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and name != "lm_head":
-            layer.__class__ = _with_slots(type(layer))
+            layer.__class__ = _with_slots(type(layer))  # type: ignore[arg-type]
             assert isinstance(layer, LoRALinear)
             layer.add_slots(name, row_slots, config, context)
             layers[name] = layer
