@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -162,7 +163,9 @@ class _Session:
         import ray
         from ray._private import ray_constants
 
+        patches = contextlib.ExitStack()
         try:
+            patches.enter_context(_output_on_stderr())
             # With that handler, a SIGTERM prints a native stack trace.
             with mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
                 if address is None:
@@ -176,10 +179,25 @@ class _Session:
             self._closing.wait()
         processes = _local_processes()
         ray.shutdown()
+        patches.close()
         # Workers and agents would notice only some seconds later that their node is gone.
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def _output_on_stderr() -> contextlib.AbstractContextManager[Any]:
+    """Ray would print its notices among the program's results."""
+    from ray._private import worker
+
+    show = worker.print_to_stdstream
+
+    def to_stderr(data: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        # Serve's orderly shutdown is reported as a failure of these.
+        lines = [line for line in data["lines"] if not line.startswith("Task ServeController.")]
+        show(data | {"lines": lines, "is_err": True}, *arguments, **options)
+
+    return mock.patch.object(worker, "print_to_stdstream", to_stderr)
 
 
 def _start() -> None:

@@ -226,7 +226,7 @@ def test_a_replicas_refusal_is_one_message(address):
 
 @pytest.mark.slow
 def test_replicas_end_when_their_endpoint_is_killed(address, tiny_llama, tmp_path):
-    with serving(REAL, tiny_llama, tmp_path, *flags(address)) as server:
+    with serving(REAL, tiny_llama, tmp_path, *flags(address), "--skip-tokenizer-init") as server:
         replicas = [replica_process(server.log, number) for number in range(2)]
     eventually(lambda: all(map(is_gone, replicas)) and all_cpus_are_free(), 120)
 

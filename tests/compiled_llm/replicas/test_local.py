@@ -72,9 +72,9 @@ def test_a_start_that_is_cut_short_leaves_nothing(tiny_llama, tmp_path, stop):
     assert "Traceback" not in log.read_text()
 
 
-def test_the_benchmark_runs(tiny_llama, capsys):
-    flags = ["-O0", "--device", "cpu", "--copies", "1", "--rounds", "1", "--json"]
+def test_the_benchmark_runs(tiny_llama, capfd):
+    flags = ["-O0", "--device", "cpu", "--copies", "1", "--rounds", "1", "--json", "--skip-tokenizer-init"]
     assert main(["bench", "replicas", tiny_llama, *flags]) == 0
-    report = json.loads(capsys.readouterr().out)
+    report = json.loads(capfd.readouterr().out)
     assert [row["contender"] for row in report["rows"]] == ["2 replicas", "one engine"]
     assert report["requests"] == 32
