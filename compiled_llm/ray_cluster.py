@@ -219,7 +219,7 @@ def _start() -> None:
 
 
 def _connect(address: str) -> None:
-    import grpc
+    import grpc  # type: ignore[import-untyped]
     import ray
     from ray._private import ray_constants, services
 

@@ -42,7 +42,7 @@ def address():
                 params = RayParams(
                     gcs_address=head, num_cpus=1, resources={"TPU": 0}, object_store_memory=80 * 2**20
                 )
-                node = Node(params, head=False, shutdown_at_exit=False, spawn_reaper=False)
+                node = Node(params, head=False, shutdown_at_exit=False, spawn_reaper=True)
             eventually(lambda: len(node_resources(free=False)) == 2)
             yield head
             processes = set(psutil.Process().children(recursive=True)) - before

@@ -30,6 +30,7 @@ def test_one_replica_compiles_and_ctrl_c_leaves_nothing(tiny_llama, tmp_path, mo
         "0",
         "-dp",
         "2",
+        "--skip-tokenizer-init",
         "--max-num-seqs",
         "2",
     ]
@@ -68,7 +69,8 @@ def test_a_start_that_is_cut_short_leaves_nothing(tiny_llama, tmp_path, stop):
         assert process.wait(120) == (130 if stop == signal.SIGINT else -stop)
     finally:
         process.kill()
-    eventually(lambda: all(map(is_gone, processes)), 60)
+    # Ray's runtime agent takes a minute to give up on a node that was killed.
+    eventually(lambda: all(map(is_gone, processes)), 10 if stop == signal.SIGINT else 120)
     assert "Traceback" not in log.read_text()
 
 
