@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from compiled_llm.cli.main import main
+from model_executor.runner import threads
 from tests.compiled_llm.replicas.clusters import addresses_in_use, is_gone
 from tests.compiled_llm.server.servers import REAL, ROOT, Server, eventually
 
@@ -80,3 +81,20 @@ def test_the_benchmark_runs(tiny_llama, capfd):
     report = json.loads(capfd.readouterr().out)
     assert [row["contender"] for row in report["rows"]] == ["2 replicas", "one engine"]
     assert report["requests"] == 32
+
+
+def test_each_replica_may_have_ranks(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "usable_cores", lambda *_: 4)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    body = {"prompt": "Hello", "temperature": 0, "max_tokens": 4, "ignore_eos": True}
+    lines = [{"custom_id": str(n), "url": "/v1/completions", "body": body} for n in range(4)]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+    def texts(*flags):
+        target = tmp_path / f"out-{len(flags)}.jsonl"
+        fixed = ["-O0", "--device", "cpu", "--dtype", "float32", "-i", str(source), "-o", str(target)]
+        assert main(["run-batch", tiny_llama, *fixed, *flags]) == 0
+        records = map(json.loads, target.read_text().splitlines())
+        return [record["response"]["body"]["choices"][0]["text"] for record in records]
+
+    assert texts("-dp", "2", "-tp", "2") == texts()
