@@ -16,10 +16,14 @@ if TYPE_CHECKING:
     from compiled_llm.config import EngineConfig
     from compiled_llm.engine.step_thread import EngineDeadError
     from compiled_llm.engine_args import AsyncEngineArgs, EngineArgs
+    from compiled_llm.executor.interface import RankFailedError as RankFailedError
     from compiled_llm.inputs import RequestError, TextPrompt, TokensPrompt
     from compiled_llm.llm import LLM, CompiledLLM
+    from compiled_llm.lora_request import LoRARequest
     from compiled_llm.outputs import CompletionOutput, Logprob, RequestOutput
+    from compiled_llm.replicas.data import GenerationStage as GenerationStage
     from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
+    from compiled_llm.speculation.config import SpeculativeConfig
     from compiled_llm.structured_outputs import StructuredOutputsParams
 
 __all__ = [
@@ -34,12 +38,14 @@ __all__ = [
     "EngineArgs",
     "EngineConfig",
     "EngineDeadError",
+    "LoRARequest",
     "Logprob",
     "PassConfig",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "SpeculativeConfig",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -54,10 +60,14 @@ _EXPORTS = {
     "compiled_llm.config": ("EngineConfig",),
     "compiled_llm.engine.step_thread": ("EngineDeadError",),
     "compiled_llm.engine_args": ("AsyncEngineArgs", "EngineArgs"),
+    "compiled_llm.executor.interface": ("RankFailedError",),
     "compiled_llm.inputs": ("RequestError", "TextPrompt", "TokensPrompt"),
     "compiled_llm.llm": ("LLM", "CompiledLLM"),
+    "compiled_llm.lora_request": ("LoRARequest",),
     "compiled_llm.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "compiled_llm.replicas.data": ("GenerationStage",),
     "compiled_llm.sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "compiled_llm.speculation.config": ("SpeculativeConfig",),
     "compiled_llm.structured_outputs": ("StructuredOutputsParams",),
 }
 

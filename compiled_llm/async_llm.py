@@ -71,7 +71,7 @@ class AsyncLLM:
 
     @property
     def errored(self) -> bool:
-        return self._thread.failed
+        return self._thread.failed or self._rank_failure() is not None
 
     async def generate(
         self,
@@ -132,6 +132,12 @@ class AsyncLLM:
     async def check_health(self) -> None:
         if self._thread.end is not None:
             raise EngineDeadError(self._thread.end)
+        if (failure := self._rank_failure()) is not None:
+            raise EngineDeadError(str(failure))
+
+    def _rank_failure(self) -> object:
+        """A rank may die while no step is running to notice."""
+        return getattr(self._engine.runner, "failure", None)
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._engine.default_params.clone()

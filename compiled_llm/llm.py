@@ -160,7 +160,9 @@ class CompiledLLM:
         from compiled_llm.verify.run import verify  # These import torch.
         from model_executor.runner import ModelRunner
 
+        self.config.parallel_config.require_in_process("verify")
         with self._engine.paused() as runner:
+            runner = getattr(runner, "target", runner)  # the draft model cannot change an output
             assert isinstance(runner, ModelRunner)
             return verify(runner, self.config, self._args, bisect)
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken, decoders, pre_tokenizers
 
 from compiled_llm.inputs import RequestError
 from model_executor.checkpoint import Checkpoint, CheckpointError
@@ -56,6 +56,10 @@ class Tokenizer:
         self._backend.no_padding()
         # None if the settings name none, as GPT-2's do not. The model's own config has the id then.
         self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
+
+    @property
+    def is_byte_level(self) -> bool:
+        return isinstance(self._backend.decoder, decoders.ByteLevel)
 
     @cached_property
     def transformers_tokenizer(self) -> Any:

@@ -48,8 +48,10 @@ def linear_inputs(target, tokens, features, depth, bits, group, parts=1, bias=Fa
     )
 
 
-def check_quantized_linear(target, **shape):
+def check_quantized_linear(target, balanced=False, **shape):
     inputs = linear_inputs(target, **shape)
+    if balanced:
+        inputs = (*inputs, (torch.rand(shape["parts"], shape["depth"]) + 0.1).to(target.device))
     assert_result_matches(target.kernel("quantized_linear")(*inputs), reference.quantized_linear(*inputs))
 
 
@@ -129,6 +131,7 @@ def linear(name, tokens, features, depth, bits, group, **options):
 
 
 WEIGHT_CASES = [
+    linear("balanced", 3, 40, 200, 4, 32, parts=3, bias=True, balanced=True),
     *(
         each
         for bits in (4, 8)

@@ -162,13 +162,40 @@ def quantize_activations(x: Tensor) -> Tensor:
 
 
 def quantized_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, part_features: int, bits: int, group: int
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    part_features: int,
+    bits: int,
+    group: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
-    """x is [T, K], or from `quantize_activations` for an fp32 result."""
+    """x is [T, K], or from `quantize_activations` for an fp32 result.
+
+    Given fp32 `input_scales` [parts, K], each part of the weight reads x [T, K] times its own.
+    """
+    if input_scales is not None:
+        inputs = [(x * factors).to(x.dtype) for factors in input_scales]
+        return _by_part(inputs, weight, scales, bias, part_features, bits, group)
     wide = from_scaled_int8(x).flatten(1) if x.dtype == torch.int8 else x.float()
     matrix = dequantize_weight(weight, scales, part_features, wide.shape[1], bits, group)
     out = F.linear(wide, matrix, None if bias is None else bias.float())
     return out if x.dtype == torch.int8 else out.to(x.dtype)
+
+
+def _by_part(
+    inputs: list[Tensor],
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    features: int,
+    bits: int,
+    group: int,
+) -> Tensor:
+    biases = [None] * len(inputs) if bias is None else bias.chunk(len(inputs))
+    parts = zip(inputs, weight.split(1), scales.split(1), biases, strict=True)
+    return torch.cat([quantized_linear(*part, features, bits, group) for part in parts], dim=1)
 
 
 def fused_linear(
@@ -186,17 +213,21 @@ def fused_linear(
     residual: Tensor | None = None,
     needed: Tensor | None = None,
     tuning: Sequence[int] | None = None,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
     """A packed or quantized linear layer, with the work around it that is asked for.
 
     Rows that are false in `needed` [T or more] come out as zeros. `tuning` changes no result.
     """
     x = x if norm is None else rms_norm(x, norm, eps)
-    x = quantize_activations(x) if quantize else x
+    rounded = quantize_activations if quantize else torch.clone
     if scales is None:
         out = packed_linear(x, weight, bias, part_features)
+    elif input_scales is None:
+        out = quantized_linear(rounded(x), weight, scales, bias, part_features, bits, group)
     else:
-        out = quantized_linear(x, weight, scales, bias, part_features, bits, group)
+        inputs = [rounded(x * factors) for factors in input_scales]
+        out = _by_part(inputs, weight, scales, bias, part_features, bits, group)
     out = gated_activation(out, activation) if activation else out
     out = out if residual is None else residual + out
     return out if needed is None else torch.where(needed[: len(out), None], out, 0)

@@ -17,7 +17,15 @@ from compilation.shapes import type_of
 from compilation.torch_internals import OpOverload, schema
 
 _MATMULS = ("packed_linear", "packed_gated_linear", "quantized_linear", "fused_linear")
-_ROW_WISE = (*_MATMULS, "rms_norm", "add_rms_norm", "gated_activation", "quantize_activations")
+_ROW_WISE = (
+    *_MATMULS,
+    "rms_norm",
+    "add_rms_norm",
+    "gated_activation",
+    "quantize_activations",
+    "add_lora",
+    "all_reduce",
+)
 
 
 def _our_op(node: Any) -> str | None:
@@ -201,7 +209,7 @@ def _is_row_wise(node: fx.Node) -> bool:
         for x in sources
     )
     over_features = node.target is torch.ops.aten.mean.dim and node.args[1] in ([-1], [1])
-    return same_rows and (torch.Tag.pointwise in node.target.tags or over_features)
+    return bool(same_rows) and (torch.Tag.pointwise in node.target.tags or over_features)
 
 
 class TuneKernels(MatmulPass):

@@ -62,6 +62,8 @@ def _shape(field: Field) -> dict[str, Any]:
         return {"nargs": 0}
     if takes_json(field):
         return {"metavar": "JSON"}
+    if field.name == "lora_modules":
+        return {"nargs": "+", "metavar": "NAME=PATH"}
     if get_origin(kind) is list and get_args(kind) != (str,):
         return {"nargs": "+", "metavar": "N"}
     if names := choices(kind):
@@ -92,6 +94,8 @@ class _SetOption(argparse.Action):
             return spelling not in [flag(name) for name in negations(field)]
         if takes_json(field):
             return merge(earlier, given_fields(field, text))
+        if field.name == "lora_modules":
+            return [*(earlier or ()), *text]
         if self.nargs == "+":
             return check_value(field, to_items(",".join(text)) if "[" not in text[0] else " ".join(text))
         if get_origin(alternatives(field.type)[0]) is list:

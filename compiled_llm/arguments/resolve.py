@@ -116,7 +116,13 @@ def _resolve_attention(settings: Settings, platform: Platform, spec: ModelSpec) 
     if dtype == "auto":
         dtype = platform.auto_dtype(spec.checkpoint_dtype or "float32")
     needs = backends.AttentionNeeds(
-        platform.name, platform.capability, dtype, spec.head_dim, settings["block_size"], _interpreted()
+        platform.name,
+        platform.capability,
+        dtype,
+        spec.head_dim,
+        settings["block_size"],
+        _interpreted(),
+        settings["kv_cache_dtype"],
     )
     if _stays_on_reference(settings):
         settings.fill("attention_backend", "reference", "-O0")

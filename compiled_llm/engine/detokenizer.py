@@ -2,8 +2,6 @@
 
 import weakref
 
-from tokenizers import decoders
-
 from compiled_llm.tokenizer import Tokenizer
 
 # What the tokenizer puts for bytes that are not, or not yet, a character.
@@ -28,7 +26,7 @@ class Detokenizer:
         # The window's tokens from here on have come since its text last ended in a whole character.
         self._first_recent = len(self._window)
         self._prompt_text = self._decode(self._window)
-        self._joins_bytes = isinstance(tokenizer._backend.decoder, decoders.ByteLevel)
+        self._joins_bytes = tokenizer.is_byte_level
         self._can_look_up = self._joins_bytes and self._num_shown == len(self._prompt_text)
         self._token_texts = _TOKEN_TEXTS.setdefault(tokenizer, ({}, {}))[skip_special_tokens]
 

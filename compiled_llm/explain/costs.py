@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from compilation.ops.quantized import BLOCK
+
 
 class StepShape(NamedTuple):
     """One sequence: its new tokens, and those before them in the cache."""
@@ -27,8 +29,11 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
             left, right = args[-2:]
             return Cost(everything, 2 * left.numel() * right.shape[-1])
         case "packed_linear" | "packed_gated_linear":
-            x, weight, _, features, *_ = args
-            return Cost(everything, 2 * x.numel() * len(weight) * features)
+            return _matmul_cost(args[0], args[1], args[3], everything)
+        case "fused_linear":
+            return _matmul_cost(args[0], args[1], args[2], everything)
+        case "quantized_linear":
+            return _matmul_cost(args[0], args[1], args[4], everything)
         case "paged_attention":
             return _attention_cost(args[0], args[1], args[8], step)
         case "mixture_of_experts":
@@ -36,7 +41,7 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
             picks = len(x) * top_k
             weights = min(picks, len(down)) * (gate_up.nbytes + down.nbytes) // len(down)
             return Cost(weights + 2 * x.nbytes, 2 * picks * (gate_up.numel() + down.numel()) // len(down))
-        case "packed_rows" | "embedding" | "index_select" | "index":
+        case "packed_rows" | "quantized_rows" | "embedding" | "index_select" | "index":
             return Cost(2 * tensors[-1].nbytes)
         case "rope_and_cache" | "write_kv_cache" | "rotary_embedding":
             return row_cost(tensors, step)
@@ -47,6 +52,11 @@ def row_cost(tensors: Sequence[Tensor], step: StepShape) -> Cost:
     """For a kernel that works token by token, and so touches only part of a table or a cache."""
     rows = [tensor.nbytes for tensor in tensors if tensor.shape[:1] == (step.tokens,)]
     return Cost(sum(min(tensor.nbytes, max(rows, default=tensor.nbytes)) for tensor in tensors))
+
+
+def _matmul_cost(x: Tensor, weight: Tensor, part_features: int, moved: int) -> Cost:
+    inputs = x.numel() if x.ndim == 2 else x.shape[0] * x.shape[1] * BLOCK
+    return Cost(moved, 2 * inputs * len(weight) * part_features)
 
 
 def _attention_cost(query: Tensor, key_cache: Tensor, window: int, step: StepShape) -> Cost:

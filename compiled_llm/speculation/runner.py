@@ -16,11 +16,6 @@ class RunnerWithDraft:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.target, name)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """What accepts the target by `isinstance` accepts this too."""
-        return type(self.target)
-
     def sleep(self, level: int = 1) -> None:
         self.target.sleep(level)
         # New weights come for the target alone, so the draft keeps its own.

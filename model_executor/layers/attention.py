@@ -53,7 +53,14 @@ class SelfAttention(nn.Module):
         self.heads = [len(features) // spec.head_dim for features in rows]
         parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
         outputs = sum(parts.values()) if spec.stored_merged else parts
-        self.qkv_proj = Linear(spec.hidden_size, outputs, context, bias=spec.qkv_bias, rows=rows)
+        self.qkv_proj = Linear(
+            spec.hidden_size,
+            outputs,
+            context,
+            bias=spec.qkv_bias,
+            rows=rows,
+            balanced_parts=sum(self.heads) // self.heads[-1],
+        )
         self.rotary = RotaryEmbedding(layer.rope, context)
         self.attention = PagedAttention(spec, layer, context)
         self.o_proj = Linear(query_size, spec.hidden_size, context, bias=spec.output_bias, columns=rows[0])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from model_executor.checkpoint import CheckpointError
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.matrix import MatrixFormat
-from model_executor.quantization.rounding import QuantizedMatrix
+from model_executor.quantization.rounding import QuantizedMatrix, input_scales
 
 # Widened to fp32, a slab of this many weights still sits in the processor's cache.
 _SLAB_ELEMENTS = 1 << 20
@@ -31,10 +31,12 @@ class Linear(WeightedLayer):
 
     `parts` equal slices of the output are laid out so that a kernel can walk them side by side. A shard keeps
     only `rows` of the merged output, or `columns` of the input; of the latter, the first holds the bias.
+    A scheme may give `balanced_parts` slices input scales of their own; each must lie within one source.
     """
 
     weight: nn.Parameter
     scales: nn.Parameter | None
+    input_scales: nn.Parameter | None
     # Whether the checkpoint stores [inputs, outputs].
     transposed = False
 
@@ -46,6 +48,7 @@ class Linear(WeightedLayer):
         *,
         bias: bool = False,
         parts: int = 1,
+        balanced_parts: int = 0,
         rows: Sequence[range] | None = None,
         columns: range | None = None,
     ) -> None:
@@ -56,14 +59,19 @@ class Linear(WeightedLayer):
         self.rows = list(rows or [range(whole)])
         self.columns = range(in_features) if columns is None else columns
         self.in_features, self.out_features = len(self.columns), sum(map(len, self.rows))
-        self.parts, self.part_features = parts, self.out_features // parts
+        self.parts, self.balanced_parts = parts, balanced_parts
         self.bias = context.parameter([self.out_features], context.activation_dtype) if bias else None
 
     def allocate(self, name: str, context: BuildContext) -> None:
         names = [name] if name == "lm_head" else [source.name for source in self.sources(name)]
         if len(schemes := set(map(context.scheme_of, names))) > 1:
             raise CheckpointError(f"{' and '.join(names)} run as one matmul, so they must be quantized alike")
-        self.format = MatrixFormat(self.parts, self.part_features, self.columns, scheme := schemes.pop())
+        scheme, self.input_scales = schemes.pop(), None
+        if scheme is not None and scheme.balanced and self.balanced_parts:
+            self.parts = self.balanced_parts
+            self.input_scales = context.parameter((self.parts, self.in_features), torch.float32)
+        self.part_features = self.out_features // self.parts
+        self.format = MatrixFormat(self.parts, self.part_features, self.columns, scheme)
         self.weight, self.scales = self.format.allocate(context)
         kernel = context.ops.kernel
         self.packed_linear = kernel("packed_linear") if context.ops.panel_width else None
@@ -72,8 +80,13 @@ class Linear(WeightedLayer):
             self.quantized_linear, self.quantized_rows = kernel("quantized_linear"), kernel("quantized_rows")
             self.quantization = (scheme.bits, self.format.group)
             self.quantize_input = kernel("quantize_activations") if scheme.int8_activations else None
+            # Only this op can round the rows anew for each part. Without it they stay as they are.
+            rounds_by_part = scheme.int8_activations and context.ops.panel_width
+            self.fused_linear = kernel("fused_linear") if rounds_by_part else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.input_scales is not None:
+            return self._balanced(x)
         if self.scales is not None:
             rows = x if self.quantize_input is None else self.quantize_input(x)
             stored = (self.weight, self.scales, self.bias, self.part_features, *self.quantization)
@@ -85,6 +98,15 @@ class Linear(WeightedLayer):
         slabs = self.weight.split(max(1, _SLAB_ELEMENTS // self.in_features))
         out = torch.cat([F.linear(x, slab.to(x.dtype)) for slab in slabs], dim=-1)
         return out if self.bias is None else out + self.bias
+
+    def _balanced(self, x: Tensor) -> Tensor:
+        weight, features, bias, scales = self.weight, self.part_features, self.bias, self.scales
+        if self.fused_linear is None:
+            return self.quantized_linear(
+                x, weight, scales, bias, features, *self.quantization, self.input_scales
+            )
+        stored = (weight, features, bias, scales, *self.quantization)
+        return self.fused_linear(x, *stored, quantize=True, input_scales=self.input_scales)
 
     def sources(self, name: str) -> Iterator[Source]:
         parent = name[: name.rfind(".") + 1]
@@ -112,6 +134,15 @@ class Linear(WeightedLayer):
         if self.transposed:
             assert isinstance(matrix, Tensor)
             matrix = matrix.T
+        if self.input_scales is not None:
+            assert isinstance(matrix, Tensor)
+            # From all of the source, so that they are the same however it is sharded.
+            scales = input_scales(matrix := matrix.to(self.weight.device))
+            matrix = matrix / scales
+            for rows, first in source.spans:
+                self.input_scales[first // self.part_features : (first + len(rows)) // self.part_features] = (
+                    scales
+                )
         for rows, first in source.spans:
             self.format.store(matrix, rows, first, self.weight, self.scales)
 

@@ -31,6 +31,7 @@ from model_executor.models.registry import model_class, read_spec
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import detect_platform
 from model_executor.quantization.compressed import checkpoint_schemes
+from model_executor.quantization.rounding import QuantizedMatrix
 from model_executor.quantization.selection import choose_schemes
 
 logger = logging.getLogger(__name__)
@@ -214,7 +215,7 @@ class _Renamed:
         self._model, self._source = model, source
         self.used: set[str] = set()
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor | QuantizedMatrix:
         name = self._model.checkpoint_name(name, self._source.names)
         self.used.add(name)
         return self._source.get(name, shape)

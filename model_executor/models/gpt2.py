@@ -21,7 +21,7 @@ class GPT2Attention(nn.Module):
         hidden, self.shard = spec.hidden_size, context.shard
         self.num_heads, self.head_dim = len(self.shard.span(spec.num_heads)), spec.head_dim
         rows = qkv_rows(spec, self.shard)
-        self.c_attn = TransposedLinear(hidden, 3 * hidden, context, bias=True, rows=rows)
+        self.c_attn = TransposedLinear(hidden, 3 * hidden, context, bias=True, rows=rows, balanced_parts=3)
         self.attention = PagedAttention(spec, layer, context)
         self.c_proj = TransposedLinear(hidden, hidden, context, bias=True, columns=rows[0])
 

@@ -27,6 +27,16 @@ class QuantizedMatrix:
         return self.codes.shape
 
 
+def input_scales(matrix: Tensor) -> Tensor:
+    """Dividing by these gives every input weights of one size; the rows are multiplied by them instead.
+
+    The inputs with the largest activations tend to have the smallest weights, which 4 bits would round to 0.
+    """
+    squares = sum(slab.float().square().sum(0) for slab in matrix.split(256))
+    assert isinstance(squares, Tensor)
+    return (squares / squares.mean()).nan_to_num_(1.0).sqrt_().clamp_(min=1 / 64)
+
+
 def quantize(matrix: Tensor, scheme: Scheme, group: int) -> QuantizedMatrix:
     depth, dtype = matrix.shape[1], getattr(torch, scheme.scale_dtype)
     codes = matrix.new_empty(matrix.shape, dtype=torch.int8)

@@ -13,6 +13,8 @@ class Scheme:
     scale_dtype: Literal["float16", "float32"]
     # Whether the matmul's input may be rounded to int8 too.
     int8_activations: bool
+    # Whether the layers that ask for it get a scale for each input too; see `rounding.input_scales`.
+    balanced: bool = False
 
 
 # Takes a layer's name without the checkpoint's prefix, as in "layers.0.mlp.up_proj" or "lm_head". The head

@@ -5,10 +5,10 @@ from dataclasses import replace
 from compilation.ops.quantized import BLOCK
 from compilation.option_types import ConfigError
 from model_executor.config import RunnerConfig
-from model_executor.kernels.cpu.library import integer_dots_win
+from model_executor.kernels.cpu.library import has_integer_dots
 from model_executor.quantization.scheme import Scheme, SchemeOf
 
-_SCHEMES = {"int8": Scheme(8, 128, "float16", True), "int4": Scheme(4, BLOCK, "float16", True)}
+_SCHEMES = {"int8": Scheme(8, 128, "float16", True), "int4": Scheme(4, BLOCK, "float16", True, balanced=True)}
 
 
 def choose_schemes(config: RunnerConfig, stored: SchemeOf | None) -> SchemeOf | None:
@@ -54,7 +54,7 @@ def _with_activations(config: RunnerConfig, allowed: SchemeOf) -> SchemeOf:
     def scheme_of(layer: str) -> Scheme | None:
         if (scheme := allowed(layer)) is None:
             return None
-        gains = config.device.device == "cpu" and integer_dots_win(scheme.bits)
+        gains = config.device.device == "cpu" and has_integer_dots()
         return replace(scheme, int8_activations=scheme.int8_activations and gains if asked is None else asked)
 
     return scheme_of

@@ -1,10 +1,12 @@
 """Hands a model to the compiler: which sizes vary, and what its code depends on."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor, nn
 
+from compilation.cache.entry import checksum
 from compilation.compiler import Compiler, Forward
 from compilation.config import CompilationMode, code_shaping_values
 from compilation.passes import PassContext
@@ -13,7 +15,11 @@ from compilation.tracing import Traceable
 from kv.layout import CacheLayout
 from kv.tensors import allocate_caches
 from model_executor.config import RunnerConfig
+from model_executor.kernels.cpu.tuning import Matmul, tune
 from model_executor.layers.batch import Batch
+from model_executor.layers.context import weighted_layers
+from model_executor.layers.linear import Linear
+from model_executor.layers.matrix import MatrixFormat
 from model_executor.loader.build import LoadingModel
 from model_executor.models.base import CausalLM
 
@@ -26,16 +32,24 @@ MIN_BLOCKS = 2
 class FlatModel(nn.Module):
     """Takes the fields of a batch, then each layer's keys and values."""
 
-    def __init__(self, model: CausalLM) -> None:
+    def __init__(self, model: CausalLM, needed_rows: Tensor | None) -> None:
         super().__init__()
         self.model = model
+        # The model does not read it, but a pass may.
+        self.register_buffer("needed_rows", needed_rows)
 
     def forward(self, *tensors: Tensor) -> Tensor:
         batch, caches = Batch(*tensors[:6]), tensors[6:]
         return self.model(batch, list(zip(caches[::2], caches[1::2], strict=True)))
 
 
-def traceable(model: CausalLM, config: RunnerConfig, layout: CacheLayout, device: torch.device) -> Traceable:
+def traceable(
+    model: CausalLM,
+    config: RunnerConfig,
+    layout: CacheLayout,
+    device: torch.device,
+    needed_rows: Tensor | None = None,
+) -> Traceable:
     """Its example step is all padding, so it is safe to run."""
     assert config.model.max_model_len is not None
     most_tokens = config.max_num_batched_tokens
@@ -65,10 +79,12 @@ def traceable(model: CausalLM, config: RunnerConfig, layout: CacheLayout, device
         seqs,
         *[blocks] * len(caches),
     ]
-    return Traceable(FlatModel(model), [*batch, *caches], dims, tokens)
+    return Traceable(FlatModel(model, needed_rows), [*batch, *caches], dims, tokens)
 
 
-def compile_model(compiler: Compiler, loading: LoadingModel, config: RunnerConfig) -> Forward:
+def compile_model(
+    compiler: Compiler, loading: LoadingModel, config: RunnerConfig, needed_rows: Tensor
+) -> Forward:
     model, context, layout = loading.model, loading.context, loading.layout
     spec = dataclasses.asdict(model.spec)
     del spec["checkpoint_dtype"]  # only a claim; the types in use follow
@@ -76,15 +92,41 @@ def compile_model(compiler: Compiler, loading: LoadingModel, config: RunnerConfi
         **code_shaping_values(config),
         "architecture": {**spec, "class": type(model).__qualname__},
         "dtypes": [str(context.weight_dtype), str(context.activation_dtype), layout.dtype],
+        "quantization": _quantization(model),
         "panel_width": context.ops.panel_width,
         "heads_first": layout.heads_first,
     }
     if config.compilation.mode is CompilationMode.STOCK_TORCH_COMPILE:  # it compiles by running
         loading.wait()
-    target = traceable(model, config, layout, context.device)
+    target = traceable(model, config, layout, context.device, needed_rows)
+    tuner = functools.partial(_tune_matmuls, loading) if context.ops.backend == "cpu" else None
     return compiler.compile(
         dataclasses.replace(target, wait_until_idle=loading.weights.result),
-        PassContext(context.ops, context.device, context.activation_dtype),
+        PassContext(context.ops, context.device, context.activation_dtype, "needed_rows", tuner),
         factors,
         packages=["model_executor", "kv"],
     )
+
+
+def _quantization(model: CausalLM) -> str:
+    """A checkpoint chooses for each layer, and no option shows that."""
+    formats = (
+        (name, value.scheme)
+        for name, layer in weighted_layers(model)
+        for value in vars(layer).values()
+        if isinstance(value, MatrixFormat) and value.scheme
+    )
+    return checksum(repr(list(formats)).encode())
+
+
+def _tune_matmuls(loading: LoadingModel) -> tuple[int, ...]:
+    loading.wait()
+    layers = [layer for layer in loading.model.modules() if isinstance(layer, Linear)]
+    return tune([_matmul_of(layer) for layer in layers if layer is not loading.model.lm_head])
+
+
+def _matmul_of(layer: Linear) -> Matmul:
+    if layer.scales is None:
+        return Matmul(layer.in_features, layer.weight)
+    rounds = layer.quantize_input is not None
+    return Matmul(layer.in_features, layer.weight, layer.scales, *layer.quantization, rounds)

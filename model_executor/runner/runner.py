@@ -68,6 +68,7 @@ class ModelRunner:
         self._in_flight: tuple[Tensor, dict[int, int]] | None = None
         self._adapters: AdapterSlots | None = None
         self._recycler = Recycler()
+        self._needed_rows = np.ones(config.max_num_batched_tokens, dtype=bool)
         try:
             # Buffers made in a caller's inference mode could not be written outside it.
             # Start-up makes millions of lasting objects, which the collector would walk again and again.
@@ -98,7 +99,7 @@ class ModelRunner:
         """On a GPU this only queues the work."""
         with self._on_device():
             with label("forward"):
-                logits_of = self.forward(step, self.bucket_for(step))
+                logits_of = self.forward(step, self.bucket_for(step), all_rows=False)
             with label("sample"):
                 sampled = self._sampler.run(step, logits_of)
         if self.overlaps:
@@ -113,9 +114,13 @@ class ModelRunner:
         num_tokens = _count_tokens(step)
         return self._graphs.select(num_tokens, decode_only=num_tokens == len(step.sequences))
 
-    def forward(self, step: Step, bucket: Bucket | None) -> LogitsOf:
-        """Replays the bucket's graph, or runs without one. The result is valid until the next step."""
+    def forward(self, step: Step, bucket: Bucket | None, all_rows: bool = True) -> LogitsOf:
+        """Replays the bucket's graph, or runs without one. The result is valid until the next step.
+
+        Without `all_rows`, it has only the rows that the step samples or scores.
+        """
         sequences = step.sequences
+        self._mark_needed_rows(sequences, all_rows)
         arguments = [*self._inputs.fill(sequences, bucket), *self._caches]
         if self._in_flight is not None:
             self._inputs.fill_in_flight(sequences, *self._in_flight)
@@ -216,6 +221,15 @@ class ModelRunner:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
 
+    def _mark_needed_rows(self, sequences: Sequence[ScheduledSequence], all_rows: bool) -> None:
+        needed, row = self._needed_rows.data, 0
+        for sequence in sequences:
+            end = row + sequence.num_tokens
+            if end - row > 1:
+                self._needed_rows[row:end] = all_rows or sequence.prompt_logprobs is not None
+            needed[end - 1] = True
+            row = end
+
     def _rows(self, tensor: Tensor, rows: Sequence[int]) -> Tensor:
         if rows[-1] - rows[0] + 1 == len(rows):  # they ascend
             return tensor[rows[0] : rows[-1] + 1]
@@ -237,7 +251,7 @@ class ModelRunner:
             self._model, self.context, self.layout = loading.model, loading.context, loading.layout
             self.vocab_size = self._model.spec.vocab_size
             self._sampler = Sampler(self.vocab_size, device, config.model.seed, config.model.logprobs_mode)
-            self._forward = compile_model(compiler, loading, config)
+            self._forward = compile_model(compiler, loading, config, torch.from_numpy(self._needed_rows))
             # Recording a launch list reads no weight, so on CPU they go on loading meanwhile.
             with report.timing("kernels" if gpu_budget is None else "weights"):
                 loading.wait(weights=gpu_budget is not None)

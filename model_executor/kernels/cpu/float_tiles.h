@@ -29,6 +29,35 @@ template <class T> struct Tile {
   i64 later_step;
 };
 
+// AVX-512 can broadcast inside the multiply-add. That is a load more but an instruction less, and where another
+// thread shares the core, instructions are what runs out. Half of the rows do it, which suits both cases.
+INLINE Floats add_product(Floats sum, const float* x, Floats weights, bool folded) {
+#if VECTOR_LANES == 16 && defined(__AVX512F__)
+  if (folded) {
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*x));
+    return sum;
+  }
+#endif
+  return sum + splat(*x) * weights;
+}
+
+template <class T, int ROWS, int PANELS>
+INLINE void step(Floats (&sums)[ROWS][2 * PANELS], const T* (&weights)[PANELS], const float* x, i64 ahead) {
+  UNROLL for (int p = 0; p < PANELS; p++) {
+    Floats first, second;
+    load_pair(weights[p], first, second);
+    // The tallest tiles are slow enough for the processor's own prefetching.
+    UNROLL for (size_t line = 0; line < (ROWS <= 10 ? WIDTH * sizeof(T) : 0); line += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(weights[p]) + ahead + line);
+    weights[p] += WIDTH;
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      const bool folded = PANELS == 1 && r % 4 < 2;
+      sums[r][2 * p] = add_product(sums[r][2 * p], x + r * LANES, first, folded);
+      sums[r][2 * p + 1] = add_product(sums[r][2 * p + 1], x + r * LANES, second, folded);
+    }
+  }
+}
+
 template <class T, int ROWS, int PANELS> void multiply(const Tile<T>& tile) {
   Floats sums[ROWS][2 * PANELS];
   UNROLL for (int r = 0; r < ROWS; r++)
@@ -36,32 +65,29 @@ template <class T, int ROWS, int PANELS> void multiply(const Tile<T>& tile) {
       sums[r][c] = tile.resume ? load(tile.sums + r * SUMS_STRIDE + c * LANES) : Floats{};
   const T* weights[PANELS];
   UNROLL for (int p = 0; p < PANELS; p++) weights[p] = tile.panels[p];
+  const i64 ahead = tile.prefetch_bytes;
+  const float* x = tile.x;
+  constexpr int STEPS = PANELS == 1 ? 4 : 1;
   const char* later = tile.later;
-  const i64 later_step = tile.later_step, ahead = tile.prefetch_bytes;
-  const float* chunk = tile.x;
-  for (i64 left = tile.depth; left > 0; left -= LANES, chunk += ROWS * LANES) {
-    const float* end = chunk + std::min<i64>(left, LANES);
-    const float* next_chunk = chunk + ROWS * LANES;
-    _Pragma("GCC unroll 1") for (const float* x = chunk; x != end; x++) {
+  const i64 later_step = tile.later_step * STEPS;
+  for (i64 left = tile.depth; left > 0; left -= LANES, x += (ROWS - 1) * LANES) {
+    const float *end = x + std::min<i64>(left, LANES) / STEPS * STEPS, *next_chunk = x + ROWS * LANES;
+    _Pragma("GCC unroll 1") while (x != end) {
       if (PANELS == 1) {
-        __builtin_prefetch(later, 0, 2);
+        UNROLL for (int line = 0; line < 2; line++) __builtin_prefetch(later + 64 * line, 0, 2);
         later += later_step;
-        __builtin_prefetch(next_chunk);
-        next_chunk += ROWS;
+        UNROLL for (int i = 0; i < STEPS * ROWS; i += 16) __builtin_prefetch(next_chunk + i);
+        next_chunk += STEPS * ROWS;
       }
-      UNROLL for (int p = 0; p < PANELS; p++) {
-        Floats first, second;
-        load_pair(weights[p], first, second);
-        UNROLL for (size_t line = 0; line < WIDTH * sizeof(T); line += 64)
-          __builtin_prefetch(reinterpret_cast<const char*>(weights[p]) + ahead + line);
-        weights[p] += WIDTH;
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          Floats value = splat(x[r * LANES]);
-          sums[r][2 * p] += value * first;
-          sums[r][2 * p + 1] += value * second;
-        }
+      step<T, ROWS, PANELS>(sums, weights, x++, ahead);
+      if (PANELS == 1) {  // GCC will not unroll a loop here
+        step<T, ROWS, PANELS>(sums, weights, x++, ahead);
+        step<T, ROWS, PANELS>(sums, weights, x++, ahead);
+        step<T, ROWS, PANELS>(sums, weights, x++, ahead);
       }
     }
+    if (STEPS > 1 && left < LANES)
+      _Pragma("GCC unroll 1") for (left %= STEPS; left > 0; left--) step<T, ROWS, PANELS>(sums, weights, x++, ahead);
   }
   UNROLL for (int r = 0; r < ROWS; r++)
     UNROLL for (int c = 0; c < 2 * PANELS; c++) store(tile.sums + r * SUMS_STRIDE + c * LANES, sums[r][c]);

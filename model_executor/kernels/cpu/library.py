@@ -12,7 +12,7 @@ from compilation.native.launch import Launcher, NativeKernel
 
 _FOLDER = Path(__file__).parent
 _SOURCES = ("attention.cpp", "linear.cpp", "moe.cpp", "rows.cpp")
-_HEADS, _CACHE, _MATMUL = "pii", "ppiiii", "piipipiipppipp" + 11 * "i" + "f"
+_HEADS, _CACHE, _MATMUL = "pii", "ppiiii", "piipipiippppipp" + 11 * "i" + "f"
 _SIGNATURES = {
     "packed_linear": _MATMUL,
     "packed_rows": "pippiii",
@@ -71,9 +71,6 @@ def panel_width() -> int:
     return 2 * vector_lanes()
 
 
-def integer_dots_win(bits: int) -> bool:
-    """Whether rows rounded to int8 multiply weights of this width faster than rows in fp32 do."""
-    features = set(cpu_features().split())
-    if "avx512f" in features:  # without VNNI, an exact 8-bit dot takes as many instructions as fp32
-        return "avx512_vnni" in features or (bits == 4 and "avx512bw" in features)
-    return "avx2" in features
+def has_integer_dots() -> bool:
+    """Whether int8_dot.h has instructions for this processor, with which int8 rows beat fp32 ones."""
+    return ("avx512bw" if vector_lanes() == 16 else "avx2") in cpu_features().split()

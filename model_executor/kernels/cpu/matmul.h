@@ -34,7 +34,7 @@ struct Problem {
   i64 dtype;
   const void* scales;
   i64 bits, group;
-  const float *norm, *bias, *residual;
+  const float *norm, *input_scales, *bias, *residual;
   i64 residual_stride;
   float* out;
   i64 rows, depth, parts, part_features, activation;
@@ -55,12 +55,12 @@ struct Problem {
 // The entry point of each library of matmuls, as matmul.py calls it.
 #define MATMUL_PARAMETERS                                                                                          \
   const void *x, i64 x_stride, i64 input, const void *weight, i64 dtype, const void *scales, i64 bits, i64 group,  \
-      const float *norm, const float *bias, const float *residual, i64 residual_stride, const bool *needed,        \
-      float *out, i64 rows, i64 depth, i64 parts, i64 part_features, i64 activation, i64 streams,                  \
+      const float *norm, const float *input_scales, const float *bias, const float *residual, i64 residual_stride, \
+      const bool *needed, float *out, i64 rows, i64 depth, i64 parts, i64 part_features, i64 activation, i64 streams, \
       i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads, float eps
 #define MATMUL_PROBLEM                                                                                             \
-  only_needed({x, x_stride, input, weight, dtype, scales, bits, group, norm, bias, residual, residual_stride, out, \
-               rows, depth, parts, part_features, activation,                                                      \
+  only_needed({x, x_stride, input, weight, dtype, scales, bits, group, norm, input_scales, bias, residual,         \
+               residual_stride, out, rows, depth, parts, part_features, activation,                                \
                {streams, prefetch_bytes, block_rows, slice, widen_rows}, eps},                                     \
               needed)
 
@@ -80,7 +80,7 @@ inline Problem only_needed(Problem p, const bool* needed) {
 
 // A thread's copy of some rows, in tiles. It is kept from one task to the next.
 struct Block {
-  i64 first_row = -1, rows = 0, tiles = 0, row_bytes = 0, starts[MAX_TILES + 1] = {};
+  i64 first_row = -1, part = 0, rows = 0, tiles = 0, row_bytes = 0, starts[MAX_TILES + 1] = {};
   float* sums = nullptr;
   char* x = nullptr;
 
@@ -89,20 +89,26 @@ struct Block {
   float* tile_sums(i64 tile, i64 visit) const { return sums + starts[tile] * SUMS_STRIDE + visit * WIDTH; }
 };
 
-template <class Product> void take_rows(const Problem& p, Block& block, i64 first, i64 end) {
-  if (first == block.first_row) return;
-  static thread_local Scratch sums, rows, normalised;
-  block.first_row = first, block.rows = end - first, block.tiles = ceil_div(block.rows, Product::TILE_ROWS);
+template <class Product> void take_rows(const Problem& p, Block& block, i64 first, i64 end, i64 part) {
+  if (first == block.first_row && part == block.part) return;
+  static thread_local Scratch sums, rows, prepared;
+  block.first_row = first, block.part = part, block.rows = end - first, block.tiles = ceil_div(block.rows, Product::TILE_ROWS);
   block.row_bytes = Product::row_bytes(p);
   block.sums = sums.get<float>(block.rows * SUMS_STRIDE);
   block.x = rows.get<char>(block.rows * block.row_bytes);
-  float* spare = p.norm ? normalised.get<float>(p.depth) : nullptr;
+  float* spare = prepared.get<float>(p.depth);
   for (i64 tile = 0; tile < block.tiles; tile++) {
     block.starts[tile + 1] = cut(block.rows, block.tiles, tile + 1);
     for (i64 r = 0; r < block.tile_rows(tile); r++) {
       const void* row = static_cast<const char*>(p.x) + p.row(first + block.starts[tile] + r) * p.x_stride;
-      if (p.norm) normalise(static_cast<const float*>(row), p.norm, spare, p.depth, p.eps);
-      Product::copy_row(p, p.norm ? spare : row, block.tile_x(tile), r, block.tile_rows(tile));
+      if (p.norm) normalise(static_cast<const float*>(row), p.norm, spare, p.depth, p.eps), row = spare;
+      if (p.input_scales) {
+        const float *from = static_cast<const float*>(row), *scales = p.input_scales + part * p.depth;
+        for (i64 k = 0, left = p.depth; left > 0; k += LANES, left -= LANES)
+          store(spare + k, load(from + k, left) * load(scales + k, left), left);
+        row = spare;
+      }
+      Product::copy_row(p, row, block.tile_x(tile), r, block.tile_rows(tile));
     }
   }
 }
@@ -133,6 +139,7 @@ template <class Product> void multiply_all(const Problem& p, i64 threads) {
   if (p.rows == 0) return;
   // A task is one block of rows by one panel, or by one gate and up pair.
   const i64 task_visits = 1 + p.gated(), block_tasks = p.parts * p.part_panels() / task_visits;
+  const i64 alike_tasks = p.input_scales ? p.part_panels() : block_tasks;  // that read the same inputs
   const i64 blocks = ceil_div(p.rows, std::min<i64>(p.tuning.block_rows, MAX_TILES * Product::TILE_ROWS));
   const i64 block_rows = ceil_div(p.rows, blocks);
   const i64 visits = p.slices(block_rows) > 1 ? GROUP : Product::streams(p, block_rows);
@@ -142,8 +149,8 @@ template <class Product> void multiply_all(const Problem& p, i64 threads) {
     shares.take(thread, [&](i64 task, i64 end) {
       while (task < end) {
         const i64 index = task / block_tasks, first = task % block_tasks;
-        const i64 count = std::min(block_tasks - first, end - task);
-        take_rows<Product>(p, block, cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1));
+        const i64 count = std::min(alike_tasks - first % alike_tasks, end - task);
+        take_rows<Product>(p, block, cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1), first / alike_tasks);
         Product::compute(p, block, first * task_visits, count * task_visits);
         write_outputs(p, block, first * task_visits, count * task_visits);
         task += count;

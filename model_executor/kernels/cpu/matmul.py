@@ -65,9 +65,10 @@ def fused_linear(
     residual: Tensor | None = None,
     needed: Tensor | None = None,
     tuning: Sequence[int] | None = None,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
     rows, parts = x.shape[0], 2 if activation else weight.shape[0]
-    if x.dtype == torch.int8 and scales is not None and norm is None:
+    if x.dtype == torch.int8 and scales is not None and norm is None and input_scales is None:
         depth = x.shape[1] * BLOCK
         source = dense(x, torch.int8), x.shape[1] * (BLOCK + SCALE_BYTES), _ROUNDED_INPUT
     else:
@@ -77,11 +78,16 @@ def fused_linear(
     out = result(rows, part_features if activation else parts * part_features)
     if residual is not None and residual.shape != out.shape:
         raise ValueError(f"a residual {list(residual.shape)} cannot be added to {list(out.shape)}")
+    if input_scales is not None and (activation or input_scales.shape != (parts, depth)):
+        raise ValueError(
+            f"input scales {list(input_scales.shape)} do not suit {parts} ungated parts of {depth}"
+        )
     if needed is not None and len(needed) < rows:
         raise ValueError(f"{len(needed)} flags cannot say which of {rows} rows are needed")
     kernels["packed_linear" if scales is None else "quantized_linear"](
         *source, weight, DTYPES[(weight if scales is None else scales).dtype], scales, bits, group,
-        dense(norm, torch.float32, depth), dense(bias, torch.float32, parts * part_features),
+        dense(norm, torch.float32, depth), dense(input_scales, torch.float32),
+        dense(bias, torch.float32, parts * part_features),
         *((None, 0) if residual is None else strided(residual, 2)), dense(needed, torch.bool), out,
         rows, depth, parts, part_features, ACTIVATIONS[activation], *(tuning or _DEFAULT_TUNING),
         torch.get_num_threads(), eps,
@@ -99,9 +105,16 @@ def packed_linear(
 
 @register_kernel("quantized_linear", "cpu", recordable=True)
 def quantized_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, part_features: int, bits: int, group: int
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    part_features: int,
+    bits: int,
+    group: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
-    return fused_linear(x, weight, part_features, bias, scales, bits, group)
+    return fused_linear(x, weight, part_features, bias, scales, bits, group, input_scales=input_scales)
 
 
 @register_kernel("quantize_activations", "cpu", recordable=True)

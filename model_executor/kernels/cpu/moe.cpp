@@ -49,8 +49,8 @@ extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const floa
                                    i64 streams, i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads) {
   auto multiply = [&](const float* from, const char* weight, const char* scales, float* to, i64 count, i64 depth,
                       i64 features, i64 gate) {
-    matmul(from, depth * sizeof(float), FLOAT_INPUT, weight, dtype, scales, bits, scale_group, nullptr, nullptr, nullptr, 0,
-           nullptr, to, count, depth, gate ? 2 : 1, features, gate, streams, prefetch_bytes, block_rows, slice, widen_rows,
+    matmul(from, depth * sizeof(float), FLOAT_INPUT, weight, dtype, scales, bits, scale_group, nullptr, nullptr, nullptr,
+           nullptr, 0, nullptr, to, count, depth, gate ? 2 : 1, features, gate, streams, prefetch_bytes, block_rows, slice, widen_rows,
            threads, 0);
   };
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;

@@ -42,12 +42,12 @@ _PAIRS = 7
 
 def tune(matmuls: Sequence[Matmul]) -> Tuning:
     """`matmuls` are in the order of a step."""
-    best = Tuning()
+    best, backend = Tuning(), LaunchListBackend()
     for field, values, rows in _TRIALS:
         sample = _sample(matmuls, min(_WEIGHTS_PER_RUN, _PRODUCTS_PER_RUN // rows))
         for value in values:
             candidate = best._replace(**{field: value})
-            if _clearly_faster(_recorded(sample, rows, candidate), _recorded(sample, rows, best)):
+            if _clearly_faster(*(_recorded(backend, sample, rows, each) for each in (candidate, best))):
                 best = candidate
     logger.info("Tuned the matmuls: %s.", best)
     return best
@@ -81,9 +81,10 @@ def _sample(matmuls: Sequence[Matmul], weights: int) -> list[Matmul]:
     return [each for each, total in zip(sample, sizes, strict=True) if total <= weights] or sample[:1]
 
 
-def _recorded(matmuls: Sequence[Matmul], rows: int, tuning: Tuning) -> Callable[[], Any]:
+def _recorded(
+    backend: LaunchListBackend, matmuls: Sequence[Matmul], rows: int, tuning: Tuning
+) -> Callable[[], Any]:
     inputs = {depth: torch.ones(rows, depth) for depth in {matmul.depth for matmul in matmuls}}
-    backend = LaunchListBackend()
 
     def run() -> None:
         for depth, weight, scales, bits, group, quantize in matmuls:
@@ -93,4 +94,4 @@ def _recorded(matmuls: Sequence[Matmul], rows: int, tuning: Tuning) -> Callable[
             )
 
     graph, _ = backend.capture(run)
-    return lambda: (graph.replay(), backend)  # the backend owns the results' memory
+    return graph.replay

@@ -72,7 +72,14 @@ def _require_contiguous(weight: Tensor, scales: Tensor) -> None:
 
 @register_kernel("quantized_linear", "triton")
 def quantized_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, part_features: int, bits: int, group: int
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    part_features: int,
+    bits: int,
+    group: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
     tokens, parts = x.shape[0], weight.shape[0]
     depth, dtype = (x.shape[1] * BLOCK, torch.float32) if x.dtype == torch.int8 else (x.shape[1], x.dtype)
@@ -87,7 +94,7 @@ def quantized_linear(
     partials = x.new_empty(splits if splits > 1 else 0, out.numel(), dtype=torch.float32)
     constants = _constants(tiling, weight, scales, part_features, depth, bits, group)
     quantized_linear_kernel[tiles, parts, splits](
-        x, weight, scales, bias, out, partials, x.stride(0), tokens, PARTS=parts, **constants
+        x, weight, scales, input_scales, bias, out, partials, x.stride(0), tokens, PARTS=parts, **constants
     )
     if splits > 1:
         tile = 4 * ELEMENTS_PER_PROGRAM // MAX_SPLITS

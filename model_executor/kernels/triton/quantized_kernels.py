@@ -66,6 +66,7 @@ def _multiply(
     rows_inside,
     weight,
     scales,
+    input_scales,
     matrix,
     features,
     start,
@@ -104,6 +105,9 @@ def _multiply(
         else:
             inside = rows_inside[None, :] & (first + steps < DEPTH)
             inputs = tl.load(row_starts[None, :] + first + steps, inside, 0.0)
+            if input_scales is not None:
+                by_input = tl.load(input_scales + matrix * DEPTH + first + steps, first + steps < DEPTH, 0.0)
+                inputs = (inputs.to(tl.float32) * by_input).to(dtype)
             by_word = tl.broadcast_to(factors[:, :, None], [FEATURES, STEP // SPAN, SPAN // PER_WORD])
             weights = _unpack(words, tl.reshape(by_word, words.shape), BITS, dtype)
             sums = tl.dot(weights, inputs, sums, input_precision="ieee")
@@ -115,6 +119,7 @@ def quantized_linear_kernel(
     x,
     weight,
     scales,
+    input_scales,
     bias,
     out,
     partials,
@@ -140,7 +145,7 @@ def quantized_linear_kernel(
     share = tl.cdiv(DEPTH, splits * STEP) * STEP
     start, end = split * share, tl.minimum((split + 1) * share, DEPTH)
     sums = _multiply(
-        x + rows * token_stride, rows < tokens, weight, scales, part, features, start, end,
+        x + rows * token_stride, rows < tokens, weight, scales, input_scales, part, features, start, end,
         DEPTH, PANELS, WIDTH, BITS, GROUP, STEP,
     )  # fmt: skip
 
@@ -199,11 +204,25 @@ def quantized_expert_kernel(
     rows = x + (choices // TOP_K if GATED else choices) * row_stride
     matrix = 2 * expert if GATED else expert
     sums = _multiply(
-        rows, listed, weight, scales, matrix, features, 0, DEPTH, DEPTH, PANELS, WIDTH, BITS, GROUP, STEP
+        rows,
+        listed,
+        weight,
+        scales,
+        None,
+        matrix,
+        features,
+        0,
+        DEPTH,
+        DEPTH,
+        PANELS,
+        WIDTH,
+        BITS,
+        GROUP,
+        STEP,
     )
     if GATED:
         sums = activate(sums, SILU) * _multiply(
-            rows, listed, weight, scales, matrix + 1, features, 0, DEPTH,
+            rows, listed, weight, scales, None, matrix + 1, features, 0, DEPTH,
             DEPTH, PANELS, WIDTH, BITS, GROUP, STEP,
         )  # fmt: skip
     else:

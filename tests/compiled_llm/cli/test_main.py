@@ -51,7 +51,7 @@ def test_top_level_help_and_version(capsys):
         ("config MODEL -cc {mode:3}", "not valid JSON"),
         ("config MODEL --cudagraph-capture-sizes 1 -2", "must be at least 1; got -2"),
         ("config MODEL -cc.cudagraph_capture_sizes=[]", "needs at least one size"),
-        ("config MODEL -tp 2", "tensor_parallel_size must be 1"),
+        ("config MODEL -tp 4", "does not divide"),
     ],
 )
 def test_a_mistake_exits_2_with_one_line(tiny_llama, capsys, line, message):

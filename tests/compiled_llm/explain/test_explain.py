@@ -43,7 +43,7 @@ def test_every_op_that_computes_has_its_line_of_generated_code(explained):
 @pytest.mark.parametrize(("name", "tokens"), [("prefill", 96), ("decode", 1)])
 def test_the_profile_names_and_counts_each_kernel(explained, name, tokens):
     kernels = {row["name"]: row for row in explained.report["profile"][name]["kernels"]}
-    layers, gated = TINY["num_hidden_layers"], kernels["compiled_llm.packed_gated_linear.cpu"]
+    layers, gated = TINY["num_hidden_layers"], kernels["compiled_llm.fused_linear.cpu"]
     assert gated["calls"] == kernels["compiled_llm.paged_attention.cpu"]["calls"] == layers
     assert gated["flops"] == layers * tokens * 4 * TINY["hidden_size"] * TINY["intermediate_size"]
     assert any(name.startswith("cpp_fused") for name in kernels)

@@ -171,6 +171,22 @@ def test_a_row_depends_on_neither_batch_nor_threads_nor_tuning(kind):
         assert torch.equal(linear(x[-rows:], part_features=100, **weight, tuning=tuning), expected[-rows:])
 
 
+@pytest.mark.parametrize("kind", ["int4", "int4 rounded"])
+@pytest.mark.parametrize("rows", [1, 7, 120])
+def test_each_part_reads_its_own_scaled_rows(kind, rows):
+    inputs = {
+        "x": torch.randn(rows, 70),
+        "part_features": 75,
+        "bias": torch.randn(150),
+        **any_weight(kind, 75, 70),
+    }
+    factors = torch.rand(2, 70) + 0.1
+    actual = find_kernel("fused_linear", "cpu")(**inputs, input_scales=factors)
+    assert_matches(actual, reference.fused_linear(**inputs, input_scales=factors))
+    second = reference.fused_linear(**{**inputs, "x": inputs["x"] * factors[1]})
+    assert_matches(actual[:, 75:], second[:, 75:])
+
+
 def test_a_weight_of_another_form_is_refused():
     weight, scales, _ = quantized(8, 64, 4, 32)
     linear = find_kernel("quantized_linear", "cpu")

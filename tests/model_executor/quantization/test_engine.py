@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from compilation.ops.quantized import scaled
-from model_executor.quantization.rounding import quantize
+from model_executor.quantization.rounding import input_scales, quantize
 from model_executor.quantization.scheme import Scheme
 from tests import oracle
 from tests.checkpoints import edited_copy, save_tiny
@@ -26,8 +26,10 @@ def rounded_copy(model, folder, bits):
             return tensor.float()
         width, group = (8, 128) if is_head or bits == 8 else (4, 32)
         matrix = tensor.mT if ".c_" in name else tensor
-        result = quantize(matrix.flatten(0, -2), Scheme(width, group, "float16", False), group)
-        matrix = scaled(result.codes, result.scales, matrix.shape[-1], group).view(matrix.shape)
+        balanced = bits == 4 and any(part in name for part in (".q_proj", ".k_proj", "v_proj", "c_attn"))
+        factors = input_scales(matrix) if balanced else 1
+        result = quantize((matrix / factors).flatten(0, -2), Scheme(width, group, "float16", False), group)
+        matrix = scaled(result.codes, result.scales, matrix.shape[-1], group).view(matrix.shape) * factors
         return (matrix.mT if ".c_" in name else matrix).contiguous()
 
     def edit(tensors):
@@ -69,7 +71,11 @@ def test_rounded_activations_stay_close_and_their_fusion_changes_no_bit(tiny_lla
         start(tiny_llama, enforce_eager=True, **options) as apart,
     ):
         matches = fused.compile_report().pass_matches
-        assert [matches[name] for name in ("fuse_norm_quant", "fuse_act_quant", "fuse_silu_mul")] == [6, 6, 3]
+        assert [matches[name] for name in ("fuse_norm_quant", "fuse_act_quant", "fuse_silu_mul")] == [
+            6 if bits == 8 else 3,
+            6,
+            3,
+        ]
         results = oracle.generate(fused, PROMPTS)
         for result, other in zip(results, oracle.generate(apart, PROMPTS), strict=True):
             assert torch.equal(result.logprobs, other.logprobs)

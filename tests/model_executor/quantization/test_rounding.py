@@ -3,7 +3,7 @@ import torch
 
 from compilation.ops.packing import pack_weight, packed_shape, unpack_weight, write_rows
 from compilation.ops.quantized import from_words, scaled, to_words
-from model_executor.quantization.rounding import quantize
+from model_executor.quantization.rounding import input_scales, quantize
 from model_executor.quantization.scheme import Scheme
 
 
@@ -30,6 +30,16 @@ def test_int4_errs_less_than_rounding_to_the_largest_weight(matrix):
     step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
     plain = ((groups / step).round().clamp(-8, 7) * step - groups).square().sum()
     assert (restored(matrix, 4, 32) - matrix)[:, :192].square().sum() < 0.93 * plain
+
+
+def test_input_scales_save_small_weights_that_meet_large_activations(matrix):
+    sizes = torch.ones(200)
+    sizes[::50], sizes[7] = 0.05, 0
+    weights, x = matrix * sizes, torch.randn(64, 200) / sizes.clamp(min=0.05)
+    factors = input_scales(weights)
+    plain, balanced = restored(weights, 4, 32), restored(weights / factors, 4, 32) * factors
+    assert (x @ (balanced - weights).T).norm() < 0.5 * (x @ (plain - weights).T).norm()
+    assert torch.equal(input_scales(torch.zeros(3, 4)), torch.ones(4))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
