@@ -13,6 +13,7 @@ from typing import Self
 from compilation.report import CompileReport
 from compiled_llm.config import EngineConfig, FrontendConfig
 from compiled_llm.engine.adapters import Adapters
+from compiled_llm.engine.arrivals import Arrivals
 from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
 from compiled_llm.engine.request import Request
@@ -48,6 +49,7 @@ class AsyncLLM:
         self._engine = self._thread.engine
         self.adapters = Adapters(self._engine.config, self._check_adapter)
         self._calls: dict[str, _Call] = {}
+        self._arrivals = Arrivals()
         # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
         self.huge_text_executor = ThreadPoolExecutor(1, "huge-texts")
 
@@ -91,14 +93,16 @@ class AsyncLLM:
         try:
             text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
             executor = self.huge_text_executor if isinstance(text, str) and len(text) > HUGE_TEXT else None
-            request = await asyncio.get_running_loop().run_in_executor(
-                executor,
-                lambda: self.requests.create(
-                    prompt, params, priority, adapter=self.adapters.hold(lora_request)
-                ),
-            )
-            kind = params.output_kind
-            call.stream = self.submit(request_id, [request], streams=kind is not RequestOutputKind.FINAL_ONLY)
+            with self._arrivals.arriving(is_change=False) as its_turn:
+                request = await asyncio.get_running_loop().run_in_executor(
+                    executor,
+                    lambda: self.requests.create(
+                        prompt, params, priority, adapter=self.adapters.hold(lora_request)
+                    ),
+                )
+                await its_turn()
+                kind = params.output_kind
+                call.stream = self.submit(request_id, [request], kind is not RequestOutputKind.FINAL_ONLY)
             if call.aborted:
                 call.stream.abort()
             so_far: dict[int, CompletionOutput] = {}
@@ -196,7 +200,10 @@ class AsyncLLM:
         self._thread.call(lambda: self._engine.check_adapter(adapter, keep)).result()
 
     async def _in_turn(self, action: Callable[[], None], when_idle: bool) -> None:
-        await asyncio.wrap_future(self._thread.call_in_turn(action, when_idle))
+        with self._arrivals.arriving(is_change=True) as its_turn:
+            await its_turn()
+            answer = self._thread.call_in_turn(action, when_idle)
+        await asyncio.wrap_future(answer)
 
 
 def _joined(earlier: CompletionOutput | None, new: CompletionOutput) -> CompletionOutput:

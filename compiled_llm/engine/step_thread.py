@@ -81,6 +81,8 @@ class StepThread:
         self._outbox: list[Delivery] = []
         # Commands that keep their order, each with whether it waits until no request is left.
         self._line: deque[tuple[Callable[[], None], bool]] = deque()
+        # Ids of aborted requests, which may still be waiting in that line.
+        self._aborted: set[str] = set()
         # By request id. The lock keeps a request from slipping in while the engine stops.
         self._streams: dict[str, OutputStream] = {}
         self._unanswered: set[Future[Any]] = set()
@@ -103,6 +105,8 @@ class StepThread:
                 return
             for request in requests:
                 self.engine.add(request, self._collect, streams)
+                if request.request_id in self._aborted:
+                    self.engine.abort([request.request_id])
 
         stream = OutputStream({request.request_id for request in requests}, self._abort)
         with self._lock:
@@ -150,8 +154,7 @@ class StepThread:
     def _abort(self, request_ids: list[str]) -> None:
         def abort() -> None:
             self.engine.abort(request_ids)
-            if self._line:  # The requests may still be waiting there.
-                self._line.append((lambda: self.engine.abort(request_ids), False))
+            self._aborted.update(request_ids)
 
         self._inbox.put(abort)
 
@@ -168,6 +171,8 @@ class StepThread:
             while self._read_inbox(wait=not engine.has_requests and not self._line):
                 while self._line and not (self._line[0][1] and engine.has_requests):
                     self._line.popleft()[0]()
+                if not self._line:
+                    self._aborted.clear()
                 if engine.has_requests:
                     engine.step()
                 self._deliver()

@@ -125,3 +125,48 @@ def test_async_engine_outlives_a_request_in_its_sleep(tiny_llama, runner):
 
     with AsyncLLM(AsyncEngineArgs(tiny_llama, **OPTIONS)) as llm:
         asyncio.run(main(llm))
+
+
+@pytest.mark.parametrize("change", ["update", "sleep"])
+def test_request_that_is_still_tokenized_keeps_its_place(tiny_llama, runner, monkeypatch, change):
+    async def main(llm):
+        tokenized, create = threading.Event(), llm.requests.create
+
+        def slow_create(prompt, *args, **options):
+            assert prompt != [6] or tokenized.wait(60)
+            return create(prompt, *args, **options)
+
+        monkeypatch.setattr(llm.requests, "create", slow_create)
+        earlier = asyncio.create_task(last_of(llm.generate([6], greedy(LONG))))
+        calls = [llm.update_weights({"token": 2})]
+        if change == "sleep":
+            calls = [llm.sleep(mode="wait"), *calls, llm.wake_up()]
+        changes = asyncio.gather(*calls)
+        later = asyncio.create_task(last_of(llm.generate([5], greedy(LONG))))
+        await asyncio.wait([changes, later], timeout=0.05)  # their chance to overtake
+        tokenized.set()
+        assert await earlier == ({1}, True, "length")
+        assert await later == ({2}, True, "length")
+        await changes
+
+    with AsyncLLM(AsyncEngineArgs(tiny_llama, **OPTIONS)) as llm:
+        asyncio.run(main(llm))
+
+
+def test_request_aborted_between_two_updates_does_not_run(tiny_llama, runner):
+    async def main(llm):
+        runner.permits = threading.Semaphore(2)
+        running = llm.generate([5], greedy(LONG))
+        await anext(running)
+        first = asyncio.create_task(llm.update_weights({"token": 2}))
+        await asyncio.sleep(0)
+        given_up = llm.submit("", [llm.requests.create([5], greedy(LONG))], False)
+        second = asyncio.create_task(llm.update_weights({"token": 3}))
+        await asyncio.sleep(0)
+        given_up.abort()
+        runner.permits.release(1000)
+        await asyncio.gather(first, second)
+        assert summary(await anext(given_up)) == (set(), False, "abort")
+
+    with AsyncLLM(AsyncEngineArgs(tiny_llama, **OPTIONS)) as llm:
+        asyncio.run(main(llm))
