@@ -21,8 +21,14 @@ def reward(text: str) -> float:
     return sum(character.isdigit() for character in text) / max(len(text), 1)
 
 
-# On a GPU, the trainer needs room beside the engine.
-with CompiledLLM(args.model, optimization_level=args.optimization_level, gpu_memory_utilization=0.4) as llm:
+with CompiledLLM(
+    args.model,
+    optimization_level=args.optimization_level,
+    # Rollouts come from the trainer's very weights. Without these two they are faster, from rounded ones.
+    dtype="float32",
+    weight_dtype="float32",
+    gpu_memory_utilization=0.4,  # on a GPU, the trainer needs room beside the engine
+) as llm:
     device = llm.config.device_config.device
     policy = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     optimizer = torch.optim.Adam(policy.parameters(), lr=args.learning_rate)

@@ -44,6 +44,12 @@ class ModelConfig:
         shapes_code=True,
         normalize=_dtype_name,
     )
+    weight_dtype: Literal["auto", "float32"] = option(
+        "auto",
+        "float32 stores a 16-bit checkpoint's weights in fp32, so that update_weights need not round.",
+        shapes_code=True,
+        normalize=_dtype_name,
+    )
     quantization: Literal["int8", "int4", "compressed-tensors"] | None = option(
         None,
         "int8 and int4 round the weights while loading. A compressed-tensors checkpoint is detected.",

@@ -25,6 +25,7 @@ NORM, DOWN, KEY = (
     "model.layers.1.mlp.down_proj.weight",
     "model.layers.0.self_attn.k_proj.weight",
 )
+SLOW = pytest.mark.slow
 eager = functools.partial(start, optimization_level=0)
 
 
@@ -131,6 +132,36 @@ def test_refused_update_writes_nothing(tiny_llama, trained):
             with pytest.raises(ValueError, match=message):
                 llm.update_weights(pairs)
         assert torch.equal(scores(llm), before)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dtype": "auto", "quantization": "int4"}, pytest.param({"optimization_level": 2}, marks=SLOW)],
+    ids=["float32", "int4", "compiled"],
+)
+def test_wide_buffers_take_a_trainers_fp32_weights(tiny_llama, trained, tmp_path, options):
+    new = {name: tensor.float() * 1.001 for name, tensor in weights_of(trained).items()}
+    with eager(edited_copy(trained, tmp_path, tensors=lambda _: new), **options) as llm:
+        expected = scores(llm)
+    with eager(tiny_llama, weight_dtype="float32", **options) as llm:
+        compilations = llm.compile_report().compilations
+        llm.sleep(2)
+        llm.update_weights(new)
+        llm.wake_up()
+        assert torch.equal(scores(llm), expected)
+        assert llm.compile_report().compilations == compilations
+
+
+def test_rounding_is_never_silent(tiny_llama, trained, caplog):
+    new = {DOWN: weights_of(trained)[DOWN].float() * 1.001}
+    with eager(tiny_llama) as llm, pytest.raises(ValueError, match='weight_dtype="float32"'):
+        llm.update_weights(new)
+    with eager(tiny_llama, dtype="auto") as llm:
+        llm.update_weights(new)
+        llm.update_weights(new)
+    assert caplog.text.count('weight_dtype="float32"') == 1
+    with pytest.raises(ValueError, match='set dtype="float32" too'):
+        eager(tiny_llama, dtype="bfloat16", weight_dtype="float32")
 
 
 def test_refused_checkpoint_writes_nothing(tiny_llama, trained, tmp_path):

@@ -124,3 +124,14 @@ def test_speculation_with_a_draft_model(tiny_llama, trained, mix):
         llm.update_weights(load_file(f"{trained}/model.safetensors"))
         llm.wake_up()
         assert_promise(trained, generate(llm, PROMPTS, mix, 8), mix)
+
+
+def test_adapters_on_int4_through_a_sleep_and_an_update(tiny_llama, trained, mix, tmp_path):
+    """The input scales of int4 layers follow the new weights, and never reach an adapter."""
+    options = {"quantization": "int4", "quantize_activations": False, **LORA, **KERNELS}
+    with start(tiny_llama, speculative_config={"method": "ngram"}, **options) as llm:
+        generate(llm, PROMPTS, mix)
+        llm.sleep(2)
+        llm.update_weights(load_file(f"{trained}/model.safetensors"))
+        llm.wake_up()
+        assert_promise(rounded_copy(trained, tmp_path, 4), generate(llm, PROMPTS, mix, 8), mix)

@@ -23,6 +23,7 @@ _TARGETS_OWN = (
     "tokenizer",
     "revision",
     "hf_overrides",
+    "weight_dtype",
     "quantization",
     "quantization_group_size",
     "quantize_activations",

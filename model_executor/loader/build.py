@@ -18,6 +18,7 @@ from tqdm import tqdm
 from compilation.cache.store import CompileCache
 from compilation.errors import CompilerNotFoundError
 from compilation.ops import OpSet
+from compilation.option_types import ConfigError
 from kv.layout import CacheLayout
 from model_executor.attention.backends import get_attention_backend
 from model_executor.checkpoint import Checkpoint
@@ -46,13 +47,30 @@ class Precision:
 
 def choose_precision(config: RunnerConfig, stored: torch.dtype) -> Precision:
     """`stored` is the type of the checkpoint's matrices."""
+    wide = config.model.weight_dtype == "float32"
+    if wide and follows_checkpoint(config):
+        stored = torch.float32
     precision, cache = _precision_of_dtype(config, stored), config.cache.kv_cache_dtype
+    if wide and precision.weights != torch.float32:
+        raise ConfigError(
+            f'weight_dtype="float32" does not go with a model that runs in {precision.weights}; '
+            'set dtype="float32" too'
+        )
     return precision if cache == "auto" else replace(precision, cache=getattr(torch, cache))
+
+
+def follows_checkpoint(config: RunnerConfig) -> bool:
+    """Whether weights keep the checkpoint's type, though sums are in fp32."""
+    return _widens(config) and config.model.dtype in ("auto", "float32")
+
+
+def _widens(config: RunnerConfig) -> bool:
+    return config.device.device == "cpu" and config.kernel.kernel_backend != "triton"
 
 
 def _precision_of_dtype(config: RunnerConfig, stored: torch.dtype) -> Precision:
     asked = None if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
-    if config.device.device == "cpu" and config.kernel.kernel_backend != "triton":
+    if _widens(config):
         # Widening in registers is exact, so 16-bit weights give the fp32 result at half the bytes.
         weights = stored if asked in (None, torch.float32) else asked
         return Precision(weights, torch.float32, cache=asked or torch.float16)

@@ -14,7 +14,7 @@ from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.layers.linear import Linear
-from model_executor.loader.build import load_weights
+from model_executor.loader.build import follows_checkpoint, load_weights
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import read_spec
@@ -48,8 +48,9 @@ class WeightUpdater:
     def __init__(self, model: CausalLM, context: BuildContext, config: RunnerConfig) -> None:
         self._model, self._context, self._config = model, context, config
         quantized = any(isinstance(layer, Linear) and layer.scales is not None for layer in model.modules())
-        narrow = context.weight_dtype != torch.float32
-        self._must_not_round = config.model.dtype == "float32" and narrow and not quantized
+        narrow = context.weight_dtype != torch.float32 and follows_checkpoint(config) and not quantized
+        self._must_not_round = narrow and config.model.dtype == "float32"
+        self._warns_of_rounding = narrow and not self._must_not_round
         # The checkpoint whose weights the model has, until an update changes them. None is the first one.
         self._origin: str | None = None
         self._random = config.load.load_format == "dummy"
@@ -158,18 +159,23 @@ class WeightUpdater:
         return renamed
 
     def _check_precision(self, name: str, tensor: Tensor) -> None:
-        """With dtype="float32", matrices were kept in 16 bits only because that lost nothing."""
+        """Matrices were kept in 16 bits only because that lost nothing of the first checkpoint."""
         kept = self._context.weight_dtype
-        if (
-            self._must_not_round
-            and tensor.ndim > 1
-            and tensor.dtype != kept
-            and not tensor.to(kept).eq(tensor).all()
-        ):
+        if tensor.ndim < 2 or tensor.dtype == kept:
+            return
+        if self._warns_of_rounding:
+            self._warns_of_rounding = False
+            logger.warning(
+                "New %s weights are rounded to %s, the type of the checkpoint that the engine started on. "
+                'Start it with weight_dtype="float32" to keep them exact.',
+                tensor.dtype,
+                kept,
+            )
+        if self._must_not_round and not tensor.to(kept).eq(tensor).all():
             raise WeightsError(
                 f"{name} would be rounded to {kept}, the type of the checkpoint that the engine started on, "
-                f'and dtype="float32" promises no rounding. Round it yourself with .to({kept}), use '
-                'dtype="auto", or start on a checkpoint that is saved in float32'
+                'and dtype="float32" promises no rounding. Start the engine with weight_dtype="float32", '
+                f"or round it yourself with .to({kept})"
             )
 
 
