@@ -3,13 +3,18 @@
 import functools
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
+from compilation.torch_internals import OpOverload, schema
+
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _PLUMBING = ("torch/", "compilation/tracing.py", "compilation/repeats.py")
+# The arguments of fused_linear that add work to the matmul or change it, in the order in which they act.
+_FUSED = ("needed", "norm", "input_scales", "quantize", "activation", "residual")
 
 
 class Frame(NamedTuple):
@@ -49,6 +54,19 @@ def op_label(node: fx.Node) -> str:
     if not hasattr(node.target, "overloadpacket"):
         return getattr(node.target, "__name__", str(node.target))
     return str(node.target).removesuffix(".default")
+
+
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip((argument.name for argument in schema(op).arguments), args, strict=False)), **kwargs}
+
+
+def fused_work(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """What tells one call of fused_linear from another, as in " +norm +silu". Empty for any other op."""
+    if not isinstance(op, OpOverload) or schema(op).name != "compiled_llm::fused_linear":
+        return ""
+    given = named_arguments(op, args, kwargs)
+    used = (name for name in _FUSED if isinstance(given.get(name), Tensor) or given.get(name))
+    return "".join(f" +{given[name] if name == 'activation' else name}" for name in used)
 
 
 def describe_call(node: fx.Node) -> str:

@@ -10,7 +10,15 @@ from typing import Any
 from torch import fx
 
 from compilation.code_links import link_nodes
-from compilation.descriptions import Frame, describe_call, describe_value, frames, model_frame, op_label
+from compilation.descriptions import (
+    Frame,
+    describe_call,
+    describe_value,
+    frames,
+    fused_work,
+    model_frame,
+    op_label,
+)
 from compilation.dump import Dump
 from compilation.passes import GraphPass, PassContext, PatternPass
 from compilation.passes.near_misses import find_near_misses
@@ -33,8 +41,8 @@ class Stages:
         self._stages: list[dict[str, Any]] = []
         self._code: list[dict[str, Any]] = []
         self._excerpts: dict[str, dict[str, Any]] = {}
-        # Of the latest stage: each node's op and piece, and each piece's text and its nodes in the record.
-        self._ops: dict[fx.Node, Any] = {}
+        # Of the latest stage: each node's call and piece, and each piece's text and its nodes in the record.
+        self._ops: dict[fx.Node, str] = {}
         self._homes: dict[fx.Node, int] = {}
         self._texts: list[str] = []
         self._drawn: list[tuple[fx.Node, dict[str, Any]]] = []
@@ -75,7 +83,8 @@ class Stages:
 
     def _add_stage(self) -> dict[str, Any]:
         graph = self._module.graph
-        ops = {node: node.target for node in graph.nodes}
+        # A pass may keep a node and change only its arguments.
+        ops = {node: describe_call(node) for node in graph.nodes}
         for origin, drawn in self._drawn:
             drawn["removed"] = ops.get(origin) != self._ops[origin]
         self._drawn = []
@@ -115,10 +124,11 @@ class Stages:
         drawn.update(
             origin=origin.name,
             op=op_label(node),
+            fused=fused_work(node.target, node.args, node.kwargs),
             call=describe_call(node),
             place=frame and frame.place,
             stack=[self._excerpt(frame) for frame in frames(node)],
-            added=bool(self._ops) and self._ops.get(origin) != origin.target,
+            added=bool(self._ops) and self._ops.get(origin) != describe_call(origin),
             removed=False,
         )
         self._drawn.append((origin, drawn))

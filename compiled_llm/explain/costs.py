@@ -1,11 +1,13 @@
 """Estimates the bytes that a kernel must move and the arithmetic that it must do."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from compilation.ops.quantized import BLOCK
+
+_PACKED_MATMULS = ("packed_linear", "packed_gated_linear", "quantized_linear", "fused_linear")
 
 
 class StepShape(NamedTuple):
@@ -28,19 +30,13 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
         case "mm" | "bmm" | "addmm" | "baddbmm":
             left, right = args[-2:]
             return Cost(everything, 2 * left.numel() * right.shape[-1])
-        case "packed_linear" | "packed_gated_linear":
-            return _matmul_cost(args[0], args[1], args[3], everything)
-        case "fused_linear":
-            return _matmul_cost(args[0], args[1], args[2], everything)
-        case "quantized_linear":
-            return _matmul_cost(args[0], args[1], args[4], everything)
         case "paged_attention":
             return _attention_cost(args[0], args[1], args[8], step)
         case "mixture_of_experts":
             x, _, gate_up, down, top_k, *_ = args
-            picks = len(x) * top_k
-            weights = min(picks, len(down)) * (gate_up.nbytes + down.nbytes) // len(down)
-            return Cost(weights + 2 * x.nbytes, 2 * picks * (gate_up.numel() + down.numel()) // len(down))
+            return _experts_cost(x, [gate_up, down], top_k, (gate_up.numel() + down.numel()) // len(down))
+        case "quantized_experts":
+            return _experts_cost(args[0], args[2:6], args[9], 3 * args[0].shape[1] * args[6])
         case "packed_rows" | "quantized_rows" | "embedding" | "index_select" | "index":
             return Cost(2 * tensors[-1].nbytes)
         case "rope_and_cache" | "write_kv_cache" | "rotary_embedding":
@@ -54,9 +50,27 @@ def row_cost(tensors: Sequence[Tensor], step: StepShape) -> Cost:
     return Cost(sum(min(tensor.nbytes, max(rows, default=tensor.nbytes)) for tensor in tensors))
 
 
-def _matmul_cost(x: Tensor, weight: Tensor, part_features: int, moved: int) -> Cost:
-    inputs = x.numel() if x.ndim == 2 else x.shape[0] * x.shape[1] * BLOCK
-    return Cost(moved, 2 * inputs * len(weight) * part_features)
+def matmul_size(name: str, given: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The inputs and outputs of the weight, if the op is one of our matmuls. `given` are its arguments."""
+    if name.partition("::")[2] not in _PACKED_MATMULS:
+        return None
+    x = given["x"]
+    return x.shape[1] * (1 if x.ndim == 2 else BLOCK), len(given["weight"]) * given["part_features"]
+
+
+def matmul_cost(size: tuple[int, int], given: Mapping[str, Any], result: Tensor) -> Cost:
+    """A row that is not needed is neither read nor multiplied, but its result is still written."""
+    needed, total = given.get("needed"), len(result)
+    rows = total if needed is None else int(needed[:total].sum())
+    sizes = {name: x.nbytes for name, x in given.items() if isinstance(x, Tensor) and name != "needed"}
+    by_row = sizes.pop("x") + sizes.pop("residual", 0)
+    return Cost(sum(sizes.values()) + by_row * rows // total + result.nbytes, 2 * rows * size[0] * size[1])
+
+
+def _experts_cost(x: Tensor, stacks: Sequence[Tensor], top_k: int, weights_of_one: int) -> Cost:
+    picks, experts = len(x) * top_k, len(stacks[0])
+    read = min(picks, experts) * sum(stack.nbytes for stack in stacks) // experts
+    return Cost(read + 2 * x.nbytes, 2 * picks * weights_of_one)
 
 
 def _attention_cost(query: Tensor, key_cache: Tensor, window: int, step: StepShape) -> Cost:

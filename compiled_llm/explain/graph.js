@@ -4,7 +4,7 @@ const BOX_HEIGHT = 34, LAYER_HEIGHT = 52, LAYER_WIDTH = 420, GAP = 10, LETTER_WI
 
 const shortOp = (node) =>
   node.kind === "call_function"
-    ? node.op.replace(/^(aten|compiled_llm)\./, "").replace(/\.(Tensor|Scalar|dim|int)\w*$/, "")
+    ? node.op.replace(/^(aten|compiled_llm)\./, "").replace(/\.(Tensor|Scalar|dim|int)\w*$/, "") + node.fused
     : node.op.replace(/^(model\.)*(layers\.\d+\.)?/, "");
 const shortValue = (node) => node.value.replace(/float(\d+)/g, "f$1").replace(/^\[(.{30}).+/, "[$1…");
 

@@ -64,7 +64,15 @@ function finalNode(node, stage) {
     const replacing = (old) =>
       after.find((other) => other.added && String(other.stack) === String(old.stack));
     const gone = before.slice(before.indexOf(node)).filter((old) => old.removed);
-    node = node.removed ? gone.map(replacing).find(Boolean) : after.find((other) => other.origin === node.origin);
+    const kept = (old) => after.find((other) => other.origin === old.origin);
+    const rewritten = (old) => old.removed && kept(old);
+    // A node that is rewritten in place takes over the work that only it reads, or else the work after it.
+    const intoReader = (old) => {
+      const readers = before.filter((other) => other.inputs.includes(old.name));
+      return readers.length === 1 && readers[0].removed && (kept(readers[0]) ?? intoReader(readers[0]));
+    };
+    const intoInput = (old) => before.filter((other) => old.inputs.includes(other.name)).map(rewritten).find(Boolean);
+    node = kept(node) ?? (node.removed ? intoReader(node) || intoInput(node) || gone.map(replacing).find(Boolean) : undefined);
   }
   return node;
 }
@@ -89,7 +97,7 @@ function codeOf(node, stage) {
   const choose = (chosen) => {
     const line = chosen.lines[final?.name];
     const ranges = variants.map((v) => choice(`${v.low}–${v.high} tokens`, v === chosen, () => choose(v)));
-    const remark = !node?.origin ? "" : !line ? "It needs no code of its own." : final.origin !== node.origin ? `Became ${shortOp(final)}.` : "";
+    const remark = !node?.origin ? "" : !line ? "It needs no code of its own." : shortOp(final) !== shortOp(node) ? `Became ${shortOp(final)}.` : "";
     holder.replaceChildren(html("div", { class: "choices small" }, ranges, note(remark)), listing(chosen.source, 1, line));
     centreMarks(holder);
   };

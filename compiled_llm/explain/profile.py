@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from compilation import torch_internals
+from compilation.descriptions import fused_work, named_arguments
 from compilation.native.launch import Launcher, active_recorder, kernel_name
 from compilation.torch_internals import OpOverload, tree_leaves
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine.engine import Runner
-from compiled_llm.explain.costs import Cost, StepShape, op_cost, row_cost
+from compiled_llm.explain.costs import Cost, StepShape, matmul_cost, matmul_size, op_cost, row_cost
 from model_executor.step import ScheduledSequence, Step
 
 _PROMPT_TOKENS = 256
@@ -85,7 +86,13 @@ class _Timer(torch_internals.OpInterceptor):
         if op.is_view or op.namespace == "profiler" or name.removeprefix("aten::") in _NO_WORK:
             return op(*args, **kwargs)
         label = str(op).removesuffix(".default")
+        given = named_arguments(op, args, kwargs)
+        if size := matmul_size(name, given):
+            label += f" {size[0]}x{size[1]}{fused_work(op, args, kwargs)}"
         result, seconds = self._run(label, op, args, kwargs)
+        if size:
+            self._add(label, seconds, matmul_cost(size, given, result))
+            return result
         leaves = tree_leaves((args, kwargs, result))
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
         self._add(label, seconds, op_cost(name, args, list(tensors.values()), self._shape))

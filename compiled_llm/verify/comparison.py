@@ -1,12 +1,14 @@
 """Runs steps on an engine, and measures how far its log-probabilities are from the reference's."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from compilation.ops.reference import to_cache
+from compilation.passes.matmuls import DropUnsampledRows
 from compiled_llm.verify.cases import Case, Text
 from compiled_llm.verify.reference import run_reference
 from compiled_llm.verify.report import StepCheck
@@ -26,6 +28,7 @@ _ROWS_AT_ONCE = 32
 class Comparison:
     def __init__(self, runner: ModelRunner, texts: Sequence[Text]) -> None:
         self.runner = runner
+        self._drops_rows = bool(runner.compile_report().pass_matches.get(DropUnsampledRows.name))
         self.exact = run_reference(runner, texts, exact=True)
         in_fp32 = runner.layout.dtype == "float32" and runner.context.activation_dtype == torch.float32
         self._rounds_activations = any(
@@ -57,6 +60,13 @@ class Comparison:
             actual = logits_of(range(first, first + len(part))).log_softmax(-1)
             parts.append(measure(self.exact.logprobs[part], actual))
         errors = torch.cat(parts)
+        if self._drops_rows and len(rows) > len(case.chunks):
+            # The step as it is served, which computes only the last token of each sequence to the end.
+            last = list(itertools.accumulate((chunk.length for chunk in case.chunks), initial=-1))[1:]
+            with self.cache_before(case):
+                logits_of = self.runner.forward(step, bucket, all_rows=False)
+            served = measure(self.exact.logprobs[[rows[n] for n in last]], logits_of(last).log_softmax(-1))
+            errors[last] = errors[last].maximum(served)
         graph = f"{bucket.kind} {bucket.size}" if bucket else None
         if (rounding := self._rounding_kl) is None:
             return StepCheck(case.kind, len(rows), graph, errors.max().item(), LOGPROB_LIMIT)

@@ -40,12 +40,32 @@ def test_every_op_that_computes_has_its_line_of_generated_code(explained):
     assert {"aten.rsqrt", "compiled_llm.rope_and_cache.cpu"} < found
 
 
+def test_each_matmul_of_a_piece_has_a_line_of_its_own(explained):
+    for code in explained.report["code"]:
+        nodes = explained.report["stages"][-1]["pieces"][code["piece"]]["nodes"]
+        lines = [code["lines"][node["name"]] for node in nodes if "_linear" in node["op"]]
+        assert lines and lines == sorted(set(lines))
+
+
+def test_a_matmul_that_only_gains_an_argument_counts_as_rewritten(explained):
+    stage = next(each for each in explained.report["stages"] if each.get("name") == "drop_unsampled_rows")
+    added = [node["fused"] for piece in stage["pieces"] for node in piece["nodes"] if node.get("added")]
+    assert added == [" +needed +residual", " +needed +norm +silu", " +needed +residual"]
+
+
 @pytest.mark.parametrize(("name", "tokens"), [("prefill", 96), ("decode", 1)])
 def test_the_profile_names_and_counts_each_kernel(explained, name, tokens):
     kernels = {row["name"]: row for row in explained.report["profile"][name]["kernels"]}
-    layers, gated = TINY["num_hidden_layers"], kernels["compiled_llm.fused_linear.cpu"]
-    assert gated["calls"] == kernels["compiled_llm.paged_attention.cpu"]["calls"] == layers
-    assert gated["flops"] == layers * tokens * 4 * TINY["hidden_size"] * TINY["intermediate_size"]
+    layers, hidden, inner = TINY["num_hidden_layers"], TINY["hidden_size"], TINY["intermediate_size"]
+    gated, last = (
+        kernels[f"compiled_llm.fused_linear.cpu {hidden}x{2 * inner} {work} +silu"]
+        for work in ("+norm", "+needed +norm")
+    )
+    assert gated["calls"] + 1 == kernels["compiled_llm.paged_attention.cpu"]["calls"] == layers
+    assert gated["flops"] == (layers - 1) * tokens * 4 * hidden * inner
+    assert (last["calls"], last["flops"]) == (1, 4 * hidden * inner)
+    assert gated["bytes"] // (layers - 1) - last["bytes"] == (tokens - 1) * 4 * hidden
+    assert kernels[f"compiled_llm.fused_linear.cpu {inner}x{hidden} +residual"]["calls"] == layers - 1
     assert any(name.startswith("cpp_fused") for name in kernels)
 
 

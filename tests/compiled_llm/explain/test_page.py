@@ -68,7 +68,21 @@ def test_a_rewritten_node_leads_to_its_model_line_and_its_code(browser, explaine
         assert "packed_gated_linear" in page.locator(".node.added").text_content()
         page.locator(".node.removed", has_text="silu").click()
         assert "self.gate(self.gate_up_proj(x)" in page.locator("#source .marked").inner_text()
-        assert "packed_gated_linear.cpu(" in page.locator("#generated .marked").inner_text()
+        line = page.locator("#generated .marked").inner_text()
+        assert "fused_linear.cpu(" in line and "silu" in line
+
+
+def test_a_norm_leads_to_the_matmul_that_took_it_over(browser, explained):
+    with opened(browser, explained.folder) as page:
+        section(page, "Passes")
+        page.get_by_role("button", name="fuse_norm_matmul").click()
+        assert ["+norm" in text for text in page.locator(".node.added").all_text_contents()] == [True] * 2
+        became = set()
+        for norm in page.locator(".node.removed", has_text="rms_norm").all():
+            norm.click()
+            assert "fused_linear.cpu(" in page.locator("#generated .marked").inner_text()
+            became.add(page.locator("#generated .choices").inner_text().partition("Became ")[2].strip())
+        assert became == {"fused_linear.cpu +norm +silu.", "fused_linear.cpu +norm."}
 
 
 @pytest.mark.parametrize("clicks", [1, pytest.param(1000, marks=pytest.mark.slow)])

@@ -5,7 +5,7 @@ import torch
 from compilation.graphs.dispatcher import GraphDispatcher
 from compilation.passes import GraphPass
 from compilation.splitting import op_name
-from model_executor.kernels.cpu import ops
+from model_executor.kernels.cpu import matmul, ops
 
 
 class Harmless(GraphPass):
@@ -38,7 +38,8 @@ def break_kernel(monkeypatch, name, change):
                 return kernels[wanted]
             return lambda *arguments: kernels[name](*change(list(arguments)))
 
-    monkeypatch.setattr(ops, "kernels", Faulty())
+    for module in (ops, matmul):
+        monkeypatch.setattr(module, "kernels", Faulty())
 
 
 def break_bucket(monkeypatch, broken):

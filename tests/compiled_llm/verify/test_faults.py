@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+import torch
 
 from compilation.passes.fusions import FuseSiluMul
 from compilation.splitting import op_name
@@ -60,7 +61,7 @@ def test_a_wrong_built_in_pass(tiny_llama, monkeypatch):
     ("compilation", "kernel", "layer"),
     [
         (EAGER, "rms_norm", 0),
-        pytest.param({}, "add_rms_norm", 1, marks=SLOW),
+        pytest.param({"pass_config": {"fuse_residual_matmul": False}}, "add_rms_norm", 1, marks=SLOW),
         pytest.param({"mode": 1, "backend": "eager"}, "rms_norm", 0, marks=SLOW),
     ],
 )
@@ -69,6 +70,23 @@ def test_a_wrong_kernel(tiny_llama, monkeypatch, compilation, kernel, layer):
     report = verified(tiny_llama, compilation)
     assert blamed(report) == ("kernel", f"{kernel}.cpu", "--kernel-backend=reference")
     assert report.divergence.layer == layer
+
+
+def test_a_wrong_norm_inside_a_matmul(tiny_llama, monkeypatch):
+    faults.break_kernel(monkeypatch, "packed_linear", larger_epsilon)
+    report = verified(tiny_llama, {"cudagraph_mode": "NONE"})
+    assert (report.culprit.stage, report.culprit.name) == ("kernel", "fused_linear.cpu")
+    assert report.culprit.confirmed and report.divergence.layer == 1
+
+
+def test_a_kernel_that_skips_a_sampled_row(tiny_llama, monkeypatch):
+    def shift_flags(given):
+        return [x.roll(1) if getattr(x, "dtype", None) is torch.bool else x for x in given]
+
+    faults.break_kernel(monkeypatch, "packed_linear", shift_flags)
+    with start(tiny_llama, {"cudagraph_mode": "NONE"}) as llm:
+        report = llm.verify(bisect=False)
+    assert {step for step in report.steps if step.kind == "prefill"} <= set(report.failures)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto", "bfloat16"])
