@@ -86,7 +86,7 @@ def test_a_kernel_that_skips_a_sampled_row(tiny_llama, monkeypatch):
     faults.break_kernel(monkeypatch, "packed_linear", shift_flags)
     with start(tiny_llama, {"cudagraph_mode": "NONE"}) as llm:
         report = llm.verify(bisect=False)
-    assert {step for step in report.steps if step.kind == "prefill"} <= set(report.failures)
+    assert {step.passed for step in report.steps if step.kind == "prefill"} == {False}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto", "bfloat16"])
