@@ -5,6 +5,7 @@ import importlib.util
 import ipaddress
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -36,6 +37,10 @@ _LOCAL_ENVIRONMENT = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
 }
+# Runs the command in its arguments, which Linux then kills when the parent ends: prctl(PDEATHSIG, SIGKILL).
+_END_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 _lock = threading.Lock()
 _session: "_Session | None" = None
@@ -89,6 +94,16 @@ def node_resources(*, free: bool) -> list[dict[str, float]]:
     return [available.get(node["NodeID"], {}) if free else node["Resources"] for node in alive]
 
 
+def actors_like_this_on_node() -> int:
+    """How many actors with this one's CPUs its node has room for. Outside an actor, 1."""
+    ray = sys.modules.get("ray")
+    if not (ray and ray.is_initialized() and (context := ray.get_runtime_context()).get_actor_id()):
+        return 1
+    node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
+    own = context.get_assigned_resources().get("CPU") or 1
+    return max(1, int(node["Resources"].get("CPU", 0) / own))
+
+
 def masked(variables: dict[str, str]) -> str:
     """Environment variables as a log may show them."""
     return ", ".join(f"{name}={MASK}" for name in sorted(variables))
@@ -101,6 +116,7 @@ def confined() -> Iterator[None]:
 
     with (
         _variables(_LOCAL_ENVIRONMENT),
+        _agents_end_with_node(),
         # Ray read the variable when it was imported. Left on, it finds its address by way of a public host.
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # No option stops this process, which asks cloud metadata services where it runs, even with the
@@ -113,6 +129,17 @@ def confined() -> Iterator[None]:
         mock.patch.object(node.Node, "start_monitor", lambda *_: None),
     ):
         yield
+
+
+def _agents_end_with_node() -> contextlib.AbstractContextManager[Any]:
+    """When a node is killed, its agent would spend a minute trying to report that to the dead head."""
+    from ray._private import services
+
+    name = "_build_python_executable_command_memory_profileable"
+    if sys.platform != "linux" or (build := getattr(services, name, None)) is None:
+        return contextlib.nullcontext()
+    prefix = [sys.executable, "-I", "-S", "-c", _END_WITH_PARENT]
+    return mock.patch.object(services, name, lambda *given, **named: [*prefix, *build(*given, **named)])
 
 
 def confine_serve_replica() -> None:

@@ -11,7 +11,7 @@ from compilation.dump import Dump
 from compiled_llm.executor.interface import Place
 from compiled_llm.logs import configure_rank_logging
 from compiled_llm.plugins import load_plugins
-from kv.config import CacheConfig
+from kv.host_share import share_host
 from model_executor.config import RunnerConfig
 from model_executor.distributed.config import ShardConfig
 from model_executor.step import Step, StepResult
@@ -51,8 +51,9 @@ class Rank:
         return places[0].host, self._store.port
 
     def start(
-        self, config: RunnerConfig, places: list[Place], store: tuple[str, int], log_level: int
+        self, config: RunnerConfig, places: list[Place], store: tuple[str, int], log_level: int, replicas: int
     ) -> Started:
+        """`replicas` is how many engines share a machine, this one included."""
         import torch
 
         from model_executor.distributed.group import join_group
@@ -62,6 +63,7 @@ class Rank:
         load_plugins()
         place, shard = places[self._rank], ShardConfig(self._rank, len(places))
         torch.set_num_threads(place.threads)
+        share_host(replicas * sum(other.host == place.host for other in places))
         if config.device.device == "cuda":
             torch.cuda.set_device(place.gpu)
         join_group(shard, store, place.host, config.device.device)
@@ -72,11 +74,7 @@ class Rank:
             Dump(folder).start()
         self._runner = runner = ModelRunner(dataclasses.replace(config, shard=shard, compilation=compilation))
         runner.profiler.name += f"-rank{self._rank}"
-        num_blocks = runner.num_blocks
-        if config.device.device == "cpu":
-            neighbours = sum(other.host == place.host for other in places)
-            num_blocks = min(num_blocks, self._share_of_host(config.cache, neighbours))
-        return Started(num_blocks, runner.vocab_size, runner.overlaps)
+        return Started(runner.num_blocks, runner.vocab_size, runner.overlaps)
 
     def run(self, step: Step) -> StepResult | None:
         sampled = self._runner.submit(step)
@@ -100,13 +98,6 @@ class Rank:
 
     def ping(self) -> None:
         pass
-
-    def _share_of_host(self, cache: CacheConfig, ranks: int) -> int:
-        """Each runner sizes its pool as if it had the machine to itself; unused blocks take no memory."""
-        from kv.sizing import count_blocks
-        from model_executor.runner.memory import host_budget
-
-        return count_blocks(cache, self._runner.layout, host_budget() // ranks, self._runner.num_blocks)
 
     def _portable(self, error: Exception) -> Exception:
         where = "".join(traceback.format_exception(error))

@@ -14,6 +14,7 @@ from compilation.report import CompileReport
 from compiled_llm.executor.group import CHANGE, QUESTION, STEP, RankGroup, Refusal
 from compiled_llm.executor.interface import Executor
 from compiled_llm.executor.rank import Started
+from kv.host_share import pools_on_host
 from model_executor.config import RunnerConfig
 from model_executor.step import Adapter, Step, StepResult
 
@@ -66,8 +67,8 @@ class RanksRunner:
         weakref.finalize(self, group.close)
         try:
             store = group.call(None, "listen", group.places).result()[0]
-            level = logger.getEffectiveLevel()
-            ranks: list[Started] = group.call(None, "start", config, group.places, store, level).result()
+            arguments = config, group.places, store, logger.getEffectiveLevel(), pools_on_host()
+            ranks: list[Started] = group.call(None, "start", *arguments).result()
         except BaseException:
             group.close()
             raise

@@ -12,7 +12,9 @@ from compiled_llm.async_llm import AsyncLLM
 from compiled_llm.chat import load_template, render_conversation
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.inputs import Prompt, RequestError, TokensPrompt
+from compiled_llm.ray_cluster import actors_like_this_on_node
 from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
+from kv.host_share import share_host
 
 _INPUTS = ("prompt", "messages", "prompt_token_ids")
 # What a refused row gets. No value is None, since a column of them alone would have another type.
@@ -48,6 +50,7 @@ class GenerationStage:
             args.seed = random.getrandbits(31)
         self._chat_options = {"chat_template": load_template(chat_template), "add_generation_prompt": True}
         self._chat_options.update(chat_template_kwargs or {})
+        share_host(actors_like_this_on_node())
         self._llm = AsyncLLM(args)
         if isinstance(sampling_params, SamplingParams):
             self._params = sampling_params

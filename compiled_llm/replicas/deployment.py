@@ -17,7 +17,7 @@ from compiled_llm.engine_args import EngineArgs
 from compiled_llm.parallel_config import ParallelConfig
 from compiled_llm.ray_cluster import masked, node_resources, ray_cluster, require_ray
 from compiled_llm.replicas.pool import Pool
-from compiled_llm.replicas.resources import Share, divide
+from compiled_llm.replicas.resources import Share, divide, most_on_a_node
 
 logger = logging.getLogger(__name__)
 
@@ -79,12 +79,13 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     lease = ray.util.placement_group([{"memory": 2**20}])
     cpus = None if threads else share.cpus
+    together = most_on_a_node(node_resources(free=False), share, parallel.data_parallel_size)
     prefix, targets = f"compiled-llm-{uuid.uuid4().hex[:8]}", []
     for number in range(parallel.data_parallel_size):
         own_args, own_variables = replica_args(args, number, device, backend), dict(variables)
         if dump := variables.get(_DUMP_VARIABLE) or args.explicit_settings()["debug_dump_path"]:
             own_variables[_DUMP_VARIABLE] = os.path.join(dump, f"replica_{number}")
-        setup = Setup(number, own_args, own_variables, os.getcwd(), cpus, lease)
+        setup = Setup(number, own_args, own_variables, os.getcwd(), cpus, together, lease)
         targets.append(serve.RunTarget(deployment.bind(setup), f"{prefix}-{number}", route_prefix=None))
     try:
         # Requests come through our own server, which is bound before anything loads.

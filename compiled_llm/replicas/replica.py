@@ -19,6 +19,7 @@ from compiled_llm.ray_cluster import confine_serve_replica
 from compiled_llm.replicas.calls import Command, Result
 from compiled_llm.replicas.host import Host
 from compiled_llm.server.service import EngineService, Offer, start_engine_service
+from kv.host_share import share_host
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ class Setup(NamedTuple):
     folder: str
     # Its logical CPUs, if the replica is to choose its threads.
     cpus: int | None
+    # How many replicas may share its machine, itself included.
+    together: int
     # A placement group, which Ray removes when the endpoint's process ends.
     lease: Any
 
@@ -101,6 +104,7 @@ class Replica:
 def _adopt_surroundings(setup: Setup) -> None:
     """Before torch is imported, which reads the number of threads."""
     os.environ.update(setup.variables)
+    share_host(setup.together)
     if setup.cpus is not None:
         # Ray counts logical CPUs, and a second thread on a core only slows the kernels.
         logical = psutil.cpu_count() or 1

@@ -52,3 +52,9 @@ def divide(
         least if threads else max(size for size in range(1, max(counts) + 1) if fitting(size) >= replicas)
     )
     return Share(per_rank * ranks, 0)
+
+
+def most_on_a_node(nodes: Sequence[Mapping[str, float]], share: Share, replicas: int) -> int:
+    """How many of the replicas Ray may put together, at first or as replacements."""
+    kind, each = ("GPU", share.gpus) if share.gpus else ("CPU", share.cpus)
+    return min(replicas, max(1, *(int(node.get(kind, 0)) // each for node in nodes)))

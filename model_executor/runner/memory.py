@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from kv.host_share import pools_on_host
 from kv.sizing import host_memory_available
 
 # The driver keeps each graph's nodes in device memory. An estimate, on the generous side.
@@ -14,8 +15,8 @@ _HEADROOM_BYTES = 256 << 20
 
 
 def host_budget() -> int:
-    """Half, since the pool is only touched as it fills, and other programs may have grown by then."""
-    return host_memory_available() // 2
+    """Half for all pools, since they are only touched as they fill, and other programs may grow by then."""
+    return host_memory_available() // (2 * pools_on_host())
 
 
 class GpuBudget:

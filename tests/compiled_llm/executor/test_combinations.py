@@ -7,9 +7,12 @@ import pytest
 from compiled_llm import SamplingParams
 from compiled_llm.cli.main import main
 from compiled_llm.lora_request import LoRARequest
+from kv import host_share
+from kv.sizing import host_memory_available
 from model_executor.runner import threads
 from tests import adapters
 from tests.compiled_llm.executor.helpers import PROMPTS, answers, assert_same, start
+from tests.engines import runner_of
 
 
 def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path):
@@ -23,6 +26,20 @@ def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path):
         mix = [lora, None, lora]
         adapters.assert_promise(tiny_llama, adapters.generate(llm, PROMPTS, mix), mix)
         assert answers(llm)[0][1:] == one_rank[0][1:]
+
+
+def test_the_ranks_of_all_replicas_on_a_machine_divide_its_memory(tiny_llama, monkeypatch):
+    # So many that memory is the limit, and not what the requests could use.
+    replicas = host_memory_available() // (8 << 20)
+    monkeypatch.setattr(host_share, "_pools", replicas)
+    options = {"num_gpu_blocks_override": None, "max_num_seqs": 256, "max_num_batched_tokens": 256}
+    with start(tiny_llama, ranks=1, **options) as llm:
+        blocks, block_bytes = runner_of(llm).num_blocks, runner_of(llm).layout.block_bytes
+    # Wide, since the free memory changes meanwhile. A share that is left out would double these.
+    assert blocks * block_bytes == pytest.approx(4 << 20, rel=0.4)
+    with start(tiny_llama, **options) as llm:
+        # A rank has half of a replica's bytes, for blocks of half the size.
+        assert runner_of(llm).num_blocks == pytest.approx(blocks, rel=0.4)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from compiled_llm import AsyncEngineArgs, AsyncLLM, SamplingParams
 from compiled_llm.engine.step_thread import EngineDeadError
 from tests.checkpoints import edited_copy
 from tests.compiled_llm.executor.helpers import assert_gone, descendants, rank_processes, start
-from tests.engines import SMALL, runner_of
+from tests.engines import SMALL
 
 # It has no guard for __main__.
 SCRIPT = """
@@ -38,6 +38,10 @@ except KeyboardInterrupt:
     print("same" if ask(4) == before else "different", flush=True)
 ask_forever()
 """
+
+
+def start_async(model):
+    return AsyncLLM(AsyncEngineArgs(model, tensor_parallel_size=2, optimization_level=0, **SMALL))
 
 
 @pytest.fixture
@@ -97,12 +101,19 @@ def test_a_fault_while_loading_is_passed_on(tiny_llama, tmp_path):
     assert not rank_processes(descendants())
 
 
-def test_a_rank_that_dies_between_requests_ends_the_other(tiny_llama):
-    with start(tiny_llama) as llm:
+def test_a_rank_that_dies_between_requests_ends_the_other_and_fails_the_health_check(tiny_llama):
+    llm = start_async(tiny_llama)
+    try:
+        asyncio.run(llm.check_health())
         ranks = rank_processes(descendants())
         ranks[0].kill()
         assert_gone(ranks)
-        assert f"rank 0 (pid {ranks[0].pid}) died of signal 9" in runner_of(llm).failure
+        with pytest.raises(EngineDeadError, match=rf"rank 0 \(pid {ranks[0].pid}\) died of signal 9"):
+            asyncio.run(llm.check_health())
+        # A server ends on this, and a replica is replaced.
+        assert llm.errored
+    finally:
+        llm.shutdown()
 
 
 def test_a_dead_rank_fails_all_open_streams(tiny_llama):
@@ -119,9 +130,7 @@ def test_a_dead_rank_fails_all_open_streams(tiny_llama):
                     _ = [output async for output in stream]
         assert_gone(ranks)
 
-    llm = AsyncLLM.from_engine_args(
-        AsyncEngineArgs(tiny_llama, tensor_parallel_size=2, optimization_level=0, **SMALL)
-    )
+    llm = start_async(tiny_llama)
     try:
         asyncio.run(main(llm))
     finally:

@@ -103,6 +103,8 @@ def test_more_ranks_than_the_cluster_has_cores_are_refused(tmp_path, local_ray):
 
 def test_each_rank_has_a_dump_with_its_collectives(tiny_llama, one_rank, tmp_path):
     with start(tiny_llama, 2, compilation={"backend": "eager", "debug_dump_path": str(tmp_path)}) as llm:
+        with pytest.raises(ValueError, match=r"verify looks inside the model.*tensor_parallel_size"):
+            llm.verify()
         assert_same(answers(llm), one_rank)
     for rank in ("rank_0", "rank_1"):
         assert "all_reduce" in next((tmp_path / rank).glob("*traced_graph.py")).read_text()

@@ -49,6 +49,25 @@ def test_a_bad_row_spoils_only_itself(stage):
         assert cause in error
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"prompt": ["a"], "sampling_params": [{"max_token": 2}]},
+        {"prompt": ["a"], "sampling_params": [{"temperature": "hot"}]},
+        {"prompt": ["a"], "sampling_params": ["greedy"]},
+        {"prompt": [7]},
+        {"messages": ["Hi"]},
+        {"messages": [[{"content": "Hi"}]]},
+        {"prompt_token_ids": [7]},
+        {"prompt_token_ids": [["a"]]},
+    ],
+    ids=str,
+)
+def test_a_row_of_the_wrong_shape_gets_an_error(stage, columns):
+    answered = stage(as_batch(**columns))
+    assert answered["finish_reason"] == ["error"] and answered["error"][0]
+
+
 def test_a_dataset_without_prompts_is_refused(stage):
     with pytest.raises(ValueError, match=r"needs one of the columns .* has \('text',\)"):
         stage({"text": np.array(["a"])})

@@ -70,8 +70,7 @@ def test_a_start_that_is_cut_short_leaves_nothing(tiny_llama, tmp_path, stop):
         assert process.wait(120) == (130 if stop == signal.SIGINT else -stop)
     finally:
         process.kill()
-    # Ray's runtime agent takes a minute to give up on a node that was killed.
-    eventually(lambda: all(map(is_gone, processes)), 10 if stop == signal.SIGINT else 120)
+    eventually(lambda: all(map(is_gone, processes)), 10)
     assert "Traceback" not in log.read_text()
 
 

@@ -10,7 +10,7 @@ from compiled_llm import AsyncEngineArgs
 from compiled_llm.cli.main import main
 from compiled_llm.config import FrontendConfig
 from compiled_llm.replicas.deployment import replica_args
-from compiled_llm.replicas.resources import Share, divide
+from compiled_llm.replicas.resources import Share, divide, most_on_a_node
 
 
 def nodes(kind, *counts):
@@ -31,6 +31,14 @@ def nodes(kind, *counts):
 )
 def test_replicas_get_the_most_cpus_that_all_can_have(counts, replicas, ranks, options, cpus):
     assert divide(nodes("CPU", *counts), replicas, ranks, "cpu", **options) == Share(cpus, 0)
+
+
+@pytest.mark.parametrize(
+    ("counts", "cpus", "replicas", "together"),
+    [((16,), 1, 2, 2), ((8, 8), 4, 3, 2), ((0, 8, 8), 8, 2, 1), ((1, 1, 1, 1), 2, 2, 1)],
+)
+def test_memory_is_divided_among_the_replicas_that_fit_a_node(counts, cpus, replicas, together):
+    assert most_on_a_node(nodes("CPU", *counts), Share(cpus, 0), replicas) == together
 
 
 def test_each_rank_gets_a_gpu():
