@@ -5,6 +5,7 @@ import pytest
 from model_executor.platforms import CpuPlatform
 from tests.checkpoints import save_tiny
 from tests.compiled_llm.executor.helpers import answers, assert_same, one_rank_answers, start
+from tests.engines import runner_of
 from tests.model_executor.models.variants import VARIANTS
 
 slow = pytest.mark.slow
@@ -38,6 +39,18 @@ def test_quantized_with_a_tied_head(tmp_path, quantization):
     options = {"quantization": quantization, "quantization_group_size": 32, "quantize_activations": False}
     with start(model, **options, **KERNELS) as llm:
         assert_same(answers(llm), one_rank_answers(model, **options, **KERNELS))
+
+
+def test_balanced_int4_through_the_passes(tmp_path):
+    """Each rank has two slices of queries, and the one key/value head that both keep."""
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 128}
+    model = save(tmp_path, "qwen3", **sizes)
+    options = {"quantization": "int4", "quantization_group_size": 32, "quantize_activations": False}
+    with start(model, ranks=1, **options, **KERNELS) as llm:
+        assert any(name.endswith("input_scales") for name, _ in runner_of(llm).model.named_parameters())
+        expected = answers(llm)
+    with start(model, 2, compilation={"backend": "eager"}, **options, **KERNELS) as llm:
+        assert_same(answers(llm), expected)
 
 
 @slow
