@@ -60,6 +60,7 @@ def test_each_pass_matches_in_every_layer_and_identical_layers_compile_once(tiny
         report = llm.compile_report()
     assert [report.pass_matches[name] for name in (*FUSIONS, "eliminate_noops")] == [6, 3, 3, 9]
     assert [report.pass_matches[name] for name in MATMUL_FUSIONS] == [6, 5]
+    assert report.pass_matches["drop_unsampled_rows"] == 3
     assert (report.pieces, report.distinct_pieces) == (4, 3)
 
 
@@ -87,6 +88,8 @@ def test_turning_a_pass_off_changes_the_code_but_not_the_tokens(tiny_llama, name
         others = {key: count for key, count in on.compile_report().pass_matches.items() if key != name}
         if name == "fuse_add_rms_norm":  # it makes the norms that the matmuls take in
             others["fuse_norm_matmul"] = 0
+        if name == "fuse_silu_mul":  # the search for unread rows stops at the gate's slices
+            others["drop_unsampled_rows"] = 1
         assert off.compile_report().pass_matches == others
         check_each_size(tiny_llama, off)
 
@@ -145,6 +148,21 @@ def test_specialised_sizes_and_reference_kernels(tiny_llama, options):
         check_each_size(tiny_llama, llm)
 
 
+def test_the_tuning_of_level_3_is_stored_and_changes_no_bit(tiny_llama, caplog):
+    with start(tiny_llama, {"backend": "eager"}) as plain:
+        expected = oracle.generate(plain, SIZES)
+    codes = []
+    for warm in (False, True):
+        caplog.clear()
+        with caplog.at_level("INFO"), start(tiny_llama, {"backend": "eager"}, optimization_level=3) as llm:
+            assert ("Tuned the matmuls" in caplog.text) != warm
+            assert llm.compile_report().pass_matches["tune_kernels"] == 12
+            codes.append(generated_code(llm))
+            for tuned, untuned in zip(oracle.generate(llm, SIZES), expected, strict=True):
+                assert torch.equal(tuned.logprobs, untuned.logprobs)
+    assert codes[0] == codes[1] and "tuning = [" in codes[0]
+
+
 def test_nothing_compiles_after_start_up(tiny_llama):
     from torch._dynamo.utils import counters
     from torch._inductor import metrics
@@ -184,6 +202,18 @@ def test_fp32_log_probabilities_are_bit_equal_in_any_batch(tiny_llama):
         (alone,) = oracle.generate(llm, [prompt])
         for company in (1, 7, 47):
             assert torch.equal(oracle.generate(llm, [*others[:company], prompt])[-1].logprobs, alone.logprobs)
+
+
+def test_fp32_log_probabilities_are_bit_equal_chunked_preempted_and_on_a_prefix_hit(tiny_llama):
+    prompt, *others = oracle.random_prompts([70, 60, 45, 31])
+    with start(tiny_llama, num_gpu_blocks_override=15) as llm:
+        (alone,) = oracle.generate(llm, [prompt], 30)
+        (hit,) = oracle.generate(llm, [prompt], 30)
+        llm.reset_prefix_cache()
+        # The last to arrive gets what is left of a step's budget, and is the first to be preempted.
+        crowded = oracle.generate(llm, [*others, prompt], 30)[-1]
+        assert hit.cached_tokens == 64 and metric(llm, "num_preemptions") > 0
+    assert torch.equal(hit.logprobs, alone.logprobs) and torch.equal(crowded.logprobs, alone.logprobs)
 
 
 def test_two_engines_with_different_kernels_share_a_process(tiny_llama):

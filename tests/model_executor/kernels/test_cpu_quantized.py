@@ -2,6 +2,8 @@
 
 import itertools
 import platform
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 from compilation.cache.factors import cpu_features
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
+from compilation.native.build import find_compiler
 from compilation.ops import find_kernel, reference
 from compilation.ops.packing import pack_weight, packed_shape
 from compilation.ops.quantized import from_scaled_int8, to_scaled_int8, to_words
@@ -193,6 +196,15 @@ def test_a_weight_of_another_form_is_refused():
     for depth, bits, group in [(96, 4, 32), (64, 8, 32), (64, 4, 64), (64, 4, 0), (64, 4, 33)]:
         with pytest.raises(ValueError, match=f"not packed for {depth} inputs"):
             linear(torch.randn(2, depth), weight, scales, None, 8, bits, group)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+@pytest.mark.parametrize(("processor", "lanes"), [("cascadelake", 16), ("alderlake", 8)])
+def test_the_vnni_builds_use_it(processor, lanes):
+    source = Path(cpu.__file__).with_name("quantized.cpp")
+    flags = ["-std=c++17", "-O1", "-S", "-o-", f"-march={processor}", f"-DVECTOR_LANES={lanes}"]
+    assert "vpdpbusd" in subprocess.check_output([*find_compiler(), *flags, source], text=True)
 
 
 INT8_CACHE = Target("cpu", cache_dtype=torch.int8, heads_first=True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.checkpoints import edited_copy
+from tests.engines import MATMUL_FUSIONS
 from tests.model_executor.models.variants import (
     BLOCK_SIZE,
     PROMPT_LENGTHS,
@@ -27,10 +28,13 @@ FUSIONS = {
     "phi3": LLAMA_FUSIONS,
     "gpt2": {},
 }
+# On the CPU kernels: residuals and norms. Gemma has a norm between each matmul and its residual.
+INTO_MATMULS = {"qwen3_moe": [3, 2], "gemma2": [0, 0], "gemma3": [0, 0], "gpt2": [4, 0]}
 
 
 def fusions(report):
-    return {name: count for name, count in report.pass_matches.items() if count and name.startswith("fuse_")}
+    names = (name for name in report.pass_matches if name.startswith("fuse_") and name not in MATMUL_FUSIONS)
+    return {name: report.pass_matches[name] for name in names if report.pass_matches[name]}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -45,6 +49,7 @@ def test_compiled_keeps_the_promise_and_fuses_every_layer(checkpoint, variant):
         assert_float32_promise(checkpoint(variant), generate(llm, random_prompts(PROMPT_LENGTHS)))
         report = llm.compile_report()
     assert fusions(report) == FUSIONS[variant]
+    assert [report.pass_matches[name] for name in MATMUL_FUSIONS] == INTO_MATMULS.get(variant, [4, 3])
     assert report.compilations in (0, report.distinct_pieces), "a piece was compiled again for one token"
     assert any(bucket.replays for bucket in report.buckets if bucket.kind == "full_decode")
     assert not [op for op in report.unrecorded_ops if "compiled_llm" in op]

@@ -144,6 +144,7 @@ def test_a_moved_buffer_is_caught(model, check, message):
     with start(model, graphs("FULL", mode=0, cudagraph_check_addresses=check), **TRITON) as llm:
         runner = runner_of(llm)
         runner._caches = [cache.clone() for cache in runner._caches]
+        del runner._memory  # the last that holds the old ones
         with pytest.raises(RuntimeError, match=message):
             oracle.generate(llm, BATCHES[1], 2)
 
