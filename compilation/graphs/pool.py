@@ -1,6 +1,8 @@
 """The memory that launch lists share."""
 
 import bisect
+import contextlib
+import mmap
 import operator
 import weakref
 from collections.abc import Sequence
@@ -8,6 +10,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+
+def _zeros(size: int) -> Tensor:
+    if size < _HUGE_PAGE // 2:
+        return torch.zeros(size, dtype=torch.uint8)
+    pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 @dataclass
@@ -33,7 +46,7 @@ class MemoryPool:
             if block.loan is None or block.loan() is None:
                 break
         else:
-            memory = torch.zeros(size, dtype=torch.uint8)
+            memory = _zeros(size)
             block = self._by_address[memory.data_ptr()] = _Block(memory, memory.numpy().data)
             self._blocks.insert(bisect.bisect_left(self._sizes, size), block)
             bisect.insort(self._sizes, size)

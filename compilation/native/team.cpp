@@ -43,10 +43,13 @@ class Team {
     if (size_ != threads) open(threads);
     work_ = work, data_ = data;
     job_++;
-    work(data, 0);
-    job_++;
-    for (int64_t i = 1; i < size_; i++) wait_until([&] { return !seats_[i].working; });
-    if (holds == 0) close();
+    try {
+      work(data, 0);
+    } catch (...) {  // the others still use the caller's stack
+      finish();
+      throw;
+    }
+    finish();
   }
 
   void close() {
@@ -62,6 +65,12 @@ class Team {
   struct alignas(64) Seat {
     std::atomic<bool> working{false};
   };
+
+  void finish() {
+    job_++;
+    for (int64_t i = 1; i < size_; i++) wait_until([&] { return !seats_[i].working; });
+    if (holds == 0) close();
+  }
 
   void open(int64_t threads) {
     close();

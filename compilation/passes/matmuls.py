@@ -90,6 +90,8 @@ class MatmulPass(GraphPass):
         ours = arguments_of(matmul)
         if "norm" in ours or _our_op(ours["x"]) != op or not _can_move(ours["x"], matmul):
             return False
+        if ours.get("residual") is ours["x"]:
+            return False
         theirs = arguments_of(ours["x"])
         self.extend(matmul, x=theirs["x"], **options(theirs))
         matmul.graph.erase_node(ours["x"])
@@ -188,7 +190,11 @@ class DropUnsampledRows(MatmulPass):
             return 0
         tail = {graph.output_node()}
         for node in reversed(graph.nodes):
-            if node.users and tail.issuperset(_readers(node)) and _is_row_wise(node):
+            if (
+                (node.users or node.target is operator.getitem)
+                and tail.issuperset(_readers(node))
+                and _is_row_wise(node)
+            ):
                 tail.add(node)
         matmuls = [node for node in self.matmuls(graph) if node in tail]
         for matmul in matmuls:

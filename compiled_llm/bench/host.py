@@ -89,9 +89,9 @@ class _Stopwatch:
     def timing(self, part: str, owner: Any, name: str) -> Iterator[None]:
         method: Callable[..., Any] = getattr(owner, name)
 
-        def timed(*arguments: Any) -> Any:
+        def timed(*arguments: Any, **options: Any) -> Any:
             outer, self._inner, start = self._inner, 0.0, time.perf_counter()
-            result = method(*arguments)
+            result = method(*arguments, **options)
             seconds = time.perf_counter() - start
             self.seconds[part] += seconds - self._inner  # type: ignore[assignment]
             self._inner = outer + seconds

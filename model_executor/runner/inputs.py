@@ -1,5 +1,6 @@
 """The persistent input buffers: a captured graph reads the same addresses at every replay."""
 
+import array
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -33,10 +34,14 @@ class InputBuffers:
             seq_lens=torch.zeros(rows_of_seqs, dtype=torch.int32, device=device),
         )
         self._arrays = [buffer.numpy() for buffer in self._buffers] if device.type == "cpu" else None
+        self._memory = self._arrays and [values.reshape(-1).data for values in self._arrays]
         self._graph_views: dict[Bucket, Batch] = {}
 
     def fill(self, sequences: Sequence[ScheduledSequence], bucket: Bucket | None) -> Batch:
         """Padding gets the slot -1 and the length 0, so that it neither writes nor reads the cache."""
+        if self._memory is not None and bucket in self._graph_views and bucket.kind == "full_decode":
+            self._fill_decode(self._memory, sequences, bucket.size)
+            return self._graph_views[bucket]
         block_size = self._block_size
         token_ids: list[int] = []
         positions: list[int] = []
@@ -85,6 +90,21 @@ class InputBuffers:
         if pairs:
             rows, sources = upload(pairs, np.int64, self._device).unbind(1)
             self._buffers.token_ids.index_copy_(0, rows, sampled.index_select(0, sources))
+
+    def _fill_decode(
+        self, memory: list[memoryview], sequences: Sequence[ScheduledSequence], rows: int
+    ) -> None:
+        """As `fill`, without numpy: the model has just emptied the processor's caches, so calls are slow."""
+        token_ids, positions, slots, tables, starts, lengths = memory
+        block_size, width = self._block_size, len(tables) // len(lengths)
+        for row, sequence in enumerate(sequences):
+            position, blocks = sequence.start, sequence.block_ids
+            token_ids[row] = sequence.token_ids[0] if sequence.token_ids else 0
+            positions[row], starts[row + 1], lengths[row] = position, row + 1, position + 1
+            slots[row] = blocks[position // block_size] * block_size + position % block_size
+            tables[row * width : row * width + len(blocks)] = array.array("i", blocks)
+        for row in range(len(sequences), rows):
+            token_ids[row], positions[row], slots[row], starts[row + 1], lengths[row] = 0, 0, -1, row + 1, 0
 
     def _padded_shape(self, num_tokens: int, num_seqs: int, bucket: Bucket | None) -> tuple[int, int]:
         if bucket is None:

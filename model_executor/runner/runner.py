@@ -19,6 +19,7 @@ from compilation.graphs.backend import GraphBackend
 from compilation.graphs.cuda import CudaGraphBackend
 from compilation.graphs.dispatcher import Bucket, GraphDispatcher
 from compilation.graphs.launch_list import LaunchListBackend
+from compilation.graphs.one_off import OneOffLists
 from compilation.profiling import label
 from compilation.program import Program, StoredProgram
 from compilation.report import CompileReport
@@ -34,7 +35,6 @@ from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.memory import GpuBudget, host_budget
 from model_executor.runner.profiler import Profiler
-from model_executor.runner.recycling import Recycler
 from model_executor.runner.sleep import memory_of
 from model_executor.runner.threads import limit_threads
 from model_executor.sampling.sampler import LogitsOf, Sampled, Sampler
@@ -67,7 +67,7 @@ class ModelRunner:
         # The previous step's tokens, and each sequence's index among them.
         self._in_flight: tuple[Tensor, dict[int, int]] | None = None
         self._adapters: AdapterSlots | None = None
-        self._recycler = Recycler()
+        self._one_off = OneOffLists()
         self._needed_rows = np.ones(config.max_num_batched_tokens, dtype=bool)
         try:
             # Buffers made in a caller's inference mode could not be written outside it.
@@ -99,7 +99,8 @@ class ModelRunner:
         """On a GPU this only queues the work."""
         with self._on_device():
             with label("forward"):
-                logits_of = self.forward(step, self.bucket_for(step), all_rows=False)
+                one_off = self._records_whole_steps and not self.profiler.running
+                logits_of = self.forward(step, self.bucket_for(step), all_rows=False, one_off=one_off)
             with label("sample"):
                 sampled = self._sampler.run(step, logits_of)
         if self.overlaps:
@@ -114,10 +115,13 @@ class ModelRunner:
         num_tokens = _count_tokens(step)
         return self._graphs.select(num_tokens, decode_only=num_tokens == len(step.sequences))
 
-    def forward(self, step: Step, bucket: Bucket | None, all_rows: bool = True) -> LogitsOf:
+    def forward(
+        self, step: Step, bucket: Bucket | None, all_rows: bool = True, one_off: bool = False
+    ) -> LogitsOf:
         """Replays the bucket's graph, or runs without one. The result is valid until the next step.
 
-        Without `all_rows`, it has only the rows that the step samples or scores.
+        Without `all_rows`, it has only the rows that the step samples or scores. With `one_off`, a
+        step that has no bucket is recorded just for this once.
         """
         sequences = step.sequences
         self._mark_needed_rows(sequences, all_rows)
@@ -128,17 +132,18 @@ class ModelRunner:
             self._adapters.select(sequences, len(arguments[0]))
         if bucket is None:
             self._report.ungraphed_steps += 1
-            with self._recycler.active():
+            if one_off:
+                output = self._one_off.run(lambda: self._forward(*arguments), len(arguments[0]))
+            else:
                 output = self._forward(*arguments)
         else:
             output = self._graphs.replay(bucket, arguments, _count_tokens(step))
 
         def logits_of(rows: Sequence[int]) -> Tensor:
-            selected = self._rows(output, rows)
             if bucket and bucket.kind == "full_decode":
-                return selected
+                return output if len(rows) == bucket.size else self._rows(output, rows)
             with label("logits"):
-                return self._model.logits(selected)
+                return self._model.logits(self._rows(output, rows))
 
         return logits_of
 
@@ -167,7 +172,7 @@ class ModelRunner:
             self._in_flight = None
             if self._memory.moves:
                 vars(self).pop("_graphs", None)
-            self._recycler.release()
+            self._one_off.release()
             self._memory.release_caches()
             if level == 2:
                 self._weights.drop()
@@ -194,7 +199,7 @@ class ModelRunner:
         self._adapters.check(adapter, keep)
 
     def close(self) -> None:
-        self._recycler.release()
+        self._one_off.release()
         self._adapters = None
         for name in ("_graphs", "_forward", "_model", "_caches", "_inputs", "_weights", "_memory", "context"):
             vars(self).pop(name, None)
@@ -271,6 +276,7 @@ class ModelRunner:
         self._graphs = GraphDispatcher(config.compilation, config.max_num_seqs, report)
         max_blocks = -(-max_model_len // layout.block_size)
         decode_sizes = [bucket.size for bucket in self._graphs.buckets if bucket.kind == "full_decode"]
+        self._records_whole_steps = device.type == "cpu" and bool(decode_sizes)
         self._inputs = InputBuffers(
             config.max_num_batched_tokens,
             config.max_num_seqs,

@@ -68,6 +68,7 @@ class Sampler:
         self._on_host = self._device.type == "cpu"
         self._chunk_rows = max(_CHUNK_LOGITS // vocab_size, 1)
         self._rng = np.random.default_rng(seed % 2**64)
+        self._viewed: tuple[Tensor, np.ndarray] | None = None
         self._reports_processed = logprobs_mode.startswith("processed_")
         self._reports_logits = logprobs_mode.endswith("_logits")
 
@@ -128,7 +129,7 @@ class Sampler:
                 draw_on_host(row, sequence.sampling, self._rng_for(sequence))
                 if sequence.sampling.temperature
                 else int(row.argmax())
-                for row, sequence in zip(logits.numpy(), sequences, strict=True)
+                for row, sequence in zip(self._array_of(logits), sequences, strict=True)
             ]
 
         chosen = logits.argmax(dim=1)
@@ -139,6 +140,12 @@ class Sampler:
             uniforms = [self._rng_for(sequence).random() for sequence in drawing.values()]
             chosen[rows] = draw_on_device(logits[rows], specs, uniforms)
         return chosen
+
+    def _array_of(self, logits: Tensor) -> np.ndarray:
+        """A decode graph returns the same tensor at every step."""
+        if self._viewed is None or self._viewed[0] is not logits:
+            self._viewed = logits, logits.numpy()
+        return self._viewed[1]
 
     def _rng_for(self, sequence: ScheduledSequence) -> np.random.Generator:
         """A seeded draw depends on the seed and the position alone, whatever was batched or recomputed."""

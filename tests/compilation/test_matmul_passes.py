@@ -37,9 +37,9 @@ class Toy(nn.Module):
         return self.function(self, x)
 
 
-def matches(function, name):
+def matches(function, name, **others):
     toy, report, tokens = Toy(function), CompileReport(), Dim("tokens", 1, 16)
-    config = CompilationConfig(mode=3, backend="eager", splitting_ops=[], pass_config={name: True})
+    config = CompilationConfig(mode=3, backend="eager", splitting_ops=[], pass_config={name: True, **others})
     context = PassContext(OpSet(panel_width=4), torch.device("cpu"), torch.float32, "needed", lambda: [1, 2])
     target = Traceable(toy, [torch.zeros(5, SIZE)], [tokens], tokens)
     compiled = Compiler(config, CompileCache(config), report).compile(target, context, {})
@@ -108,6 +108,13 @@ def test_norm(function, count):
 )
 def test_only_rows_that_reach_no_other_are_dropped(function, count):
     assert matches(function, "drop_unsampled_rows") == count
+
+
+def test_a_norm_that_is_also_the_residual_stays():
+    def function(toy, x):
+        return (normed := toy.norm(x)) + toy.linear(normed)
+
+    assert matches(function, "fuse_norm_matmul", fuse_residual_matmul=True) == 0
 
 
 def test_every_matmul_gets_the_tuning():

@@ -21,9 +21,14 @@ __attribute__((noinline, unused)) void normalise(const float* x, const float* we
 
 // Writes `size` codes, and returns their scale.
 INLINE float round_to_int8(const float* x, i64 size, int8_t* codes) {
-  Floats magnitudes = {};
-  for (i64 i = 0; i < size; i += LANES) magnitudes = max(magnitudes, (Floats)((Words)load(x + i, size - i) & 0x7fffffff));
-  const float largest = max_of(magnitudes), factor = largest > 1e-30f ? 1 / largest * 127 : 0;
+  // Compared as integers, NaN is the largest, and so reaches the scale.
+  Ints magnitudes = {};
+  for (i64 i = 0; i < size; i += LANES) {
+    const Ints bits = (Ints)load(x + i, size - i) & 0x7fffffff;
+    magnitudes = bits > magnitudes ? bits : magnitudes;
+  }
+  const float largest = reduce((Floats)magnitudes, [](auto a, auto b) { return (a > b) | (a != a) ? a : b; });
+  const float factor = largest > 1e-30f ? 1 / largest * 127 : 0;
   for (i64 i = 0; i < size; i += LANES) {
     constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     // The clamp keeps the product from being fused with the sum, which would round otherwise than the reference.

@@ -44,6 +44,8 @@ def tune(matmuls: Sequence[Matmul]) -> Tuning:
     """`matmuls` are in the order of a step."""
     best, backend = Tuning(), LaunchListBackend()
     for field, values, rows in _TRIALS:
+        if field == "widen_rows" and all(matmul.bits for matmul in matmuls):  # they have no such choice
+            continue
         sample = _sample(matmuls, min(_WEIGHTS_PER_RUN, _PRODUCTS_PER_RUN // rows))
         for value in values:
             candidate = best._replace(**{field: value})

@@ -51,6 +51,7 @@ def test_balanced_int4_through_the_passes(tmp_path):
         expected = answers(llm)
     with start(model, 2, compilation={"backend": "eager"}, **options, **KERNELS) as llm:
         assert_same(answers(llm), expected)
+        assert llm.compile_report().pass_matches["drop_unsampled_rows"] == 3
 
 
 @slow

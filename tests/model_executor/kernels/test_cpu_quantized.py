@@ -114,6 +114,11 @@ def test_rounding_is_within_half_a_step_and_keeps_zeros():
     assert ((restored - blocks).abs() <= blocks.abs().amax(-1, keepdim=True) / 253.9).all()
 
 
+def test_rounding_hides_no_nan():
+    x = torch.randn(32, 32).fill_diagonal_(torch.nan)
+    assert from_scaled_int8(find_kernel("quantize_activations", "cpu")(x)).isnan().all()
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_rows_of_a_quantized_weight(bits):
     weight, scales, matrix = quantized(75, 100, bits, 64)
