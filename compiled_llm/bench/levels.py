@@ -25,6 +25,7 @@ _ENGINES: dict[str, dict[str, Any]] = {
     "O3": {"optimization_level": 3},
     "no_graphs": {"compilation_config.cudagraph_mode": "NONE"},
     "small_pool": {"num_gpu_blocks_override": 640},
+    "just_compiled": {"compilation_config.enable_cache": False},
     **{variant: {f"compilation_config.pass_config.{name}": False} for variant, name in _PASSES.items()},
 }
 _VARIANTS = (*_ENGINES, "sampling", "busy_core")

@@ -86,7 +86,7 @@ def sleep(llm: CompiledLLM) -> dict[str, float]:
     contenders.engine(llm)(make_requests(WORKLOADS["batch"], runner.vocab_size, random.Random(0)))
     weights = sum(weight.nbytes for weight in runner.model.parameters())
     cache = sum(map(_resident_bytes, runner.caches))
-    runner._recycler.release()  # Sleep frees these activations too, which would flatter the share.
+    runner._one_off.release()  # Sleep frees these activations too, which would flatter the share.
     before = _bytes_in_use(runner.context.device)
     sleep_seconds = _seconds(llm.sleep, 2)
     given_back = before - _bytes_in_use(runner.context.device)
