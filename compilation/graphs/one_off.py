@@ -13,7 +13,7 @@ from compilation.graphs.launch_list import LaunchListBackend
 
 class OneOffLists:
     def __init__(self) -> None:
-        self.release()
+        self._backend, self._most_tokens = LaunchListBackend(), 0
 
     def run(self, forward: Callable[[], Tensor], num_tokens: int) -> Tensor:
         if num_tokens > self._most_tokens:  # the pool's blocks are too small now, and it never frees one

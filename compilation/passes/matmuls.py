@@ -145,7 +145,7 @@ def _rounded_from(matmul: fx.Node) -> fx.Node | None:
 
 
 def _is_normalised(node: fx.Node) -> bool:
-    first_result = node.target is operator.getitem and node.args[1] == 0
+    first_result = node.target is operator.getitem and not node.args[1]
     return _our_op(node) == "rms_norm" or (first_result and _our_op(node.args[0]) == "add_rms_norm")
 
 

@@ -34,13 +34,13 @@ class InputBuffers:
             seq_lens=torch.zeros(rows_of_seqs, dtype=torch.int32, device=device),
         )
         self._arrays = [buffer.numpy() for buffer in self._buffers] if device.type == "cpu" else None
-        self._memory = self._arrays and [values.reshape(-1).data for values in self._arrays]
+        self._memory = [values.reshape(-1).data for values in self._arrays or ()]
         self._graph_views: dict[Bucket, Batch] = {}
 
     def fill(self, sequences: Sequence[ScheduledSequence], bucket: Bucket | None) -> Batch:
         """Padding gets the slot -1 and the length 0, so that it neither writes nor reads the cache."""
-        if self._memory is not None and bucket in self._graph_views and bucket.kind == "full_decode":
-            self._fill_decode(self._memory, sequences, bucket.size)
+        if self._memory and bucket in self._graph_views and bucket.kind == "full_decode":
+            self._fill_decode(sequences, bucket.size)
             return self._graph_views[bucket]
         block_size = self._block_size
         token_ids: list[int] = []
@@ -91,11 +91,9 @@ class InputBuffers:
             rows, sources = upload(pairs, np.int64, self._device).unbind(1)
             self._buffers.token_ids.index_copy_(0, rows, sampled.index_select(0, sources))
 
-    def _fill_decode(
-        self, memory: list[memoryview], sequences: Sequence[ScheduledSequence], rows: int
-    ) -> None:
+    def _fill_decode(self, sequences: Sequence[ScheduledSequence], rows: int) -> None:
         """As `fill`, without numpy: the model has just emptied the processor's caches, so calls are slow."""
-        token_ids, positions, slots, tables, starts, lengths = memory
+        token_ids, positions, slots, tables, starts, lengths = self._memory
         block_size, width = self._block_size, len(tables) // len(lengths)
         for row, sequence in enumerate(sequences):
             position, blocks = sequence.start, sequence.block_ids
