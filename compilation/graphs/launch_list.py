@@ -82,6 +82,8 @@ class _Recorder(torch_internals.OpInterceptor):
             self._launches = []
 
     def intercept(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "profiler":  # a label is no part of the step
+            return op(*args, **kwargs)
         if op in recordable_kernels:
             with self:
                 return recordable_kernels[op](*args, **kwargs)

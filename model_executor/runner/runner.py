@@ -23,6 +23,7 @@ from compilation.graphs.one_off import OneOffLists
 from compilation.profiling import label
 from compilation.program import Program, StoredProgram
 from compilation.report import CompileReport
+from compilation.torch_internals import profiler_enabled
 from kv.layout import CacheLayout
 from kv.sizing import count_blocks
 from kv.tensors import allocate_caches
@@ -99,7 +100,7 @@ class ModelRunner:
         """On a GPU this only queues the work."""
         with self._on_device():
             with label("forward"):
-                one_off = self._records_whole_steps and not self.profiler.running
+                one_off = self._records_whole_steps and not profiler_enabled()  # which wants each piece
                 logits_of = self.forward(step, self.bucket_for(step), all_rows=False, one_off=one_off)
             with label("sample"):
                 sampled = self._sampler.run(step, logits_of)

@@ -28,3 +28,13 @@ def test_kernels_and_other_ops_run_in_order_and_the_pool_stays_small():
         actual = lists.run(lambda x=x: layers(norm, x), rows)
         torch.testing.assert_close(actual, layers(reference.rms_norm, x))
     assert sum(lists._backend.pool._sizes) < 8 * 270 * WIDTH * 4
+
+
+def test_a_profilers_label_is_not_recorded():
+    x, norm = torch.randn(3, WIDTH), find_kernel("rms_norm", "cpu")
+
+    def labelled():
+        with torch.profiler.record_function("layers"):
+            return layers(norm, x)
+
+    torch.testing.assert_close(OneOffLists().run(labelled, 3), layers(reference.rms_norm, x))

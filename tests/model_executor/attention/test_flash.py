@@ -59,7 +59,6 @@ def test_adapter_reads_no_tensor_on_the_host(adapter, sequences):
     [
         (replace(TARGET, block_size=16), {}, "multiple of 256"),
         (replace(TARGET, dtype=torch.float32), {}, "fp16 or bf16"),
-        (replace(TARGET, cache_dtype=torch.bfloat16), {}, "one dtype"),
         (replace(TARGET, heads_first=True), {}, "last stride"),
         (TARGET, {"head_size": 264}, "at most 256"),
         (TARGET, {"head_size": 20}, "copies the whole cache"),
@@ -69,6 +68,12 @@ def test_adapter_reads_no_tensor_on_the_host(adapter, sequences):
 def test_stand_in_enforces_the_limits(adapter, sequences, target, shape, message):
     with pytest.raises(RuntimeError, match=message):
         run_attention(adapter.paged_attention, attention_inputs(target, sequences, **shape))
+
+
+def test_a_cache_of_another_type_is_refused_with_the_remedy(adapter):
+    inputs = attention_inputs(replace(TARGET, cache_dtype=torch.bfloat16), DECODE)
+    with pytest.raises(ValueError, match="leave kv_cache_dtype at auto"):
+        run_attention(adapter.paged_attention, inputs)
 
 
 def call_varlen(sequence, padding_rows=0, **changes):

@@ -37,9 +37,9 @@ def w4a16(wide_llama, tmp_path_factory):
     return save_compressed(wide_llama, tmp_path_factory.mktemp("w4a16"), {"W4A16": ["Linear"]})
 
 
-def generate(model, **options):
+def generate(model, max_tokens=4, **options):
     with start(model, **{"optimization_level": 0, **options}) as llm:
-        return oracle.generate(llm, oracle.random_prompts([5, 23]), max_tokens=4)
+        return oracle.generate(llm, oracle.random_prompts([5, 23]), max_tokens)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,8 @@ def test_w8a8_is_no_further_from_its_exact_weights_than_transformers_is(tiny_lla
     model = save_compressed(tiny_llama, tmp_path / "w8a8", {"W8A8": ["Linear"]})
     exact = save_compressed(tiny_llama, tmp_path / "w8a16", {"a": group(num_bits=8, strategy="channel")})
     assert checkpoint_schemes(Checkpoint(model), {})("layers.0.mlp.up_proj") == Scheme(8, 0, "float32", True)
-    results = generate(model, **options)
+    # The two errors are independent, so it takes many positions to compare them.
+    results = generate(model, max_tokens=100, quantize_activations=True, **options)
     theirs, expected = ([oracle.expected_logprobs(name, each) for each in results] for name in (model, exact))
     assert (
         0 < oracle.mean_kl(expected, [each.logprobs for each in results]) <= oracle.mean_kl(expected, theirs)
