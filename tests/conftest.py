@@ -1,4 +1,6 @@
+import contextlib
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +9,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    with contextlib.suppress(ValueError):  # only the main thread may
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from tests.checkpoints import save_tiny
 
