@@ -67,6 +67,9 @@ class PassConfig:
         shapes_code=True,
         aliases=("enable_qk_norm_rope_fusion",),
     )
+    fuse_lora_matmul: bool | None = option(
+        None, "On CPU, add each row's LoRA adapter in the matmul that it adapts.", shapes_code=True
+    )
     fuse_residual_matmul: bool | None = option(
         None, "On CPU, add the residual in the matmul before it.", shapes_code=True
     )

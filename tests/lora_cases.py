@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from model_executor.lora import ops
+from compilation.ops import lora as ops
 from tests.kernel_cases import Target, assert_matches
 
 

@@ -50,6 +50,24 @@ def test_mixed_batch_keeps_the_promise_in_one_graph(tiny_llama, llm, mix, caplog
     assert (report.compilations, report.unrecorded_ops, report.distinct_pieces) == (compilations, [], 3)
 
 
+def test_adapters_go_into_the_matmuls_and_hinder_no_other_fusion(llm):
+    matches = llm.compile_report().pass_matches
+    assert [matches[name] for name in ("fuse_lora_matmul", *engines.MATMUL_FUSIONS)] == [12, 6, 5]
+    code = "".join(variant.code.source for piece in runner_of(llm).program.code for variant in piece)
+    assert "add_lora" not in code and "gated_activation" not in code
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_fusing_adapters_changes_no_bit(tiny_llama, mix, quantization):
+    results = []
+    for fused in (True, False):
+        compilation = {"backend": "eager", "pass_config": {"fuse_lora_matmul": fused}}
+        with start(tiny_llama, compilation, quantization=quantization) as llm:
+            assert llm.compile_report().pass_matches.get("fuse_lora_matmul", 0) == 12 * fused
+            results.append(torch.cat([result.logprobs for result in generate(llm, PROMPTS, mix)]))
+    assert torch.equal(*results)
+
+
 def test_each_adapter_changes_the_output(llm, loras):
     results = generate(llm, [PROMPTS[0]] * 4, [None, *loras], 1)
     distances = torch.cdist(*[torch.cat([result.logprobs for result in results])] * 2, p=torch.inf)

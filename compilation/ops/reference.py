@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compilation.ops.lora import add_lora
 from compilation.ops.packing import unpack_weight
 from compilation.ops.quantized import (
     BLOCK,
@@ -214,10 +215,16 @@ def fused_linear(
     needed: Tensor | None = None,
     tuning: Sequence[int] | None = None,
     input_scales: Tensor | None = None,
+    slots: Tensor | None = None,
+    ranks: Tensor | None = None,
+    down: Tensor | None = None,
+    up: Tensor | None = None,
+    widths: Sequence[int] | None = None,
 ) -> Tensor:
     """A packed or quantized linear layer, with the work around it that is asked for.
 
-    Rows that are false in `needed` [T or more] come out as zeros. `tuning` changes no result.
+    Rows that are false in `needed` [T or more] come out as zeros. `tuning` changes no result. The arguments
+    from `slots` on are those of `add_lora`, which reads the rows after the norm.
     """
     x = x if norm is None else rms_norm(x, norm, eps)
     rounded = quantize_activations if quantize else torch.clone
@@ -228,6 +235,9 @@ def fused_linear(
     else:
         inputs = [rounded(x * factors) for factors in input_scales]
         out = _by_part(inputs, weight, scales, bias, part_features, bits, group)
+    if slots is not None:
+        assert ranks is not None and down is not None and up is not None and widths is not None
+        out = add_lora(out, x, slots, ranks, down, up, list(widths))
     out = gated_activation(out, activation) if activation else out
     out = out if residual is None else residual + out
     return out if needed is None else torch.where(needed[: len(out), None], out, 0)

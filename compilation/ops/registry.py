@@ -68,6 +68,7 @@ _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
     "fused_linear": (_fused_linear, ()),
     "quantized_rows": (_quantized_rows, ()),
     "quantized_experts": (_like_first, ()),
+    "add_lora": (_like_first, ()),
 }
 
 # Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import Dynamo.

@@ -59,7 +59,7 @@ def _can_move(node: fx.Node, reader: fx.Node) -> bool:
 
 
 class MatmulPass(GraphPass):
-    """Every node keeps its type, so `run_pass` need not work them out again."""
+    """Every value keeps its type, so `run_pass` need not work them out again."""
 
     def apply(self, module: fx.GraphModule, context: PassContext) -> int:
         if not context.ops.panel_width:  # only the kernels that pack weights have the op
@@ -96,6 +96,39 @@ class MatmulPass(GraphPass):
         self.extend(matmul, x=theirs["x"], **options(theirs))
         matmul.graph.erase_node(ours["x"])
         return True
+
+
+class FuseLoraMatmul(MatmulPass):
+    """It takes the rounding and the gate along: an adapter reads the rows before one, and feeds the other."""
+
+    name = "fuse_lora_matmul"
+
+    def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
+        return sum(map(self._fuse, self.matmuls(graph)))
+
+    def _fuse(self, matmul: fx.Node) -> bool:
+        adder, ours = next(iter(matmul.users), None), arguments_of(matmul)
+        if adder is None or _our_op(adder) != "add_lora" or not _can_move(matmul, adder):
+            return False
+        adapters = arguments_of(adder)
+        base, rows = adapters.pop("base"), adapters.pop("x")
+        if base is not matmul or any(map(ours.get, ("norm", "activation", "residual", "slots"))):
+            return False
+        if ours["x"] is not rows and not (_rounded_from(matmul) is rows and self.absorb_rounding(matmul)):
+            return False
+        self._take_over(matmul, adder, **adapters)
+        gate = next(iter(matmul.users), None)
+        two_parts = len(ours["weight"].meta["val"]) == 2 and "input_scales" not in ours
+        if gate is not None and _our_op(gate) == "gated_activation" and two_parts and _can_move(matmul, gate):
+            self._take_over(matmul, gate, activation=arguments_of(gate)["activation"])
+        return True
+
+    def _take_over(self, matmul: fx.Node, reader: fx.Node, **more: Any) -> None:
+        reader.prepend(matmul)
+        self.extend(matmul, **more)
+        matmul.meta["val"] = reader.meta["val"]
+        reader.replace_all_uses_with(matmul)
+        matmul.graph.erase_node(reader)
 
 
 class FuseResidualMatmul(MatmulPass):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from compilation.ops.lora import MAX_SOURCES, PANEL, count_panels, pack_down, pack_up
 from model_executor.config import RunnerConfig
 from model_executor.layers.context import BuildContext
 from model_executor.layers.linear import Linear, Source
-from model_executor.lora.ops import MAX_SOURCES, PANEL, count_panels, pack_down, pack_up
 
 
 class Packed(NamedTuple):

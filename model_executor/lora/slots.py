@@ -9,8 +9,8 @@ import torch
 
 from compilation.cache.store import CompileCache
 from model_executor.config import RunnerConfig
+from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext
-from model_executor.lora import cpu
 from model_executor.lora.layers import add_slots
 from model_executor.lora.reading import AdapterWeights, read_adapter
 from model_executor.models.base import CausalLM
@@ -23,7 +23,7 @@ class AdapterSlots:
         self, model: CausalLM, context: BuildContext, config: RunnerConfig, cache: CompileCache
     ) -> None:
         if context.ops.backend == "cpu":
-            cpu.load(cache)
+            cpu.load_lora(cache)
         elif context.ops.backend == "triton":
             importlib.import_module("model_executor.kernels.triton.lora")
         self._model, self._config = model, config

@@ -15,7 +15,9 @@ from compilation.shapes import Dim
 from compilation.tracing import Traceable
 
 SIZE = 8
-LINEAR, NORM = (find_kernel(name, "reference") for name in ("packed_linear", "rms_norm"))
+LINEAR, NORM, GATE, ADAPT = (
+    find_kernel(name, "reference") for name in ("packed_linear", "rms_norm", "gated_activation", "add_lora")
+)
 
 
 class Toy(nn.Module):
@@ -26,12 +28,18 @@ class Toy(nn.Module):
         pack_weight(torch.randn(SIZE, SIZE), self.weight)
         self.gain = nn.Buffer(torch.rand(SIZE))
         self.needed = nn.Buffer(torch.arange(16) % 3 == 1)
+        self.slots = nn.Buffer(torch.arange(16, dtype=torch.int32) % 2 - 1)
+        self.ranks = nn.Buffer(torch.tensor([[2]], dtype=torch.int32))
+        self.down, self.up = nn.Buffer(torch.randn(1, 1, 1, SIZE, 16)), nn.Buffer(torch.randn(1, 1, 16, 16))
 
     def linear(self, x):
         return LINEAR(x, self.weight, None, SIZE)
 
     def norm(self, x):
         return NORM(x, self.gain, 0.1)
+
+    def adapt(self, base, x):
+        return ADAPT(base, x, self.slots, self.ranks, self.down, self.up, [SIZE])
 
     def forward(self, x):
         return self.function(self, x)
@@ -115,6 +123,30 @@ def test_a_norm_that_is_also_the_residual_stays():
         return (normed := toy.norm(x)) + toy.linear(normed)
 
     assert matches(function, "fuse_norm_matmul", fuse_residual_matmul=True) == 0
+
+
+def adapted_from_other_rows(toy, x):
+    return toy.adapt(toy.linear(x), x.sin())
+
+
+def adapted_and_read(toy, x):
+    return toy.adapt(base := toy.linear(x), x) * base
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda toy, x: toy.adapt(toy.linear(x), x), 1),
+        (lambda toy, x: toy.adapt(toy.adapt(toy.linear(x), x), x), 1),
+        (lambda toy, x: toy.adapt(x, toy.linear(x)), 0),
+        # The weight has one part, so its kernel could not gate.
+        (lambda toy, x: GATE(toy.adapt(toy.linear(x), x), "silu"), 1),
+        (adapted_from_other_rows, 0),
+        (adapted_and_read, 0),
+    ],
+)
+def test_adapters(function, count):
+    assert matches(function, "fuse_lora_matmul") == count
 
 
 def test_every_matmul_gets_the_tuning():

@@ -1,7 +1,8 @@
 """The C++ kernels. Importing this registers them; `load` builds them, and must come before the first call."""
 
+from model_executor.kernels.cpu import lora as lora
 from model_executor.kernels.cpu import matmul as matmul
 from model_executor.kernels.cpu import ops as ops
-from model_executor.kernels.cpu.library import load, load_quantized, panel_width
+from model_executor.kernels.cpu.library import load, load_lora, load_quantized, panel_width
 
-__all__ = ["load", "load_quantized", "panel_width"]
+__all__ = ["load", "load_lora", "load_quantized", "panel_width"]

@@ -12,7 +12,7 @@ from compilation.native.launch import Launcher, NativeKernel
 
 _FOLDER = Path(__file__).parent
 _SOURCES = ("attention.cpp", "linear.cpp", "moe.cpp", "rows.cpp")
-_HEADS, _CACHE, _MATMUL = "pii", "ppiiii", "piipipiippppipp" + 11 * "i" + "f"
+_HEADS, _CACHE, _MATMUL = "pii", "ppiiii", "piipipiippppippp" + 11 * "i" + "f"
 _SIGNATURES = {
     "packed_linear": _MATMUL,
     "packed_rows": "pippiii",
@@ -30,6 +30,8 @@ _QUANTIZED_SIGNATURES = {
     "quantize_activations": "pipiii",
     "quantized_rows": "pipiippiii",
 }
+_ADAPTERS = "pppp" + 7 * "i"
+_LORA_SIGNATURES = {"adapted_linear": "i" + _ADAPTERS + _MATMUL, "add_lora": _ADAPTERS + "pipipiii"}
 
 # The libraries hold no engine's state, so all engines of a process share them.
 kernels: dict[str, NativeKernel] = {}
@@ -40,14 +42,11 @@ def load(cache: CompileCache, target: str = "native") -> None:
 
 
 def load_quantized(cache: CompileCache, target: str = "native") -> None:
-    load_extension(cache, _FOLDER / "quantized.cpp", _QUANTIZED_SIGNATURES, target)
+    _load(cache, [_FOLDER / "quantized.cpp"], _QUANTIZED_SIGNATURES, target)
 
 
-def load_extension(
-    cache: CompileCache, source: Path, signatures: Mapping[str, str], target: str = "native"
-) -> None:
-    """For kernels that few engines need. `source` lies in this folder, and includes team.h."""
-    _load(cache, [source], signatures, target)
+def load_lora(cache: CompileCache, target: str = "native") -> None:
+    _load(cache, [_FOLDER / "lora.cpp"], _LORA_SIGNATURES, target)
 
 
 def _load(cache: CompileCache, sources: Sequence[Path], signatures: Mapping[str, str], target: str) -> None:

@@ -26,6 +26,16 @@ struct Tuning {
   i64 widen_rows;
 };
 
+struct Problem;
+
+// A further term of the layer's output, which is added to the sums while they are in the cache.
+struct Addend {
+  // Comes first, with the number of blocks that the rows are `cut` into.
+  virtual void prepare(const Problem& p, i64 blocks, i64 threads) = 0;
+  // Adds `width` of the layer's features, from `column` on, to the rows of a block. Those lie `stride` apart.
+  virtual void add(i64 block, i64 column, i64 width, float* to, i64 stride) const = 0;
+};
+
 struct Problem {
   const void* x;
   i64 x_stride, input;
@@ -36,6 +46,7 @@ struct Problem {
   i64 bits, group;
   const float *norm, *input_scales, *bias, *residual;
   i64 residual_stride;
+  Addend* addend;
   float* out;
   i64 rows, depth, parts, part_features, activation;
   Tuning tuning;
@@ -56,11 +67,11 @@ struct Problem {
 #define MATMUL_PARAMETERS                                                                                          \
   const void *x, i64 x_stride, i64 input, const void *weight, i64 dtype, const void *scales, i64 bits, i64 group,  \
       const float *norm, const float *input_scales, const float *bias, const float *residual, i64 residual_stride, \
-      const bool *needed, float *out, i64 rows, i64 depth, i64 parts, i64 part_features, i64 activation, i64 streams, \
-      i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads, float eps
+      const bool *needed, Addend *addend, float *out, i64 rows, i64 depth, i64 parts, i64 part_features,           \
+      i64 activation, i64 streams, i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads, float eps
 #define MATMUL_PROBLEM                                                                                             \
   only_needed({x, x_stride, input, weight, dtype, scales, bits, group, norm, input_scales, bias, residual,         \
-               residual_stride, out, rows, depth, parts, part_features, activation,                                \
+               residual_stride, addend, out, rows, depth, parts, part_features, activation,                        \
                {streams, prefetch_bytes, block_rows, slice, widen_rows}, eps},                                     \
               needed)
 
@@ -113,7 +124,22 @@ template <class Product> void take_rows(const Problem& p, Block& block, i64 firs
   }
 }
 
+// The bias goes first, as it does when the addend is an op of its own.
+inline void add_bias_and_addend(const Problem& p, const Block& block, i64 index, i64 first_visit, i64 visits) {
+  for (i64 visit = 0; visit < visits; visit++) {
+    const i64 panel = p.stored_panel(first_visit + visit), feature = panel % p.part_panels() * WIDTH;
+    const i64 column = panel / p.part_panels() * p.part_features + feature;
+    const i64 width = std::min<i64>(WIDTH, p.part_features - feature);
+    float* sums = block.sums + visit * WIDTH;
+    for (i64 r = 0; p.bias && r < block.rows; r++)
+      for (i64 j = 0; j < width; j += LANES)
+        store(sums + r * SUMS_STRIDE + j, load(sums + r * SUMS_STRIDE + j) + load(p.bias + column + j, width - j));
+    p.addend->add(index, column, width, sums, SUMS_STRIDE);
+  }
+}
+
 inline void write_outputs(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
+  const bool biased = p.bias && !p.addend;
   const i64 out_stride = p.out_features();
   for (i64 visit = 0; visit < visits; visit += 1 + p.gated()) {
     const i64 panel = p.stored_panel(first_visit + visit);
@@ -121,8 +147,8 @@ inline void write_outputs(const Problem& p, const Block& block, i64 first_visit,
       const i64 feature = panel % p.part_panels() * WIDTH + half, left = p.part_features - feature;
       if (left <= 0) break;
       const i64 column = panel / p.part_panels() * p.part_features + feature;
-      const Floats bias = p.bias ? load(p.bias + column, left) : Floats{};
-      const Floats up_bias = p.bias && p.gated() ? load(p.bias + p.part_features + column, left) : Floats{};
+      const Floats bias = biased ? load(p.bias + column, left) : Floats{};
+      const Floats up_bias = biased && p.gated() ? load(p.bias + p.part_features + column, left) : Floats{};
       for (i64 r = 0; r < block.rows; r++) {
         const float* sum = block.sums + r * SUMS_STRIDE + visit * WIDTH + half;
         const i64 row = p.row(block.first_row + r);
@@ -143,6 +169,7 @@ template <class Product> void multiply_all(const Problem& p, i64 threads) {
   const i64 blocks = ceil_div(p.rows, std::min<i64>(p.tuning.block_rows, MAX_TILES * Product::TILE_ROWS));
   const i64 block_rows = ceil_div(p.rows, blocks);
   const i64 visits = p.slices(block_rows) > 1 ? GROUP : Product::streams(p, block_rows);
+  if (p.addend) p.addend->prepare(p, blocks, threads);
   const Shares shares(blocks * block_tasks, threads, visits / task_visits);
   parallel(threads, [&](i64 thread) {
     Block block;
@@ -152,6 +179,7 @@ template <class Product> void multiply_all(const Problem& p, i64 threads) {
         const i64 count = std::min(alike_tasks - first % alike_tasks, end - task);
         take_rows<Product>(p, block, cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1), first / alike_tasks);
         Product::compute(p, block, first * task_visits, count * task_visits);
+        if (p.addend) add_bias_and_addend(p, block, index, first * task_visits, count * task_visits);
         write_outputs(p, block, first * task_visits, count * task_visits);
         task += count;
       }

@@ -1,6 +1,7 @@
 """The `cpu` overload of each op that reads packed weights."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import BLOCK, SCALE_BYTES, count_blocks, count_words
 from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, dense, result, strided
 from model_executor.kernels.cpu.library import kernels, panel_width
+from model_executor.kernels.cpu.lora import adapter_arguments
 
 # The codes of matmul.h.
 _FLOAT_INPUT, _ROUND_INPUT, _ROUNDED_INPUT = range(3)
@@ -66,6 +68,11 @@ def fused_linear(
     needed: Tensor | None = None,
     tuning: Sequence[int] | None = None,
     input_scales: Tensor | None = None,
+    slots: Tensor | None = None,
+    ranks: Tensor | None = None,
+    down: Tensor | None = None,
+    up: Tensor | None = None,
+    widths: Sequence[int] | None = None,
 ) -> Tensor:
     rows, parts = x.shape[0], 2 if activation else weight.shape[0]
     if x.dtype == torch.int8 and scales is not None and norm is None and input_scales is None:
@@ -84,12 +91,18 @@ def fused_linear(
         )
     if needed is not None and len(needed) < rows:
         raise ValueError(f"{len(needed)} flags cannot say which of {rows} rows are needed")
-    kernels["packed_linear" if scales is None else "quantized_linear"](
+    kernel = kernels["packed_linear" if scales is None else "quantized_linear"]
+    matmul: Callable[..., None] = kernel
+    if slots is not None:
+        assert ranks is not None and down is not None and up is not None and widths is not None
+        adapters = adapter_arguments(x, parts * part_features, slots, ranks, down, up, widths)
+        matmul = functools.partial(kernels["adapted_linear"], kernel.address, *adapters)
+    matmul(
         *source, weight, DTYPES[(weight if scales is None else scales).dtype], scales, bits, group,
         dense(norm, torch.float32, depth), dense(input_scales, torch.float32),
         dense(bias, torch.float32, parts * part_features),
-        *((None, 0) if residual is None else strided(residual, 2)), dense(needed, torch.bool), out,
-        rows, depth, parts, part_features, ACTIVATIONS[activation], *(tuning or _DEFAULT_TUNING),
+        *((None, 0) if residual is None else strided(residual, 2)), dense(needed, torch.bool), None,
+        out, rows, depth, parts, part_features, ACTIVATIONS[activation], *(tuning or _DEFAULT_TUNING),
         torch.get_num_threads(), eps,
     )  # fmt: skip
     return out

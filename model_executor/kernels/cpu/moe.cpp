@@ -50,8 +50,8 @@ extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const floa
   auto multiply = [&](const float* from, const char* weight, const char* scales, float* to, i64 count, i64 depth,
                       i64 features, i64 gate) {
     matmul(from, depth * sizeof(float), FLOAT_INPUT, weight, dtype, scales, bits, scale_group, nullptr, nullptr, nullptr,
-           nullptr, 0, nullptr, to, count, depth, gate ? 2 : 1, features, gate, streams, prefetch_bytes, block_rows, slice, widen_rows,
-           threads, 0);
+           nullptr, 0, nullptr, nullptr, to, count, depth, gate ? 2 : 1, features, gate, streams, prefetch_bytes, block_rows,
+           slice, widen_rows, threads, 0);
   };
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;
   Choice* choices = choice_scratch.get<Choice>(2 * rows * top_k);

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from compilation.ops import register_kernel
+from compilation.ops.lora import MAX_SOURCES, PANEL, require_layout, require_output_of
 from model_executor.kernels.triton.layout import ceil_div
-from model_executor.lora.ops import MAX_SOURCES, PANEL, require_layout
 
 _ROWS, _STEP = 32, 64
 # A decode step has few rows, so the inputs are split too. The second kernel adds the parts up, in order.
@@ -119,7 +119,8 @@ def _lora_expand_kernel(
 def add_lora(
     base: Tensor, x: Tensor, slots: Tensor, ranks: Tensor, down: Tensor, up: Tensor, widths: list[int]
 ) -> Tensor:
-    require_layout(base, x, slots, ranks, down, up, widths)
+    require_output_of(base, x)
+    require_layout(x, base.shape[1], slots, ranks, down, up, widths)
     (tokens, depth), (sources, blocks) = x.shape, down.shape[1:3]
     splits = min(_MAX_SPLITS, ceil_div(depth, _SPLIT_DEPTH))
     narrow = x.new_empty(tokens, splits, sources * blocks * PANEL, dtype=torch.float32)

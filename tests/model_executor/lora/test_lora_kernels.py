@@ -11,12 +11,15 @@ import torch
 from compilation.cache.factors import cpu_features
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
+from compilation.ops import lora as ops
+from compilation.ops import reference
+from compilation.ops.packing import pack_weight, packed_shape
+from model_executor.kernels import cpu
 from model_executor.kernels.cpu import library
-from model_executor.lora import cpu, ops
 from tests import engines, oracle
 from tests.adapters import LORA, assert_promise, generate, save_each_kind
 from tests.kernel_cases import Target, assert_matches
-from tests.lora_cases import CASES
+from tests.lora_cases import CASES, Case
 
 
 @pytest.fixture(
@@ -33,8 +36,10 @@ def on_cpu(request, cache_root):
         pytest.skip("cannot run here")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "vector_lanes", lambda: lanes)
-        cpu.load(CompileCache(CompilationConfig(cache_dir=str(cache_root))), target)
-    return Target("cpu")
+        cache = CompileCache(CompilationConfig(cache_dir=str(cache_root)))
+        cpu.load(cache, target)
+        cpu.load_lora(cache, target)
+        yield Target("cpu")
 
 
 @pytest.fixture
@@ -54,21 +59,49 @@ def test_cpu_kernel(on_cpu, case):
 def test_cpu_kernel_widens_fp16_adapters(on_cpu, case):
     (*inputs, down, up, widths), _ = case.inputs(on_cpu)
     arguments = (*inputs, down.half(), up.half(), widths)
-    assert_matches(cpu.add_lora(*arguments), ops.add_lora(*arguments))
+    assert_matches(cpu.lora.add_lora(*arguments), ops.add_lora(*arguments))
 
 
 @pytest.mark.parametrize("case", CASES[1:3], ids=str)
 def test_cpu_row_depends_on_neither_batch_nor_threads(on_cpu, case, monkeypatch):
     (base, x, slots, *weights), _ = case.inputs(on_cpu)
-    alone = [cpu.add_lora(base[n : n + 1], x[n : n + 1], slots[n:], *weights) for n in range(len(x))]
+    alone = [cpu.lora.add_lora(base[n : n + 1], x[n : n + 1], slots[n:], *weights) for n in range(len(x))]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert torch.equal(cpu.add_lora(base, x, slots, *weights), torch.cat(alone))
+    assert torch.equal(cpu.lora.add_lora(base, x, slots, *weights), torch.cat(alone))
+
+
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "norm_bias_residual_needed"])
+@pytest.mark.parametrize(
+    ("case", "activation"),
+    [*((case, "") for case in CASES), (Case(230, 40, (75, 75), ((16, 3), (0, 20))), "silu")],
+    ids=str,
+)
+def test_cpu_matmul_adds_adapters_to_the_bit_as_the_ops_apart_do(on_cpu, case, activation, extras):
+    (_, x, *adapters), _ = case.inputs(on_cpu)
+    x, kernel, total, parts = x.nan_to_num(1.0), on_cpu.kernel, sum(case.widths), 1 + bool(activation)
+    features = total // parts
+    weight = torch.empty(packed_shape(parts, features, case.depth, cpu.panel_width()))
+    pack_weight(torch.randn(total, case.depth) * case.depth**-0.5, weight)
+    options = dict(zip(("slots", "ranks", "down", "up", "widths"), adapters, strict=True))
+    if extras:
+        options |= {"norm": torch.rand(case.depth), "eps": 0.1, "bias": torch.randn(total)}
+        options |= {"residual": torch.randn(len(x), features), "needed": torch.arange(len(x)) % 5 != 1}
+
+    rows = kernel("rms_norm")(x, options["norm"], 0.1) if extras else x
+    apart = kernel("add_lora")(
+        kernel("packed_linear")(rows, weight, options.get("bias"), features), rows, *adapters
+    )
+    apart = kernel("gated_activation")(apart, activation) if activation else apart
+    apart = (apart + options["residual"]) * options["needed"][:, None] if extras else apart
+    fused = kernel("fused_linear")(x, weight, features, activation=activation, **options)
+    assert torch.equal(fused, apart)
+    assert_matches(fused, reference.fused_linear(x, weight, features, activation=activation, **options))
 
 
 def test_kernels_refuse_another_layout():
     (base, x, *rest), _ = CASES[1].inputs(Target("reference"))
     with pytest.raises(ValueError, match="not laid out"):
-        ops.require_layout(base, x[:, 1:], *rest)
+        ops.require_layout(x[:, 1:], base.shape[1], *rest)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

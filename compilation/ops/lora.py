@@ -10,11 +10,11 @@ slots, K inputs and the highest rank rounded up to R, both are kept in panels of
 Zeros fill up a source's last panel, and a rank up to a multiple of 16. Beyond that a slot may hold anything.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from compilation.ops import define_op
 
 PANEL = 16
 MAX_SOURCES = 3
@@ -58,21 +58,26 @@ def add_lora(
     return out.to(base.dtype)
 
 
+def require_output_of(base: Tensor, x: Tensor) -> None:
+    if (len(base), base.dtype, base.stride(1)) != (len(x), x.dtype, 1):
+        raise ValueError(f"{base.dtype} {list(base.shape)} is no output for {x.dtype} inputs {list(x.shape)}")
+
+
 def require_layout(
-    base: Tensor, x: Tensor, slots: Tensor, ranks: Tensor, down: Tensor, up: Tensor, widths: list[int]
+    x: Tensor, features: int, slots: Tensor, ranks: Tensor, down: Tensor, up: Tensor, widths: Sequence[int]
 ) -> None:
     """What the kernels take on trust."""
     (tokens, depth), (count, _, blocks, *_) = x.shape, down.shape
     fits = (
         len(widths) <= MAX_SOURCES
-        and base.shape == (tokens, sum(widths))
+        and features == sum(widths)
         and len(slots) >= tokens
         and ranks.shape == (count, len(widths))
         and down.shape == (count, len(widths), blocks, depth, PANEL)
         and up.shape == (count, sum(map(count_panels, widths)), blocks * PANEL, PANEL)
         and slots.dtype == ranks.dtype == torch.int32
-        and (base.dtype, down.dtype) == (x.dtype, up.dtype)
-        and base.stride(1) == x.stride(1) == 1
+        and down.dtype == up.dtype
+        and x.stride(1) == 1
         and all(tensor.is_contiguous() for tensor in (slots, ranks, down, up))
     )
     if not fits:
@@ -80,6 +85,3 @@ def require_layout(
             f"adapters {list(down.shape)} and {list(up.shape)} of {down.dtype} are not laid out for "
             f"{x.dtype} inputs {list(x.shape)} and outputs {widths}"
         )
-
-
-define_op(add_lora, lambda base, *_: base.new_empty(base.shape))
