@@ -5,6 +5,7 @@ from dataclasses import MISSING
 
 from compilation.config import CompilationConfig
 from compilation.option_types import ConfigError
+from compilation.options import suggest
 from compiled_llm import environment
 from compiled_llm.arguments.resolve_compilation import resolve_compilation, resolve_mode
 from compiled_llm.arguments.resolve_graphs import resolve_graphs
@@ -15,7 +16,7 @@ from compiled_llm.plugins import Plugin
 from model_executor import platforms
 from model_executor.attention import backends
 from model_executor.checkpoint import Checkpoint
-from model_executor.models.registry import read_spec
+from model_executor.models.registry import idle_overrides, read_spec
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import Platform
 
@@ -59,6 +60,10 @@ def _resolve_model(settings: Settings) -> ModelSpec:
         settings["model"], settings["revision"], settings["download_dir"], settings["hf_token"]
     )
     spec = read_spec(checkpoint, settings["hf_overrides"])
+    for key, stored in idle_overrides(checkpoint, settings["hf_overrides"], spec).items():
+        logger.warning(
+            "hf_overrides: %r is not in config.json and changes nothing%s", key, suggest(key, stored)
+        )
     settings.fill("tokenizer", settings["model"], "model")
     limit = spec.max_position_embeddings
     settings.fill("max_model_len", limit, "model")

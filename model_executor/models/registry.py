@@ -1,7 +1,8 @@
 """Finds the class for a checkpoint's architecture."""
 
+import contextlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
@@ -24,6 +25,7 @@ _MODELS = {
     "Qwen3ForCausalLM": "model_executor.models.qwen:Qwen3",
     "Qwen3MoeForCausalLM": "model_executor.models.qwen3_moe:Qwen3Moe",
 }
+_NO_PART_OF_SPEC = ("eos_token_id", "quantization_config")
 
 
 def register_model(architecture: str, class_path: str) -> None:
@@ -56,6 +58,33 @@ def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = N
             "which is not supported; use a compressed-tensors checkpoint, or an unquantized one"
         )
     return model_class(architecture).parse_spec(HFConfig(values, architecture))
+
+
+def idle_overrides(
+    checkpoint: Checkpoint, hf_overrides: Mapping[str, Any], spec: ModelSpec
+) -> dict[str, Collection[str]]:
+    """The keys that config.json lacks and that change nothing, each with the keys that it has there."""
+    idle = {}
+    for key, stored, others in _new_keys(checkpoint.read_json("config.json") or {}, hf_overrides):
+        with contextlib.suppress(CheckpointError):  # then it is needed
+            if read_spec(checkpoint, others) == spec:
+                idle[key] = stored
+    return idle
+
+
+def _new_keys(
+    values: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Iterator[tuple[str, Collection[str], dict[str, Any]]]:
+    """With each come the stored keys beside it, and the overrides without it."""
+    for key, value in overrides.items():
+        others = {other: overrides[other] for other in overrides if other != key}
+        if key in _NO_PART_OF_SPEC:
+            continue
+        if key not in values:
+            yield key, values.keys(), others
+        elif isinstance(value, Mapping) and isinstance(values[key], Mapping):
+            for inner, stored, rest in _new_keys(values[key], value):
+                yield inner, stored, {**others, key: rest}
 
 
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

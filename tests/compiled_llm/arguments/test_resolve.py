@@ -200,3 +200,20 @@ def test_cuda_without_a_gpu(resolve, monkeypatch):
     assert resolve(device="auto").device_config.device == "cpu"
     with pytest.raises(ValueError, match=r"device is cuda, but .* or set device to cpu"):
         resolve(device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            {"rms_norm_epss": 0.1},
+            "'rms_norm_epss' is not in config.json and changes nothing; did you mean 'rms_norm_eps'?",
+        ),
+        ({"rope_parameters": {"rope_type": "default", "rope_teta": 5.0}}, "did you mean 'rope_theta'?"),
+        ({"rope_theta": 5.0, "rms_norm_eps": 0.1, "use_cache": False, "eos_token_id": 3}, None),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, None),
+    ],
+)
+def test_a_misspelt_override_gets_a_warning(resolve, caplog, overrides, message):
+    resolve(hf_overrides=overrides)
+    assert [text.endswith(message) for text in warnings(caplog)] == ([True] if message else [])
