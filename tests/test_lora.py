@@ -221,6 +221,7 @@ def test_bad_adapters_are_refused_and_change_nothing(tiny_llama, llm, loras, tmp
         ("option next_years_trick", changed(config={"next_years_trick": True})),
         ("gives .* the rank 4", changed(config={"r": 4})),
         ("lora_alpha .* must be a number", changed(config={"lora_alpha": "8"})),
+        ("lora_alpha .* must be a number", changed(config={"lora_alpha": float("nan")})),
         ("bad pattern", changed(config={"alpha_pattern": {"(": 1}})),
         ("not finite", changed(tensors=lambda tensors: tensors | {up: tensors[up] / 0})),
         ("needs both", changed(tensors=lambda tensors: {k: v for k, v in tensors.items() if k != up})),

@@ -94,7 +94,7 @@ class PeftConfig:
             value = next(matches, self._values.get(key, 8))
         except re.error as error:
             raise AdapterError(f"{by_module} in {CONFIG_FILE} has a bad pattern: {error}") from None
-        if type(value) not in (int, float):
+        if type(value) not in (int, float) or not math.isfinite(value):
             raise AdapterError(f"{key} in {CONFIG_FILE} must be a number; got {value!r:.80}")
         return value
 
