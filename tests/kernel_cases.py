@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from compilation.ops import find_kernel, reference
+from compilation.ops.packing import write_rows
 
 # Both relative and absolute. For the 16-bit types, two units in the last place of a value near 1.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -51,6 +52,12 @@ class Target:
             keys = keys.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
             values = values.transpose(1, 2).contiguous().transpose(1, 2)
         return keys, values
+
+
+def pack_weight(weight, packed):
+    """Writes all of weight [parts * part_features, K] into `packed`."""
+    packed[:, -1].zero_()
+    write_rows(weight, packed, 0, len(weight) // len(packed))
 
 
 def assert_matches(actual, expected):

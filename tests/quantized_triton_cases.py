@@ -3,7 +3,7 @@
 import torch
 
 from compilation.ops import reference
-from compilation.ops.packing import pack_weight, packed_shape
+from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import SCALE_BYTES, from_scaled_int8, to_scaled_int8, to_words
 from tests.kernel_cases import (
     DECODE,
@@ -16,6 +16,7 @@ from tests.kernel_cases import (
     case,
     merged_projection,
     norm_weight,
+    pack_weight,
     rotary_inputs,
     run_attention,
 )

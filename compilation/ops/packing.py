@@ -13,12 +13,6 @@ def packed_shape(parts: int, part_features: int, in_features: int, width: int) -
     return parts, -(-part_features // width), in_features, width
 
 
-def pack_weight(weight: Tensor, packed: Tensor) -> None:
-    """Writes all of weight [parts * part_features, K] into `packed`."""
-    packed[:, -1].zero_()
-    write_rows(weight, packed, 0, len(weight) // len(packed))
-
-
 def write_rows(rows: Tensor, packed: Tensor, first: int, part_features: int) -> None:
     """Writes the features from `first` on, without a temporary of their size. Others keep their values."""
     width = packed.shape[-1]

@@ -141,7 +141,7 @@ def paged_attention(
 
 
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int) -> Tensor:
-    """A linear layer of fp32 x [T, K] and bias, over a weight from `pack_weight`."""
+    """A linear layer of fp32 x [T, K] and bias, over a weight in the layout of `packing`."""
     return F.linear(x, unpack_weight(weight, part_features).float(), bias)
 
 

@@ -8,11 +8,12 @@ from compilation.cache.store import CompileCache
 from compilation.compiler import Compiler
 from compilation.config import CompilationConfig
 from compilation.ops import OpSet, find_kernel
-from compilation.ops.packing import pack_weight, packed_shape
+from compilation.ops.packing import packed_shape
 from compilation.passes import PassContext
 from compilation.report import CompileReport
 from compilation.shapes import Dim
 from compilation.tracing import Traceable
+from tests.kernel_cases import pack_weight
 
 SIZE = 8
 LINEAR, NORM, GATE, ADAPT = (

@@ -9,9 +9,9 @@ import torch
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
 from compilation.ops import reference
-from compilation.ops.packing import pack_weight, packed_shape
+from compilation.ops.packing import packed_shape
 from model_executor.kernels import cpu
-from tests.kernel_cases import Target, assert_matches, assert_result_matches
+from tests.kernel_cases import Target, assert_matches, assert_result_matches, pack_weight
 
 # NumPy warns about the infinities and NaN that a GPU handles quietly.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -13,12 +13,12 @@ from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
 from compilation.ops import lora as ops
 from compilation.ops import reference
-from compilation.ops.packing import pack_weight, packed_shape
+from compilation.ops.packing import packed_shape
 from model_executor.kernels import cpu
 from model_executor.kernels.cpu import library
 from tests import engines, oracle
 from tests.adapters import LORA, assert_promise, generate, save_each_kind
-from tests.kernel_cases import Target, assert_matches
+from tests.kernel_cases import Target, assert_matches, pack_weight
 from tests.lora_cases import CASES, Case
 
 

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from compilation.ops.packing import pack_weight, packed_shape, unpack_weight, write_rows
+from compilation.ops.packing import packed_shape, unpack_weight, write_rows
 from compilation.ops.quantized import from_words, scaled, to_words
 from model_executor.quantization.rounding import input_scales, quantize
 from model_executor.quantization.scheme import Scheme
+from tests.kernel_cases import pack_weight
 
 
 def restored(matrix, bits, group):
