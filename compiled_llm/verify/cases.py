@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from compiled_llm.verify.report import KINDS
 from model_executor.config import RunnerConfig
-from model_executor.step import ScheduledSequence, Step
+from model_executor.step import Adapter, ScheduledSequence, Step
 
 # Several, so that a sequence that reads another's block table gets other keys.
 _TEXT_LENGTHS = (272, 112, 80, 48)
@@ -21,6 +21,7 @@ class Text:
     block_ids: list[int]
     # The reference runs all texts as one step, in which this one starts here.
     first_row: int
+    adapter: Adapter | None = None
 
 
 class Chunk(NamedTuple):
@@ -42,7 +43,14 @@ class Case:
     def step(self) -> Step:
         return Step(
             [
-                ScheduledSequence(index, start, text.token_ids[start : start + length], text.block_ids, False)
+                ScheduledSequence(
+                    index,
+                    start,
+                    text.token_ids[start : start + length],
+                    text.block_ids,
+                    False,
+                    adapter=text.adapter,
+                )
                 for index, (text, start, length) in enumerate(self.chunks)
             ]
         )
@@ -62,6 +70,14 @@ def make_texts(vocab_size: int, max_model_len: int, num_blocks: int, block_size:
     return [
         Text(rng.choices(range(vocab_size), k=length), [blocks.pop() for _ in range(count)], sum(lengths[:n]))
         for n, (length, count) in enumerate(zip(lengths, counts, strict=True))
+    ]
+
+
+def with_adapters(texts: Sequence[Text], max_loras: int) -> list[Text]:
+    """Every other text gets one, so that steps mix rows of different adapters and of none."""
+    return [
+        text if index % 2 else replace(text, adapter=Adapter("verify", str(index // 2 % max_loras)))
+        for index, text in enumerate(texts)
     ]
 
 

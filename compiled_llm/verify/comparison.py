@@ -29,6 +29,9 @@ class Comparison:
     def __init__(self, runner: ModelRunner, texts: Sequence[Text]) -> None:
         self.runner = runner
         self._drops_rows = bool(runner.compile_report().pass_matches.get(DropUnsampledRows.name))
+        for adapter in {text.adapter for text in texts if text.adapter}:
+            assert runner.adapters is not None
+            runner.adapters.invent(adapter)
         self.exact = run_reference(runner, texts, exact=True)
         in_fp32 = runner.layout.dtype == "float32" and runner.context.activation_dtype == torch.float32
         self._rounds_activations = any(

@@ -34,7 +34,8 @@ class Reference:
 def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Reference:
     """In fp32 if `exact`, else with the engine's types for activations and cache."""
     context, layout = runner.context, runner.layout
-    model = _eager_model(runner, exact)
+    whole = Case("prefill", [Chunk(text, 0, len(text.token_ids)) for text in texts])
+    model = _eager_model(runner, whole, exact)
     queries, attended = [], []
 
     def record(_: torch.nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -44,7 +45,6 @@ def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Re
     for module in model.modules():
         if isinstance(module, PagedAttention):
             module.register_forward_hook(record)
-    whole = Case("prefill", [Chunk(text, 0, len(text.token_ids)) for text in texts])
     num_blocks = sum(len(text.block_ids) for text in texts)
     inputs = InputBuffers(
         len(whole.rows), len(texts), len(texts), num_blocks, layout.block_size, context.device
@@ -57,7 +57,7 @@ def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Re
     return Reference(logprobs, batch.slots, [tensor for pair in caches for tensor in pair], queries, attended)
 
 
-def _eager_model(runner: ModelRunner, exact: bool) -> CausalLM:
+def _eager_model(runner: ModelRunner, case: Case, exact: bool) -> CausalLM:
     """It shares the weights, packed or not, so it takes no memory and follows any change to them."""
 
     def scheme_of(layer: str) -> Scheme | None:
@@ -72,6 +72,8 @@ def _eager_model(runner: ModelRunner, exact: bool) -> CausalLM:
         allocate=lambda _, dtype: torch.empty(0, dtype=dtype, device=runner.context.device),
     )
     model = build_model(type(runner.model), runner.model.spec, context)
+    if runner.adapters is not None:
+        runner.adapters.equip(model, context, case.step().sequences)
     for name, parameter in model.named_parameters():
         parameter.data = runner.model.get_parameter(name).to(parameter.dtype)
     return model

@@ -10,7 +10,7 @@ from compilation.config import CompilationMode
 from compiled_llm.config import EngineConfig
 from compiled_llm.engine_args import EngineArgs
 from compiled_llm.verify.bisection import Bisection
-from compiled_llm.verify.cases import make_cases, make_texts
+from compiled_llm.verify.cases import make_cases, make_texts, with_adapters
 from compiled_llm.verify.comparison import Comparison
 from compiled_llm.verify.divergence import find_divergence
 from compiled_llm.verify.report import StepCheck, VerifyReport
@@ -25,6 +25,8 @@ def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: 
     texts = make_texts(
         runner.vocab_size, runner.context.max_model_len, runner.num_blocks, runner.layout.block_size
     )
+    if config.lora_config.enable_lora:
+        texts = with_adapters(texts, config.lora_config.max_loras)
     cases = list(make_cases(config.runner_config(), texts))
     comparison = Comparison(runner, texts)
     quiet = not logger.isEnabledFor(logging.INFO)

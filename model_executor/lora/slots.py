@@ -1,11 +1,13 @@
 """Which adapter is in which slot. That follows from the steps alone, so all ranks agree on it."""
 
 import importlib
+import zlib
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from compilation.cache.store import CompileCache
 from model_executor.config import RunnerConfig
@@ -40,8 +42,40 @@ class AdapterSlots:
         weights = read_adapter(adapter, self._model, self._layers, self._config)
         self._checked = {**{other: self._checked[other] for other in keep}, adapter: weights}
 
+    def invent(self, adapter: Adapter) -> None:
+        """Gives the name random weights on every projection, which last until the next `check`."""
+        rank, generator = self._config.lora.max_lora_rank, torch.Generator()
+        generator.manual_seed(zlib.crc32(adapter.checksum.encode()))
+
+        def noise(rows: int, columns: int) -> Tensor:
+            return torch.randn(rows, columns, generator=generator) * columns**-0.5
+
+        self._checked[adapter] = {
+            name: [
+                layer.pack(source, noise(rank, layer.whole_shape[1]), noise(source.out_features, rank) / 10)
+                for source in layer.sources(name)
+            ]
+            for name, layer in self._layers.items()
+        }
+
+    def equip(self, model: CausalLM, context: BuildContext, sequences: Sequence[ScheduledSequence]) -> None:
+        """For another model that will share these weights, and run just this step."""
+        row_slots = upload(self._load_for(sequences), np.int32, context.device)
+        add_slots(model, row_slots, self._config, context)
+
     def select(self, sequences: Sequence[ScheduledSequence], num_rows: int) -> None:
         """Loads the step's adapters, and tells each of its rows, padding included, which slot to use."""
+        slots = self._load_for(sequences)
+        slots += [-1] * (num_rows - len(slots))
+        self._row_slots[:num_rows] = upload(slots, np.int32, self._row_slots.device)
+
+    def clear(self) -> None:
+        """For when the slots have lost their contents."""
+        self._slots.clear()
+        self._row_slots.fill_(-1)
+
+    def _load_for(self, sequences: Sequence[ScheduledSequence]) -> list[int]:
+        """Returns each token's slot."""
         adapters = dict.fromkeys(sequence.adapter for sequence in sequences if sequence.adapter is not None)
         assert len(adapters) <= self._config.lora.max_loras
         # Those that are in a slot come first, so that none of them is evicted.
@@ -52,13 +86,7 @@ class AdapterSlots:
         slots: list[int] = []
         for sequence in sequences:
             slots += [-1 if sequence.adapter is None else self._slots[sequence.adapter]] * sequence.num_tokens
-        slots += [-1] * (num_rows - len(slots))
-        self._row_slots[:num_rows] = upload(slots, np.int32, self._row_slots.device)
-
-    def clear(self) -> None:
-        """For when the slots have lost their contents."""
-        self._slots.clear()
-        self._row_slots.fill_(-1)
+        return slots
 
     def _load(self, adapter: Adapter) -> None:
         count = self._config.lora.max_loras

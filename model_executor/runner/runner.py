@@ -92,6 +92,10 @@ class ModelRunner:
         return self._caches
 
     @property
+    def adapters(self) -> "AdapterSlots | None":
+        return self._adapters
+
+    @property
     def program(self) -> StoredProgram | None:
         """None unless the compilation mode is 3."""
         return self._forward.stored if isinstance(self._forward, Program) else None

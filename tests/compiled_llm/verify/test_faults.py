@@ -9,6 +9,7 @@ from compilation.passes.fusions import FuseSiluMul
 from compilation.splitting import op_name
 from compiled_llm.cli.main import main
 from compiled_llm.verify import bisection
+from tests.adapters import LORA
 from tests.compiled_llm.verify import faults
 from tests.engines import SMALL, runner_of, start
 
@@ -77,6 +78,12 @@ def test_a_wrong_norm_inside_a_matmul(tiny_llama, monkeypatch):
     report = verified(tiny_llama, {"cudagraph_mode": "NONE"})
     assert (report.culprit.stage, report.culprit.name) == ("kernel", "fused_linear.cpu")
     assert report.culprit.confirmed and report.divergence.layer == 1
+
+
+def test_a_matmul_that_gives_rows_the_wrong_adapter(tiny_llama, monkeypatch):
+    faults.break_kernel(monkeypatch, "adapted_linear", lambda given: [given[0], given[1].roll(1), *given[2:]])
+    report = verified(tiny_llama, {"cudagraph_mode": "NONE"}, **LORA)
+    assert blamed(report) == ("kernel", "fused_linear.cpu", "--kernel-backend=reference")
 
 
 def test_a_kernel_that_skips_a_sampled_row(tiny_llama, monkeypatch):
