@@ -14,7 +14,7 @@ from compilation.torch_internals import OpOverload, schema
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _PLUMBING = ("torch/", "compilation/tracing.py", "compilation/repeats.py")
 # The arguments of fused_linear that add work to the matmul or change it, in the order in which they act.
-_FUSED = ("needed", "norm", "input_scales", "quantize", "activation", "residual")
+_FUSED = ("needed", "norm", "input_scales", "quantize", "slots", "activation", "residual")
 
 
 class Frame(NamedTuple):
@@ -66,7 +66,8 @@ def fused_work(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         return ""
     given = named_arguments(op, args, kwargs)
     used = (name for name in _FUSED if isinstance(given.get(name), Tensor) or given.get(name))
-    return "".join(f" +{given[name] if name == 'activation' else name}" for name in used)
+    labels = {"activation": given.get("activation"), "slots": "lora"}
+    return "".join(f" +{labels.get(name, name)}" for name in used)
 
 
 def describe_call(node: fx.Node) -> str:

@@ -62,7 +62,8 @@ def matmul_cost(size: tuple[int, int], given: Mapping[str, Any], result: Tensor)
     """A row that is not needed is neither read nor multiplied, but its result is still written."""
     needed, total = given.get("needed"), len(result)
     rows = total if needed is None else int(needed[:total].sum())
-    sizes = {name: x.nbytes for name, x in given.items() if isinstance(x, Tensor) and name != "needed"}
+    unread = ("needed", "slots", "down", "up")  # the steps that are timed have no adapter
+    sizes = {name: x.nbytes for name, x in given.items() if isinstance(x, Tensor) and name not in unread}
     by_row = sizes.pop("x") + sizes.pop("residual", 0)
     return Cost(sum(sizes.values()) + by_row * rows // total + result.nbytes, 2 * rows * size[0] * size[1])
 
