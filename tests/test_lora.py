@@ -155,6 +155,8 @@ def test_adapters_outlast_updates_sleep_and_verify(tiny_llama, mix, tmp_path):
         llm.wake_up()
         assert_promise(trained, generate(llm, PROMPTS, mix), mix)
         assert llm.verify().passed
+        llm.reset_prefix_cache()
+        assert_promise(trained, generate(llm, PROMPTS, mix), mix)
 
 
 def test_chat_and_async_engine_take_adapters(tiny_llama, llm, loras):
@@ -170,6 +172,14 @@ def test_chat_and_async_engine_take_adapters(tiny_llama, llm, loras):
 
     with AsyncLLM(EngineArgs(tiny_llama, optimization_level=0, **engines.SMALL, **LORA)) as engine:
         assert asyncio.run(main(engine)).outputs[0].token_ids == expected.tokens
+
+
+def test_a_tied_model_refuses_an_adapter_with_its_own_head(tmp_path):
+    model = save_tiny(tmp_path / "model", tie_word_embeddings=True)
+    head = {"base_model.model.lm_head.weight": torch.ones(301, 72)}
+    lora = edited(save_adapter(model, tmp_path / "plain"), tmp_path / "head", tensors=lambda old: old | head)
+    with eager(model) as llm, pytest.raises(RequestError, match="no place for 'lm_head"):
+        llm.generate("a", lora_request=lora)
 
 
 def test_engine_without_lora_has_none_of_it(tiny_llama, loras):
@@ -222,6 +232,7 @@ def test_bad_adapters_are_refused_and_change_nothing(tiny_llama, llm, loras, tmp
         ("gives .* the rank 4", changed(config={"r": 4})),
         ("lora_alpha .* must be a number", changed(config={"lora_alpha": "8"})),
         ("lora_alpha .* must be a number", changed(config={"lora_alpha": float("nan")})),
+        ("lora_alpha .* must be a number", changed(config={"lora_alpha": 10**400})),
         ("bad pattern", changed(config={"alpha_pattern": {"(": 1}})),
         ("not finite", changed(tensors=lambda tensors: tensors | {up: tensors[up] / 0})),
         ("needs both", changed(tensors=lambda tensors: {k: v for k, v in tensors.items() if k != up})),

@@ -108,6 +108,8 @@ def test_tied_weights_go_by_either_name(tmp_path):
     with eager(tied) as llm:
         with pytest.raises(ValueError, match="ties them"):
             llm.update_weights({"lm_head.weight": -old, name: old})
+        with pytest.raises(ValueError, match=r"no weight '_orig_mod\.lm_head"):
+            llm.update_weights({"_orig_mod.lm_head.weight": -old})
         llm.update_weights({"lm_head.weight": -old})
         oracle.assert_float32_promise(flipped, oracle.generate(llm, PROMPTS))
 
@@ -121,6 +123,8 @@ def test_refused_update_writes_nothing(tiny_llama, trained):
         "must be a torch.Tensor": {NORM: np.ones(72)},
         "torch.int8": {DOWN: good[DOWN].to(torch.int8)},
         "with data": {NORM: good[NORM].to("meta")},
+        "holds NaN or infinity": {DOWN: good[DOWN].index_fill(0, torch.tensor(5), torch.nan)},
+        "no weight 'junk.inv_freq'": {"junk.inv_freq": good[NORM]},
         "would be rounded": {DOWN: good[DOWN].float() * 1.001},
     }
     with eager(tiny_llama) as llm:
@@ -210,6 +214,15 @@ def test_dropped_updates_must_be_given_again(tiny_llama, trained):
             llm.generate("a")
         llm.update_weights({DOWN: last})
         assert torch.equal(scores(llm), expected)
+
+
+def test_a_tensor_that_is_rightly_unread_is_no_update(tiny_llama):
+    with eager(tiny_llama) as llm:
+        before = scores(llm)
+        llm.update_weights({"model.rotary_emb.inv_freq": torch.ones(12)})
+        llm.sleep(2)
+        llm.wake_up()
+        assert torch.equal(scores(llm), before)
 
 
 def test_waking_survives_a_deleted_checkpoint(tiny_llama, trained, tmp_path):

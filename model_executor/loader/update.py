@@ -72,9 +72,9 @@ class WeightUpdater:
         tensors = self._with_tied_head_renamed(tensors)
         if self._lacking(tensors):
             self.restore()
-        self._updated = True
         for name, target in self._targets(tensors):
             if name in tensors:
+                self._updated = True
                 target.store(tensors[name])
         if self._refilled is not None:
             self._refilled = {*self._refilled, *tensors} if self._lacking(tensors) else None
@@ -192,3 +192,6 @@ def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
         raise WeightsError(f"{name} is {tensor.dtype}; give floats of 16 bits or more")
     if tensor.shape != shape:
         raise WeightsError(f"{name} has the shape {list(tensor.shape)}, but the model's is {list(shape)}")
+    # The sum is several times faster, but may overflow by itself.
+    if not tensor.sum().isfinite() and not tensor.isfinite().all():
+        raise WeightsError(f"{name} holds NaN or infinity")

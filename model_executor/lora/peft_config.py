@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import sys
 from typing import Any
 
 from model_executor.checkpoint import Checkpoint
@@ -70,7 +71,7 @@ class PeftConfig:
         if not isinstance(base, str) or not base or os.path.realpath(base) == os.path.realpath(model):
             return
         theirs, ours = (os.path.basename(name.rstrip("/")).lower() for name in (base, model))
-        if os.path.isfile(os.path.join(base, "config.json")):
+        if is_local := os.path.isfile(os.path.join(base, "config.json")):
             other = read_spec(Checkpoint(base))
             same = len(other.layers) == len(spec.layers) and all(
                 getattr(other, size) == getattr(spec, size) for size in _SIZES
@@ -82,7 +83,7 @@ class PeftConfig:
                 f"it is for another base model, {base!r:.200}. If that is this one under another name, "
                 f"correct base_model_name_or_path in {CONFIG_FILE}"
             )
-        if theirs != ours:
+        if is_local or theirs != ours:  # the folders of two training runs often have one name
             logger.warning("An adapter for %.200r is used on %r, which has the same sizes.", base, model)
 
     def _number(self, module: str, key: str, by_module: str) -> float:
@@ -94,7 +95,7 @@ class PeftConfig:
             value = next(matches, self._values.get(key, 8))
         except re.error as error:
             raise AdapterError(f"{by_module} in {CONFIG_FILE} has a bad pattern: {error}") from None
-        if type(value) not in (int, float) or not math.isfinite(value):
+        if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
             raise AdapterError(f"{key} in {CONFIG_FILE} must be a number; got {value!r:.80}")
         return value
 

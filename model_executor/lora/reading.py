@@ -33,6 +33,8 @@ def read_adapter(
         tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in load(files.weights).items()}
     except SafetensorError as error:
         raise AdapterError(f"{WEIGHTS_FILE} is truncated or damaged ({error})") from None
+    except KeyError as error:
+        raise AdapterError(f"{WEIGHTS_FILE} has tensors of the unsupported type {error}") from None
     modules = {name.removesuffix(_DOWN).removesuffix(_UP) for name in tensors}
     absent = []
 
@@ -47,7 +49,7 @@ def read_adapter(
     weights = {
         name: [take(layer, source) for source in layer.sources(name)] for name, layer in layers.items()
     }
-    if unused := sorted(name for name in tensors if model.needs(name)):
+    if unused := sorted(name for name in tensors if model.needs(name) or "lm_head" in name):
         raise AdapterError(
             f"this model has no place for {unused[0]!r:.200}. Either the adapter is for another base "
             "model, or it changes more than attention and MLP projections, such as embeddings or experts"

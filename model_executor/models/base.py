@@ -48,5 +48,5 @@ class CausalLM(nn.Module):
 
     def needs(self, stored_name: str) -> bool:
         """False for a tensor of the checkpoint that is right to leave unread."""
-        tied_head = self.spec.tie_embeddings and stored_name.endswith("lm_head.weight")
-        return not tied_head and not stored_name.endswith("inv_freq")
+        is_head = stored_name == self.checkpoint_name("lm_head.weight", [stored_name])
+        return not (self.spec.tie_embeddings and is_head) and not stored_name.endswith("rotary_emb.inv_freq")

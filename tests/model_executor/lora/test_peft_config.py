@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -15,6 +16,18 @@ def test_names_on_the_hub_tell_a_relative_from_a_stranger(tiny_llama):
         config.check_base(relative, spec)
     with pytest.raises(ValueError, match="another base model, 'maker/Fox-7B'"):
         config.check_base("maker/Owl-7B", spec)
+
+
+def test_another_folder_of_the_same_name_gets_a_warning(tiny_llama, tmp_path, caplog):
+    first, second = (str(shutil.copytree(tiny_llama, tmp_path / run / "final")) for run in "ab")
+    config, spec = (
+        PeftConfig(json.dumps({"base_model_name_or_path": first}).encode()),
+        read_spec(Checkpoint(first)),
+    )
+    config.check_base(first, spec)
+    assert not caplog.text
+    config.check_base(second, spec)
+    assert "is used on" in caplog.text
 
 
 @pytest.mark.parametrize(
