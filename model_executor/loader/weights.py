@@ -48,7 +48,8 @@ class SafetensorsWeights:
         if self._compressed is not None and name in self.names and len(shape) > 1:
             scheme = self._compressed.scheme_of_stored(name.removesuffix(".weight"))
         if (scheme is not None) != (name in self._quantized):
-            said, stored = ("quantized", "is not") if scheme else ("not quantized", "is")
+            unlisted = "is not. If it was left out on purpose, add it to quantization_config's ignore list"
+            said, stored = ("quantized", unlisted) if scheme else ("not quantized", "is")
             raise CheckpointError(
                 f"config.json of {self._model!r} says that {name} is {said}, but in the weights it {stored}"
             )
@@ -58,7 +59,12 @@ class SafetensorsWeights:
 
     def _codes(self, name: str, shape: tuple[int, ...], bits: int) -> Tensor:
         if f"{name}_packed" not in self._files:
-            codes = self._read(name, [torch.int8], shape)
+            codes = self._read(name, [torch.int8, *_DTYPES.values()], shape)
+            if codes.is_floating_point():
+                raise CheckpointError(
+                    f"{name} in {self._files[name]} has scales but is still {codes.dtype}; "
+                    "save the model compressed"
+                )
             if bits == 4 and not -8 <= codes.min() <= codes.max() < 8:
                 raise CheckpointError(f"{name} in {self._files[name]} has codes that do not fit 4 bits")
             return codes

@@ -12,7 +12,7 @@ from model_executor.quantization.compressed import checkpoint_schemes
 from model_executor.quantization.scheme import Scheme
 from tests import oracle
 from tests.checkpoints import edited_copy, save_tiny
-from tests.compressed_checkpoints import group, save_compressed
+from tests.compressed_checkpoints import group, save_compressed, save_compressed_experts
 from tests.engines import start
 
 pytest.importorskip("compressed_tensors")
@@ -63,6 +63,23 @@ def test_quantized_weights_give_what_transformers_gives(
 ):
     model = save_compressed(tiny_llama if odd_sizes else wide_llama, tmp_path, groups, **options)
     oracle.assert_float32_promise(model, generate(model))
+
+
+@pytest.mark.parametrize("groups", [{"W4A16": ["Linear"]}, {"a": group(num_bits=8, strategy="channel")}])
+def test_quantized_experts_give_what_their_weights_stand_for(tmp_path, groups):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    source = save_tiny(tmp_path / "source", "qwen3_moe", num_hidden_layers=2, **experts, **WIDE)
+    model, plain = save_compressed_experts(source, tmp_path, groups)
+    for options in ({}, {"optimization_level": 2, "enforce_eager": True}):
+        oracle.assert_float32_promise(plain, generate(model, **options))
+
+
+def test_scales_beside_uncompressed_weights_are_refused(tiny_llama, tmp_path):
+    model = save_compressed(tiny_llama, tmp_path / "w8a8", {"W8A8": ["Linear"]})
+    name = f"{UP}.weight"
+    model = edited_copy(model, tmp_path / "floats", tensors=lambda old: old | {name: old[name].float()})
+    with pytest.raises(CheckpointError, match="save the model compressed"):
+        generate(model)
 
 
 @pytest.mark.parametrize(
