@@ -117,6 +117,7 @@ def _step_shares(engine: "Engine", batch: int, num_steps: int, rounds: int) -> d
             for part, owner, name in (
                 ("schedule", engine._scheduler, "schedule"),
                 ("inputs", runner._inputs, "fill"),
+                ("inputs", runner, "_mark_needed_rows"),
                 ("model", runner, "forward"),
                 ("model", runner.model, "logits"),
                 ("sample", runner._sampler, "run"),
