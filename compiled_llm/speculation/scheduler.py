@@ -19,6 +19,10 @@ from compiled_llm.speculation.plan import Draft, Drafter, Plan
 from kv.block_manager import BlockManager
 from model_executor.step import Step, StepResult
 
+# Where only likelier guesses would pay, the gain is less than padding costs, and is lost altogether if the
+# batch then waits for a sequence that has none.
+_CHANCE_WORTH_DRAFTING = 0.75
+
 
 class SpeculativeScheduler(Scheduler):
     """Each `schedule` must be followed by its `update`, since a draft goes on from the last token."""
@@ -86,7 +90,7 @@ class SpeculativeScheduler(Scheduler):
         rows = sum(item.num_tokens for item in items)
         room = min(self._max_num_batched_tokens - rows, self._max_sampled_rows - len(items))
         plan = Plan(self.blocks, self._costs, rows, room, self._config.max_tokens)
-        if not plan.pays(1.0):  # Under load, not even a lookup is spent.
+        if not plan.pays(_CHANCE_WORTH_DRAFTING):  # Under load, not even a lookup is spent.
             return {}
         sequences = (self._unfinished[item.sequence_id] for item in items)
         # Nothing delays a sequence's first token.

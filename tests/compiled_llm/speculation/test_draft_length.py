@@ -58,6 +58,15 @@ def test_drafts_grow_with_acceptance_and_shrink_with_load(make_llm, fixed_costs)
     assert longest[0] > 6 > longest[1] > longest[2] == 0
 
 
+def test_a_batch_in_which_only_sure_guesses_would_pay_gets_none(make_llm, fixed_costs):
+    fixed_costs(9.0)
+    llm = quoting(make_llm)
+    llm.generate(TEXT, greedy(100))  # teaches the engine that quotations go on
+    before = drafted(llm)
+    llm.generate([TEXT] * 16, greedy(30))
+    assert drafted(llm) == before > 0
+
+
 def test_disable_by_batch_size(make_llm):
     llm = quoting(make_llm, disable_by_batch_size=2)
     llm.generate([TEXT[:40]] * 2, greedy(20))
