@@ -57,7 +57,9 @@ def test_adapters_go_into_the_matmuls_and_hinder_no_other_fusion(llm):
     assert "add_lora" not in code and "gated_activation" not in code
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+@pytest.mark.parametrize(
+    "quantization", ["int4", *(pytest.param(x, marks=pytest.mark.slow) for x in (None, "int8"))]
+)
 def test_fusing_adapters_changes_no_bit(tiny_llama, mix, quantization):
     results = []
     for fused in (True, False):
