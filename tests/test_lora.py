@@ -141,7 +141,7 @@ def test_rewritten_folder_is_a_new_adapter_and_old_requests_keep_theirs(tiny_lla
         for number in range(12):
             other = LoRARequest("other", 2, shutil.copytree(loras[2].path, tmp_path / str(number)))
             generate(llm, [[1]], other, 1)
-        assert len(runner_of(llm)._adapters._checked) < 12
+        assert len(runner_of(llm).adapters._checked) < 12
         outputs = list(waiting)
     assert [token for output in outputs for token in output.outputs[0].token_ids] == results[1].tokens
     assert outputs[0].lora_request == lora

@@ -64,6 +64,8 @@ def idle_overrides(
     checkpoint: Checkpoint, hf_overrides: Mapping[str, Any], spec: ModelSpec
 ) -> dict[str, Collection[str]]:
     """The keys that config.json lacks and that change nothing, each with the keys that it has there."""
+    if not hf_overrides:  # spares most starts a second read of the file
+        return {}
     idle = {}
     for key, stored, others in _new_keys(checkpoint.read_json("config.json") or {}, hf_overrides):
         with contextlib.suppress(CheckpointError):  # then it is needed
