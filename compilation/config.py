@@ -8,7 +8,8 @@ import enum
 import pkgutil
 from typing import Any, Literal
 
-from compilation.option_types import ConfigError, Mismatch, expand_home, to_items, to_mapping
+from compilation.errors import ConfigError
+from compilation.option_types import Mismatch, expand_home, to_items, to_mapping
 from compilation.options import code_shaping_values, config, option
 
 __all__ = [

@@ -1,5 +1,12 @@
 """Failures whose message tells the user what to change."""
 
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """A setting that cannot be used. The message names it and says what would work."""
+
 
 class CompilationError(ValueError):
     """The model cannot be compiled or captured as configured."""
@@ -20,3 +27,13 @@ class ToolchainError(CompilationError):
 
 class CompilerNotFoundError(ToolchainError):
     """The machine has no C++ compiler."""
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about a wrong name: the nearest right one, if any is near.
+
+    A `prefix` that all names share is left out of the comparison, where it would make any two look alike.
+    """
+    by_key = {other.removeprefix(prefix).lower(): other for other in known}
+    nearest = difflib.get_close_matches(name.removeprefix(prefix).lower(), by_key, n=1)
+    return f"; did you mean {by_key[nearest[0]]!r}?" if nearest else ""

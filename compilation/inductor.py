@@ -10,9 +10,8 @@ from torch import fx
 
 from compilation import torch_internals
 from compilation.config import CompilationConfig
-from compilation.errors import CompilationError
+from compilation.errors import CompilationError, suggest
 from compilation.native.build import compiler_version
-from compilation.options import suggest
 from compilation.shapes import SymbolicSizes
 from compilation.splitting import Piece
 

@@ -14,10 +14,6 @@ from fractions import Fraction
 from typing import Any, Literal, Union, get_args, get_origin
 
 
-class ConfigError(ValueError):
-    """A setting that cannot be used. The message names it and says what would work."""
-
-
 class Mismatch(Exception):
     """The value is not of the type. The caller knows the option's name and words the message."""
 

@@ -2,12 +2,12 @@
 
 import copy
 import dataclasses
-import difflib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, dataclass_transform
 
-from compilation.option_types import ConfigError, Mismatch, convert, describe, to_json
+from compilation.errors import ConfigError, suggest
+from compilation.option_types import Mismatch, convert, describe, to_json
 
 T = TypeVar("T")
 MASK = "***"
@@ -65,16 +65,6 @@ def options_of(cls: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-
-
-def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """The end of a message about a wrong name: the nearest right one, if any is near.
-
-    A `prefix` that all names share is left out of the comparison, where it would make any two look alike.
-    """
-    by_key = {other.removeprefix(prefix).lower(): other for other in known}
-    nearest = difflib.get_close_matches(name.removeprefix(prefix).lower(), by_key, n=1)
-    return f"; did you mean {by_key[nearest[0]]!r}?" if nearest else ""
 
 
 def _find_option(

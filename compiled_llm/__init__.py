@@ -12,19 +12,19 @@ if TYPE_CHECKING:
     from compilation.passes import PassContext as PassContext
     from compilation.passes import Pattern as Pattern
     from compilation.passes import PatternPass as PatternPass
-    from compiled_llm.async_llm import AsyncLLM
-    from compiled_llm.config import EngineConfig
-    from compiled_llm.engine.step_thread import EngineDeadError
-    from compiled_llm.engine_args import AsyncEngineArgs, EngineArgs
+    from compiled_llm.api.async_llm import AsyncLLM
+    from compiled_llm.api.llm import LLM, CompiledLLM
+    from compiled_llm.api.step_thread import EngineDeadError
+    from compiled_llm.config.engine import EngineConfig
+    from compiled_llm.config.engine_args import AsyncEngineArgs, EngineArgs
+    from compiled_llm.config.speculative import SpeculativeConfig
     from compiled_llm.executor.interface import RankFailedError as RankFailedError
-    from compiled_llm.inputs import RequestError, TextPrompt, TokensPrompt
-    from compiled_llm.llm import LLM, CompiledLLM
-    from compiled_llm.lora_request import LoRARequest
-    from compiled_llm.outputs import CompletionOutput, Logprob, RequestOutput
     from compiled_llm.replicas.data import GenerationStage as GenerationStage
-    from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
-    from compiled_llm.speculation.config import SpeculativeConfig
-    from compiled_llm.structured_outputs import StructuredOutputsParams
+    from compiled_llm.requests.inputs import RequestError, TextPrompt, TokensPrompt
+    from compiled_llm.requests.lora_request import LoRARequest
+    from compiled_llm.requests.outputs import CompletionOutput, Logprob, RequestOutput
+    from compiled_llm.requests.sampling_params import RequestOutputKind, SamplingParams
+    from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -56,19 +56,19 @@ _EXPORTS = {
     "compilation.config": ("CompilationConfig", "CompilationMode", "CUDAGraphMode", "PassConfig"),
     # These import torch, so they are left out of __all__.
     "compilation.passes": ("GraphPass", "PassContext", "Pattern", "PatternPass"),
-    "compiled_llm.async_llm": ("AsyncLLM",),
-    "compiled_llm.config": ("EngineConfig",),
-    "compiled_llm.engine.step_thread": ("EngineDeadError",),
-    "compiled_llm.engine_args": ("AsyncEngineArgs", "EngineArgs"),
+    "compiled_llm.api.async_llm": ("AsyncLLM",),
+    "compiled_llm.config.engine": ("EngineConfig",),
+    "compiled_llm.api.step_thread": ("EngineDeadError",),
+    "compiled_llm.config.engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "compiled_llm.executor.interface": ("RankFailedError",),
-    "compiled_llm.inputs": ("RequestError", "TextPrompt", "TokensPrompt"),
-    "compiled_llm.llm": ("LLM", "CompiledLLM"),
-    "compiled_llm.lora_request": ("LoRARequest",),
-    "compiled_llm.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "compiled_llm.requests.inputs": ("RequestError", "TextPrompt", "TokensPrompt"),
+    "compiled_llm.api.llm": ("LLM", "CompiledLLM"),
+    "compiled_llm.requests.lora_request": ("LoRARequest",),
+    "compiled_llm.requests.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "compiled_llm.replicas.data": ("GenerationStage",),
-    "compiled_llm.sampling_params": ("RequestOutputKind", "SamplingParams"),
-    "compiled_llm.speculation.config": ("SpeculativeConfig",),
-    "compiled_llm.structured_outputs": ("StructuredOutputsParams",),
+    "compiled_llm.requests.sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "compiled_llm.config.speculative": ("SpeculativeConfig",),
+    "compiled_llm.requests.structured_outputs": ("StructuredOutputsParams",),
 }
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
 
-from compilation.option_types import ConfigError, to_items
-from compilation.options import config, option, suggest
+from compilation.errors import ConfigError, suggest
+from compilation.option_types import to_items
+from compilation.options import config, option
 from model_executor.attention.backends import AttentionBackend, register_attention_backend
 
 __all__ = ["ENTRY_POINT_GROUP", "AttentionBackend", "Plugin", "config", "load_plugins", "option"]

@@ -14,7 +14,7 @@ from unittest import mock
 
 import psutil
 
-from compilation.option_types import ConfigError
+from compilation.errors import ConfigError
 from compilation.options import MASK
 
 logger = logging.getLogger(__name__)

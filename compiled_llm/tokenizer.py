@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
-from compiled_llm.inputs import RequestError
+from compiled_llm.requests.inputs import RequestError
 from model_executor.checkpoint import Checkpoint, CheckpointError
 
 _LONG_TEXT = 10_000

@@ -1,12 +1,11 @@
 """How much memory there is, and how many blocks to make of it."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from kv.cgroups import enclosing_cgroups
-from kv.config import CacheConfig
 from kv.layout import CacheLayout
 
 
@@ -27,9 +26,7 @@ _CGROUP_V1 = _CgroupFiles(
 _CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", ("inactive_file", "active_file"))
 
 
-def count_blocks(
-    cache_config: CacheConfig, layout: CacheLayout, budget_bytes: int, most_useful_blocks: int
-) -> int:
+def count_blocks(cache_config: Any, layout: CacheLayout, budget_bytes: int, most_useful_blocks: int) -> int:
     """The size of the pool: what the user set, or else as much of the budget as can be of use."""
     if cache_config.num_gpu_blocks_override is not None:
         return cache_config.num_gpu_blocks_override

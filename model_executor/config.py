@@ -4,11 +4,10 @@ from dataclasses import MISSING, dataclass, field
 from typing import Any, Literal
 
 from compilation.config import CompilationConfig
+from compilation.errors import ConfigError
 from compilation.option_types import expand_home
 from compilation.options import config, option
-from kv.config import CacheConfig
 from model_executor.distributed.config import ShardConfig
-from model_executor.lora.config import LoRAConfig
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -164,6 +163,52 @@ class KernelConfig:
         "reference is plain PyTorch. Default: reference at -O0, else the device's own.",
         shapes_code=True,
     )
+
+
+@config
+class CacheConfig:
+    """The paged KV cache."""
+
+    block_size: int | None = option(
+        None,
+        "Tokens in a block. Default: the attention backend's, 16 or for flash_attn 256.",
+        shapes_code=True,
+        minimum=1,
+    )
+    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = option(
+        "auto",
+        "Type of keys and values; int8 has a scale for each token and head. auto follows dtype.",
+        shapes_code=True,
+    )
+    enable_prefix_caching: bool = option(
+        True, "Reuse the blocks of a prompt's prefix across requests.", shapes_code=False
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None, "Size of the pool in bytes. Default: from free memory.", shapes_code=False, minimum=1
+    )
+    num_gpu_blocks_override: int | None = option(
+        None, "Size of the pool in blocks, on any device.", shapes_code=False, minimum=1
+    )
+    gpu_memory_utilization: float = option(
+        0.92,
+        "Share of the GPU's memory for weights, activations, graphs and pool together.",
+        shapes_code=False,
+        minimum=0,
+        maximum=1,
+    )
+
+    def __post_init__(self) -> None:
+        if not self.gpu_memory_utilization:
+            raise ConfigError("gpu_memory_utilization must be above 0 and at most 1; got 0")
+
+
+@config
+class LoRAConfig:
+    """LoRA adapters, chosen for each request."""
+
+    enable_lora: bool = option(False, "Let requests name an adapter.", shapes_code=True)
+    max_loras: int = option(1, "Most adapters in one step.", shapes_code=True, minimum=1)
+    max_lora_rank: int = option(16, "Highest rank of an adapter.", shapes_code=True, minimum=1)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     with contextlib.suppress(ValueError):  # only the main thread may
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-from tests.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,12 +17,12 @@ from compiled_llm.bench import plot
 from compiled_llm.bench.alternation import Contender, Times, print_rows, summarise, time_rounds, warm_up
 from compiled_llm.bench.options import PeerFolderOptions, RoundOptions, WorkloadOptions
 from compiled_llm.bench.workloads import WORKLOADS
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
 
 if TYPE_CHECKING:
+    from compiled_llm.api.llm import CompiledLLM
     from compiled_llm.bench.limits import ModelCosts, PeakMeter
-    from compiled_llm.llm import CompiledLLM
 
 logger = logging.getLogger(__name__)
 
@@ -66,8 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import contenders, limits, machine, peers
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.bench import contenders, limits, peers
+    from compiled_llm.explain import machine
 
     args = read_engine_arguments(namespace, CompareArgs)
     silence_stats(args)
@@ -119,7 +120,8 @@ def _our_engines(args: CompareArgs, levels: Sequence[int]) -> dict[str, CompareA
 
 def _describe_engine(llm: "CompiledLLM") -> dict[str, Any]:
     """While it is the only one in the process."""
-    from compiled_llm.bench import contenders, limits, machine
+    from compiled_llm.bench import contenders, limits
+    from compiled_llm.explain import machine
 
     model = llm.config.model_config
     facts: dict[str, Any] = {"model": model.model, "quantization": model.quantization}

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from compiled_llm.api.llm import CompiledLLM
 from compiled_llm.bench.alternation import Contender
 from compiled_llm.bench.peers import checked_output
 from compiled_llm.bench.workloads import Request, check_fits
-from compiled_llm.llm import CompiledLLM
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.requests.sampling_params import SamplingParams
 from model_executor.checkpoint import Checkpoint
 from model_executor.runner import ModelRunner
 

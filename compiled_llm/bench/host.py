@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from compilation.options import config, option
 from compiled_llm.bench.options import RoundOptions
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from compiled_llm.engine.engine import Engine
@@ -44,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import machine
-    from compiled_llm.engine.startup import start_engine
+    from compiled_llm.api.startup import start_engine
+    from compiled_llm.explain import machine
     from model_executor.runner import ModelRunner
 
     args = read_engine_arguments(namespace, HostArgs)

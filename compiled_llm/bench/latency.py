@@ -10,8 +10,8 @@ from tqdm import trange
 from compilation.options import config, option
 from compiled_llm.bench.offline import OfflineOptions, report, time_requests
 from compiled_llm.bench.workloads import make_requests
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
 
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
 
@@ -38,8 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(namespace: argparse.Namespace) -> None:
     import numpy as np
 
-    from compiled_llm.bench import contenders, machine
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.bench import contenders
+    from compiled_llm.explain import machine
 
     args = read_engine_arguments(namespace, LatencyArgs)
     silence_stats(args)

@@ -10,11 +10,11 @@ from compilation.config import PassConfig
 from compilation.options import config, option, options_of
 from compiled_llm.bench.alternation import Contender, Row, print_rows, summarise, time_rounds, warm_up
 from compiled_llm.bench.options import RoundOptions, WorkloadOptions
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
 
 if TYPE_CHECKING:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
 _PASSES = {f"no_{name}": name for name in options_of(PassConfig)}
 # What each changes in the default engine, against which all are measured.
@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(namespace: argparse.Namespace) -> None:
     """The variants alternate with -O2 one after another, so that only two engines exist at a time."""
-    from compiled_llm.bench import contenders, machine
+    from compiled_llm.bench import contenders
+    from compiled_llm.explain import machine
 
     args = read_engine_arguments(namespace, LevelsArgs)
     silence_stats(args)
@@ -85,7 +86,7 @@ def run(namespace: argparse.Namespace) -> None:
 
 
 def _start(args: LevelsArgs, changes: dict[str, Any]) -> "CompiledLLM":
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
     changed = copy.copy(args)
     for name, value in {"optimization_level": 2, **changes}.items():

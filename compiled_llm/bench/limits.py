@@ -13,7 +13,7 @@ from torch import nn
 
 from compilation.cache.store import CompileCache
 from compilation.native.build import load_library
-from compiled_llm.bench import machine
+from compiled_llm.explain import machine
 from kv.layout import CacheLayout
 from model_executor.kernels.cpu.library import vector_lanes
 from model_executor.layers.experts import Experts

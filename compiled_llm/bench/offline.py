@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from compilation.options import config, option
 from compiled_llm.bench.workloads import Request, check_fits
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
 
 @config

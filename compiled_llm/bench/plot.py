@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compiled_llm.text_files import read_text
+from compiled_llm.requests.text_files import read_text
 
 # Text stays text, whatever a model's name holds, and equal results give equal files.
 _STYLE: Any = {

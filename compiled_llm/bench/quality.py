@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from compilation.options import config, option
 from compiled_llm.bench.options import PeerFolderOptions
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.text_files import read_text
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.requests.text_files import read_text
 
 if TYPE_CHECKING:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
 _LOSSY_OPTIONS = ("quantization", "quantization_group_size", "quantize_activations", "kv_cache_dtype")
 
@@ -71,8 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
+    from compiled_llm.api.llm import CompiledLLM
     from compiled_llm.bench import contenders, peers, scoring
-    from compiled_llm.llm import CompiledLLM
     from compiled_llm.tokenizer import Tokenizer
 
     args = read_engine_arguments(namespace, QualityArgs)
@@ -129,7 +129,7 @@ def _fit_to_window(args: QualityArgs, window: int) -> None:
 def _engines(args: QualityArgs, reference_model: str | None) -> dict[str, QualityArgs]:
     """The unquantized one, and then the one that is asked for, if that is another."""
     from model_executor.checkpoint import Checkpoint
-    from model_executor.quantization.compressed import checkpoint_schemes
+    from model_executor.loader.compressed import checkpoint_schemes
 
     plain = args.unquantized()
     if reference_model:

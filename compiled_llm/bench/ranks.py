@@ -6,8 +6,8 @@ import copy
 
 from compiled_llm.bench.alternation import alternate, print_rows
 from compiled_llm.bench.options import RoundOptions, WorkloadOptions
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
 
 # Holds any workload, and leaves room on the first GPU for the second engine.
 _POOL_BLOCKS = 1024
@@ -22,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import contenders, machine
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.bench import contenders
     from compiled_llm.executor.ranks import RanksRunner
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.explain import machine
     from model_executor.runner import ModelRunner
 
     args = read_engine_arguments(namespace, RanksArgs)

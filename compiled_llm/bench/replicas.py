@@ -18,9 +18,9 @@ from compiled_llm.bench.options import RoundOptions
 from compiled_llm.bench.serve import TOKEN_IDS, own_server
 from compiled_llm.bench.serve_client import Client
 from compiled_llm.bench.workloads import WARM_UP, WORKLOADS, Request, make_requests
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.config import ServerConfig
-from compiled_llm.engine_args import AsyncEngineArgs
+from compiled_llm.config.engine_args import AsyncEngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.config.server import ServerConfig
 
 
 @config
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import machine
+    from compiled_llm.explain import machine
     from compiled_llm.server.launch import api_key
 
     args = read_engine_arguments(namespace, ReplicaBenchArgs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from compiled_llm.llm import CompiledLLM
+from compiled_llm.api.llm import CompiledLLM
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.runner import ModelRunner
 from model_executor.step import PromptLogprobsSpec, ScheduledSequence, Step

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from compilation.options import config, option
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.config import ServerConfig
-from compiled_llm.engine_args import AsyncEngineArgs
+from compiled_llm.config.engine_args import AsyncEngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.config.server import ServerConfig
 
 if TYPE_CHECKING:
+    from compiled_llm.api.llm import CompiledLLM
     from compiled_llm.bench.serve_client import Client, Timing
-    from compiled_llm.llm import CompiledLLM
 
 _PERCENTILES = (50, 90, 99)
 # Every vocabulary has these ids, and their values do not change the speed.
@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
+    from compiled_llm.api.llm import CompiledLLM
     from compiled_llm.bench.serve_client import Client
-    from compiled_llm.llm import CompiledLLM
     from compiled_llm.server.launch import api_key
 
     args = read_engine_arguments(namespace, ServeBenchArgs)
@@ -89,9 +89,12 @@ def own_server(args: AsyncEngineArgs) -> Iterator[str]:
 
 def _serve(args: AsyncEngineArgs, listener: socket.socket) -> None:
     from compiled_llm.server.launch import serve
+    from compiled_llm.server.service import running_engine as start
 
+    if args.explicit_settings()["data_parallel_size"] > 1:
+        from compiled_llm.replicas.deployment import deployed as start  # type: ignore[assignment]
     try:
-        serve(args, listener)
+        serve(args.build(ServerConfig), start(args), listener)
     except ValueError as error:
         raise SystemExit(f"the server cannot start: {error}") from None
 
@@ -128,7 +131,7 @@ def _measure(options: ServeBenchOptions, client: "Client", llm: "CompiledLLM | N
 
 
 def _time_offline(llm: "CompiledLLM", prompts: list[list[int]], options: ServeBenchOptions) -> float:
-    from compiled_llm.sampling_params import SamplingParams
+    from compiled_llm.requests.sampling_params import SamplingParams
 
     params = SamplingParams(temperature=0, max_tokens=options.output_len, ignore_eos=True)
     start = time.perf_counter()

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, Literal
 from tqdm import tqdm
 
 from compilation.options import config, option
-from compiled_llm.arguments.settings import Settings
 from compiled_llm.bench.alternation import summarise
 from compiled_llm.bench.options import RoundOptions
 from compiled_llm.bench.speculation_prompts import CHATS, EDITS
 from compiled_llm.bench.workloads import WORKLOADS, make_requests
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.config.settings import Settings
+from compiled_llm.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
 _COUNTERS = ("num_drafts", "num_draft_tokens", "num_accepted_tokens")
 # The prompts and the parameters of one call of generate.
@@ -60,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import machine
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.explain import machine
 
     on, off = (read_engine_arguments(namespace, kind) for kind in (SpeculationArgs, _PlainArgs))
     if not on.explicit_settings().is_explicit("speculative_config"):

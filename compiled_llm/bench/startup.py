@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import machine
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.explain import machine
     from model_executor.checkpoint import Checkpoint
     from model_executor.models.registry import read_spec
 

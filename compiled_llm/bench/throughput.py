@@ -8,8 +8,8 @@ from typing import Literal
 from compilation.options import config, option
 from compiled_llm.bench.offline import OfflineOptions, report, time_requests
 from compiled_llm.bench.workloads import Request, make_requests
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
 
 
 @config
@@ -50,8 +50,9 @@ def draw_requests(load: ThroughputOptions, vocab_size: int, rng: random.Random) 
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import contenders, machine
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.bench import contenders
+    from compiled_llm.explain import machine
 
     args = read_engine_arguments(namespace, ThroughputArgs)
     silence_stats(args)

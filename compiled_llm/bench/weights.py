@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from compilation.options import config, option
 from compiled_llm.bench.options import RoundOptions
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
 
 
 @config
@@ -31,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.bench import machine, weights_measurements
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.bench import weights_measurements
+    from compiled_llm.explain import machine
 
     args = read_engine_arguments(namespace, WeightsArgs)
     silence_stats(args)

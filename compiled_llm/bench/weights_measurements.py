@@ -18,13 +18,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from compiled_llm.api.llm import CompiledLLM
 from compiled_llm.bench import contenders
 from compiled_llm.bench.alternation import alternate
 from compiled_llm.bench.workloads import WARM_UP, WORKLOADS, Request, make_requests
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.llm import CompiledLLM
-from compiled_llm.lora_request import LoRARequest
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.requests.lora_request import LoRARequest
+from compiled_llm.requests.sampling_params import SamplingParams
 from model_executor.lora.folder import CONFIG_FILE, WEIGHTS_FILE
 from model_executor.runner import ModelRunner
 

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from compiled_llm.cli.parser import Parser
+from compiled_llm.config.parser import Parser
 
 # Each is a module of `compiled_llm.bench`, with the same two functions as a command.
 BENCHMARKS = {

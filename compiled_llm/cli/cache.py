@@ -8,7 +8,7 @@ import time
 from compilation.cache.entry import Entry
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
-from compiled_llm.environment import default_cache_dir
+from compiled_llm.config.environment import default_cache_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

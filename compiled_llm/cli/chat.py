@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from compilation.options import config, option
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
 from compiled_llm.cli.sampling import SamplingOptions
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.inputs import Prompt, RequestError
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.requests.inputs import Prompt, RequestError
+from compiled_llm.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
 
 @config
@@ -36,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.chat import load_template
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
+    from compiled_llm.chat.templates import load_template
 
     args = read_engine_arguments(namespace, ChatArgs)
     silence_stats(args)

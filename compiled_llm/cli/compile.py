@@ -3,9 +3,9 @@
 import argparse
 
 from compilation.config import CompilationMode
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import json
 
 from compilation.option_types import to_json
 from compilation.options import MASK, options_of
-from compiled_llm.arguments.schema import leaves
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine_args import AsyncEngineArgs
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import AsyncEngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.config.schema import leaves
 from compiled_llm.plugins import load_plugins
 
 _VALUE_WIDTH = 26
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.arguments.resolve import resolve
+    from compiled_llm.config.resolve import resolve
 
     settings = read_engine_arguments(namespace, AsyncEngineArgs).explicit_settings()
     of_server = {name for each in AsyncEngineArgs.extra_configs for name in options_of(each)}

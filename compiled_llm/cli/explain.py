@@ -6,8 +6,8 @@ import logging
 
 from compilation.dump import Dump
 from compilation.option_types import expand_home
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments
 
 logger = logging.getLogger(__name__)
 

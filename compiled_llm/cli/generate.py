@@ -7,16 +7,16 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from compilation.options import config, option
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
 from compiled_llm.cli.prompt_file import PromptLine, read_prompts
 from compiled_llm.cli.sampling import SamplingOptions, as_list
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.inputs import RequestError
-from compiled_llm.outputs import RequestOutput
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.requests.inputs import RequestError
+from compiled_llm.requests.outputs import RequestOutput
+from compiled_llm.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
 
 @config
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
     args = read_engine_arguments(namespace, GenerateArgs)
     silence_stats(args)

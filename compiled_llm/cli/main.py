@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from compilation.options import suggest
-from compiled_llm.cli.parser import Parser
-from compiled_llm.logs import configure_logging
+from compilation.errors import suggest
+from compiled_llm.config.logs import configure_logging
+from compiled_llm.config.parser import Parser
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from compilation.options import suggest
-from compiled_llm.text_files import decode, read_text
+from compilation.errors import suggest
+from compiled_llm.requests.text_files import decode, read_text
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 from compilation.options import config, option
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments, silence_stats
-from compiled_llm.config import FrontendConfig
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.config.server import FrontendConfig
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(namespace: argparse.Namespace) -> None:
     import asyncio
 
-    from compiled_llm.engine.step_thread import EngineDeadError
+    from compiled_llm.api.step_thread import EngineDeadError
+    from compiled_llm.cli.service import running_service
     from compiled_llm.server.batch import run_batch
     from compiled_llm.server.batch_files import Results, open_input, read_lines
-    from compiled_llm.server.launch import running_service
 
     args = read_engine_arguments(namespace, BatchArgs)
     silence_stats(args)

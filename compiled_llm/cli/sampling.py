@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from compilation.options import config, option
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.requests.sampling_params import SamplingParams
 
 
 def as_list(value: Any) -> Any:

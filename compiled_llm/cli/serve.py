@@ -2,9 +2,9 @@
 
 import argparse
 
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
-from compiled_llm.config import ServerConfig
-from compiled_llm.engine_args import AsyncEngineArgs
+from compiled_llm.config.engine_args import AsyncEngineArgs
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.config.server import ServerConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,10 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> None:
+    from compiled_llm.cli.service import running_service
     from compiled_llm.server.launch import listen, serve
 
     args = read_engine_arguments(namespace, AsyncEngineArgs)
     options = args.build(ServerConfig)
     # The port comes first, so that a busy one shows before the model is compiled.
     with listen(options.host, options.port) as listener:
-        serve(args, listener)
+        serve(options, running_service(args), listener)

@@ -2,9 +2,9 @@
 
 import argparse
 
-from compiled_llm.cli.parser import add_engine_arguments, read_engine_arguments
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.parallel_config import ParallelConfig
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parallel import ParallelConfig
+from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments
 
 # More than the texts take at the usual block sizes. On a GPU, it leaves room for a second runner.
 _POOL_BLOCKS = 128
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(namespace: argparse.Namespace) -> int:
-    from compiled_llm.llm import CompiledLLM
+    from compiled_llm.api.llm import CompiledLLM
 
     args = read_engine_arguments(namespace, EngineArgs)
     settings = args.explicit_settings()

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiled_llm.config import EngineConfig
-from compiled_llm.inputs import RequestError
-from compiled_llm.lora_request import LoRARequest
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.requests.inputs import RequestError
+from compiled_llm.requests.lora_request import LoRARequest
 from model_executor.checkpoint import Checkpoint
 from model_executor.lora.folder import AdapterFiles, find_folder, stamp
 from model_executor.step import Adapter

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from compiled_llm.engine.detokenizer import Detokenizer
 from compiled_llm.engine.sequence import Sequence
 from compiled_llm.engine.stops import find_stop, safe_length
-from compiled_llm.outputs import CompletionOutput, Logprob
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.requests.outputs import CompletionOutput, Logprob
+from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.step import TokenLogprobs
 

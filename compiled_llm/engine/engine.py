@@ -7,71 +7,23 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from compilation.report import CompileReport
-from compiled_llm.config import PROFILER_EXAMPLE, EngineConfig
+from compiled_llm.config.engine import PROFILER_EXAMPLE, EngineConfig
+from compiled_llm.engine.generation_config import GenerationConfig
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
 from compiled_llm.engine.readiness import TAGS, Readiness, as_tags, check_level
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.engine.scheduler import Scheduler
-from compiled_llm.generation_config import GenerationConfig
-from compiled_llm.inputs import RequestError, absolute_if_folder
+from compiled_llm.requests.inputs import RequestError, absolute_if_folder
 from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
-from model_executor.step import Adapter, Step, StepResult
+from model_executor.control import Runner, SubmittedStep
+from model_executor.step import Adapter, Step
 
 logger = logging.getLogger(__name__)
-
-
-class SubmittedStep(Protocol):
-    def result(self) -> StepResult: ...
-
-
-class Profiler(Protocol):
-    @property
-    def running(self) -> bool: ...
-
-    def label(self, name: str) -> contextlib.AbstractContextManager[Any]: ...
-
-    def start(self, folder: Path) -> None: ...
-
-    def stop(self) -> Path: ...
-
-
-class Runner(Protocol):
-    @property
-    def profiler(self) -> Profiler: ...
-
-    @property
-    def num_blocks(self) -> int: ...
-
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether a step may be submitted before the result of the one before it is read."""
-
-    def submit(self, step: Step) -> SubmittedStep: ...
-
-    def compile_report(self) -> CompileReport: ...
-
-    def update_weights(self, tensors: Mapping[str, Any]) -> list[str]:
-        """Returns the weights that are still missing. A ValueError means that none was written."""
-
-    def reload_weights(self, path: str | None) -> None: ...
-
-    def sleep(self, level: int) -> None: ...
-
-    def wake_up(self) -> list[str]:
-        """Returns the weights that are missing."""
-
-    def check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Engine:

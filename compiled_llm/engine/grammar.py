@@ -7,8 +7,8 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark
 
-from compiled_llm.inputs import RequestError
-from compiled_llm.structured_outputs import StructuredOutputsParams
+from compiled_llm.requests.inputs import RequestError
+from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 from compiled_llm.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

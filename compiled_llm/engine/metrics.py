@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
-from compiled_llm.outputs import FinishReason, RequestMetrics
+from compiled_llm.requests.outputs import FinishReason, RequestMetrics
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.engine.sequence import Sequence
-from compiled_llm.outputs import RequestOutput
+from compiled_llm.requests.outputs import RequestOutput
 from model_executor.step import StepResult
 
 Listener = Callable[[RequestOutput], None]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from compiled_llm.inputs import RequestError, is_integer
+from compiled_llm.requests.inputs import RequestError, is_integer
 
 # What becomes of unfinished requests: they finish first, or end with the reason "abort".
 Mode = Literal["wait", "abort"]

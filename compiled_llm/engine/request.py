@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from compiled_llm.engine.adapters import HeldAdapter
 from compiled_llm.engine.completion import Completion, logprob_table
-from compiled_llm.outputs import Logprob, RequestMetrics, RequestOutput
+from compiled_llm.requests.outputs import Logprob, RequestMetrics, RequestOutput
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.step import TokenLogprobs
 

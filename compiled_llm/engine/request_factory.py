@@ -6,14 +6,14 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from compilation.options import suggest
-from compiled_llm.config import EngineConfig
+from compilation.errors import suggest
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.engine.adapters import HeldAdapter
 from compiled_llm.engine.completion import Completion
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.sequence import Sequence, TokenRules
-from compiled_llm.inputs import Prompt, RequestError, as_token_ids, is_integer
-from compiled_llm.sampling_params import SamplingParams
+from compiled_llm.requests.inputs import Prompt, RequestError, as_token_ids, is_integer
+from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.step import SamplingSpec
 

@@ -10,7 +10,7 @@ import time
 
 from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.sequence import Sequence, Status
-from compiled_llm.outputs import FinishReason
+from compiled_llm.requests.outputs import FinishReason
 from kv.block_manager import BlockManager
 from model_executor.step import ScheduledSequence, Step, StepResult
 

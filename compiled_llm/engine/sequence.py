@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from compiled_llm.outputs import FinishReason
+from compiled_llm.requests.outputs import FinishReason
 from model_executor.step import Adapter, Penalties, PromptLogprobsSpec, SamplingSpec
 
 if TYPE_CHECKING:

@@ -1,9 +1,9 @@
 """Starts the model's runner: in this process, or one for each rank in processes of their own."""
 
 from compilation.dump import Dump
-from compilation.option_types import ConfigError
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine.engine import Runner
+from compilation.errors import ConfigError
+from compiled_llm.config.engine import EngineConfig
+from model_executor.control import Runner
 
 
 def start_runner(config: EngineConfig) -> Runner:

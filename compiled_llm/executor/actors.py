@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from compilation.option_types import ConfigError
-from compiled_llm import environment
+from compilation.errors import ConfigError
+from compiled_llm.config import environment
 from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
 from compiled_llm.ray_cluster import masked, ray_cluster
 

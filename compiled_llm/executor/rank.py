@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compilation.dump import Dump
+from compiled_llm.config.logs import configure_rank_logging
 from compiled_llm.executor.interface import Place
-from compiled_llm.logs import configure_rank_logging
 from compiled_llm.plugins import load_plugins
 from kv.host_share import share_host
 from model_executor.config import RunnerConfig

@@ -15,9 +15,9 @@ from compilation import torch_internals
 from compilation.descriptions import fused_work, named_arguments
 from compilation.native.launch import Launcher, active_recorder, kernel_name
 from compilation.torch_internals import OpOverload, tree_leaves
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine.engine import Runner
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.explain.costs import Cost, StepShape, matmul_cost, matmul_size, op_cost, row_cost
+from model_executor.control import Runner
 from model_executor.step import ScheduledSequence, Step
 
 _PROMPT_TOKENS = 256

@@ -11,9 +11,9 @@ from compilation.config import CUDAGraphMode
 from compilation.dump import Dump
 from compilation.report import BucketReport
 from compilation.stages import RECORD
-from compiled_llm.bench import machine
-from compiled_llm.config import EngineConfig
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.executor import start_runner
+from compiled_llm.explain import machine
 from compiled_llm.explain.profile import example_steps, profile_kernels, step_seconds
 
 logger = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from compiled_llm.async_llm import AsyncLLM
-from compiled_llm.chat import load_template, render_conversation
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.inputs import Prompt, RequestError, TokensPrompt
+from compiled_llm.api.async_llm import AsyncLLM
+from compiled_llm.chat.templates import load_template, render_conversation
+from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.ray_cluster import actors_like_this_on_node
-from compiled_llm.sampling_params import RequestOutputKind, SamplingParams
+from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt
+from compiled_llm.requests.sampling_params import RequestOutputKind, SamplingParams
 from kv.host_share import share_host
 
 _INPUTS = ("prompt", "messages", "prompt_token_ids")

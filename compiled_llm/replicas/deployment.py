@@ -8,13 +8,14 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from compilation.option_types import ConfigError
-from compiled_llm import environment
-from compiled_llm.arguments.schema import leaves
-from compiled_llm.chat import load_template
-from compiled_llm.config import EngineConfig, FrontendConfig
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.parallel_config import ParallelConfig
+from compilation.errors import ConfigError
+from compiled_llm.chat.templates import load_template
+from compiled_llm.config import environment
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parallel import ParallelConfig
+from compiled_llm.config.schema import leaves
+from compiled_llm.config.server import FrontendConfig
 from compiled_llm.ray_cluster import masked, node_resources, ray_cluster, require_ray
 from compiled_llm.replicas.pool import Pool
 from compiled_llm.replicas.resources import Share, divide, most_on_a_node

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 from starlette.types import Message
 
-from compiled_llm.engine.step_thread import EngineDeadError
+from compiled_llm.api.step_thread import EngineDeadError
 from compiled_llm.replicas.calls import Command, Mailbox, Result
 from compiled_llm.server.errors import as_api_error
 from compiled_llm.server.service import Service

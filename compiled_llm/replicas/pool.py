@@ -11,14 +11,14 @@ from prometheus_client import Metric as Family
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.types import Message, Send
 
+from compiled_llm.api.step_thread import EngineDeadError
 from compiled_llm.engine.metrics import PREFIX
-from compiled_llm.engine.step_thread import EngineDeadError
-from compiled_llm.inputs import RequestError
 from compiled_llm.replicas.link import Link, ReplicaLostError
 from compiled_llm.replicas.routing import Router, prefix_keys
+from compiled_llm.requests.inputs import RequestError
 from compiled_llm.server.errors import ApiError, as_api_error
 from compiled_llm.server.limits import parse_object
-from compiled_llm.server.protocol import Json
+from compiled_llm.server.openai.protocol import Json
 from compiled_llm.server.service import LARGE_BODY, Offer
 from compiled_llm.server.transport import fail_events
 

@@ -12,9 +12,9 @@ import psutil
 import ray
 from ray import serve
 
-from compilation.option_types import ConfigError
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.logs import configure_logging
+from compilation.errors import ConfigError
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.logs import configure_logging
 from compiled_llm.ray_cluster import confine_serve_replica
 from compiled_llm.replicas.calls import Command, Result
 from compiled_llm.replicas.host import Host

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from compilation.option_types import ConfigError
+from compilation.errors import ConfigError
 
 
 class Share(NamedTuple):

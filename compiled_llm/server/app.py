@@ -10,9 +10,9 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from compiled_llm.engine.step_thread import EngineDeadError
+from compiled_llm.api.step_thread import EngineDeadError
 from compiled_llm.server.errors import ApiError
-from compiled_llm.server.frontend import Frontend
+from compiled_llm.server.openai.frontend import Frontend
 from compiled_llm.server.service import EngineService, Service
 from compiled_llm.server.transport import (
     RequireKey,

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from tqdm import tqdm
 
-from compiled_llm.inputs import RequestError, is_integer
+from compiled_llm.requests.inputs import RequestError, is_integer
 from compiled_llm.server.batch_files import Line, Results
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.protocol import Json
+from compiled_llm.server.openai.protocol import Json
 from compiled_llm.server.service import Service
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compiled_llm.inputs import RequestError
+from compiled_llm.requests.inputs import RequestError
+from compiled_llm.requests.text_files import encoding_of
 from compiled_llm.server.errors import ApiError
 from compiled_llm.server.limits import parse_object
-from compiled_llm.server.protocol import Json
-from compiled_llm.text_files import encoding_of
+from compiled_llm.server.openai.protocol import Json
 
 # Bytes that are not text spoil only their own line, where they show as a NUL.
 _AS_NUL = "compiled_llm.as_nul"

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from compiled_llm.engine.step_thread import EngineDeadError
-from compiled_llm.inputs import RequestError
+from compiled_llm.api.step_thread import EngineDeadError
+from compiled_llm.requests.inputs import RequestError
 
 logger = logging.getLogger(__name__)
 

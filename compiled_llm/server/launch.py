@@ -1,21 +1,19 @@
 """The life of the server's process: bind, start the engine, serve, drain."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import uvicorn
 
-from compilation.option_types import ConfigError
-from compiled_llm.config import ServerConfig
-from compiled_llm.engine_args import EngineArgs
+from compilation.errors import ConfigError
+from compiled_llm.config.server import ServerConfig
 from compiled_llm.server.app import create_app
-from compiled_llm.server.service import Service, start_engine_service
+from compiled_llm.server.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -64,11 +62,10 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def serve(args: EngineArgs, listener: socket.socket) -> None:
+def serve(options: ServerConfig, starting: AbstractContextManager[Service], listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, and exits with status 1 if the engine fails."""
-    options = args.build(ServerConfig)
     key = api_key(options)
-    with running_service(args) as service:
+    with starting as service:
         app = create_app(service, key, options.max_queued_requests)
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
         server = _Server(config, service, options.shutdown_timeout)
@@ -79,21 +76,6 @@ def serve(args: EngineArgs, listener: socket.socket) -> None:
         server.run([listener])
     if service.errored:
         raise SystemExit(1)
-
-
-@contextlib.contextmanager
-def running_service(args: EngineArgs) -> Iterator[Service]:
-    if args.explicit_settings()["data_parallel_size"] > 1:
-        from compiled_llm.replicas.deployment import deployed
-
-        with deployed(args) as pool:
-            yield pool
-    else:
-        service = start_engine_service(args)
-        try:
-            yield service
-        finally:
-            service.shutdown()
 
 
 def api_key(options: ServerConfig) -> str | None:

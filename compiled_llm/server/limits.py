@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from compiled_llm.inputs import RequestError
+from compiled_llm.requests.inputs import RequestError
 
 MAX_NESTING = 64
 MAX_N = 128

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric as Family
 from prometheus_client.registry import Collector
 
-from compiled_llm.async_llm import AsyncLLM
+from compiled_llm.api.async_llm import AsyncLLM
 from compiled_llm.engine.metrics import PREFIX, Counter, Gauge, Histogram, Metric, Vector
 
 

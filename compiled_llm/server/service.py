@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from prometheus_client import Metric as Family
 from starlette.types import Send
 
-from compiled_llm.engine.step_thread import EngineDeadError
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.inputs import RequestError
+from compiled_llm.api.step_thread import EngineDeadError
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.requests.inputs import RequestError
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.limits import parse_object
 from compiled_llm.server.metrics import EngineCollector
-from compiled_llm.server.protocol import Json
-from compiled_llm.server.replies import Reply
+from compiled_llm.server.openai.frontend import Frontend
+from compiled_llm.server.openai.protocol import Json
+from compiled_llm.server.openai.replies import Reply
 from compiled_llm.server.transport import json_response, send_events, send_response
 from compiled_llm.tokenizer import HUGE_TEXT
 from model_executor.checkpoint import CheckpointError
@@ -124,6 +124,15 @@ class EngineService:
 
     def shutdown(self) -> None:
         self._llm.shutdown()
+
+
+@contextlib.contextmanager
+def running_engine(args: EngineArgs) -> Iterator[Service]:
+    service = start_engine_service(args)
+    try:
+        yield service
+    finally:
+        service.shutdown()
 
 
 def start_engine_service(args: EngineArgs) -> EngineService:

@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from compiled_llm.engine.step_thread import OutputStream
+from compiled_llm.api.step_thread import OutputStream
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.protocol import Json
-from compiled_llm.server.replies import Reply
+from compiled_llm.server.openai.protocol import Json
+from compiled_llm.server.openai.replies import Reply
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import tokenizers
 
-from compilation.option_types import ConfigError
+from compilation.errors import ConfigError
 from compilation.options import options_of
-from compiled_llm.arguments.resolve import resolve
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine_args import EngineArgs
-from compiled_llm.parallel_config import ParallelConfig
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.parallel import ParallelConfig
+from compiled_llm.config.resolve import resolve
 from compiled_llm.plugins import load_plugins
 from kv.sizing import host_memory_available
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.lora.config import LoRAConfig
+from model_executor.config import LoRAConfig
 from model_executor.models.registry import read_spec
 from model_executor.models.spec import ModelSpec
 

@@ -5,12 +5,12 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from compiled_llm.engine.engine import Runner
 from compiled_llm.engine.sequence import Sequence
 from compiled_llm.speculation.acceptance import Acceptance
 from compiled_llm.speculation.costs import StepCosts
 from compiled_llm.speculation.plan import Draft, Plan
 from kv.block_manager import BlockManager
+from model_executor.control import Runner
 from model_executor.step import ScheduledSequence, Step
 
 # A guess's kind is the fifth that the draft model's own probability falls in. One that is yet to be made

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from compiled_llm.engine.engine import Runner
+from model_executor.control import Runner
 
 
 class RunnerWithDraft:

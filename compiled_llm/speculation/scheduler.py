@@ -10,7 +10,7 @@ what happens here. A seeded request therefore gets the same tokens with any draf
 
 import time
 
-from compiled_llm.config import EngineConfig
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.engine.metrics import DraftStats, Stats
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.engine.sequence import Sequence, Status

@@ -7,12 +7,11 @@ import logging
 from collections.abc import Callable
 from typing import cast
 
-from compilation.option_types import ConfigError
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine.engine import Runner
+from compilation.errors import ConfigError
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.scheduler import Scheduler
-from compiled_llm.engine_args import EngineArgs
 from compiled_llm.speculation.costs import StepCosts
 from compiled_llm.speculation.draft_config import gpu_memory, target_and_draft, with_cache
 from compiled_llm.speculation.draft_model import ModelDrafter
@@ -22,6 +21,7 @@ from compiled_llm.speculation.runner import RunnerWithDraft
 from compiled_llm.speculation.scheduler import SpeculativeScheduler
 from kv.block_manager import BlockManager
 from model_executor import platforms
+from model_executor.control import Runner
 
 logger = logging.getLogger(__name__)
 

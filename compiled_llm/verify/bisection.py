@@ -12,7 +12,7 @@ import torch
 from compilation.config import ATTENTION_OP, CompilationConfig, CompilationMode, PassConfig
 from compilation.options import options_of
 from compilation.passes.selection import select_passes
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.plugins import load_plugins
 from compiled_llm.verify.cases import Case, Text
 from compiled_llm.verify.comparison import Comparison

@@ -10,10 +10,10 @@ from torch import Tensor
 from compilation.ops import OpSet
 from compiled_llm.verify.cases import Case, Chunk, Text
 from kv.tensors import allocate_caches
+from model_executor.formats.scheme import Scheme
 from model_executor.layers.attention import PagedAttention
 from model_executor.loader.build import build_model
 from model_executor.models.base import CausalLM
-from model_executor.quantization.scheme import Scheme
 from model_executor.runner import ModelRunner
 from model_executor.runner.inputs import InputBuffers
 

@@ -7,8 +7,8 @@ import torch
 from tqdm import tqdm
 
 from compilation.config import CompilationMode
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.verify.bisection import Bisection
 from compiled_llm.verify.cases import make_cases, make_texts, with_adapters
 from compiled_llm.verify.comparison import Comparison

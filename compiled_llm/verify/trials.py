@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from compilation.config import CompilationConfig
-from compiled_llm.arguments.flags import flag
-from compiled_llm.arguments.resolve import resolve
-from compiled_llm.arguments.schema import leaves
-from compiled_llm.config import EngineConfig
-from compiled_llm.engine_args import EngineArgs
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.flags import flag
+from compiled_llm.config.resolve import resolve
+from compiled_llm.config.schema import leaves
 from compiled_llm.plugins import load_plugins
 from compiled_llm.verify.cases import Text
 from compiled_llm.verify.comparison import Comparison
@@ -42,7 +42,7 @@ def trial(args: EngineArgs, changes: Changes, texts: Sequence[Text], block_size:
         f"compilation_config.{_PATHS[name]}" if name in _PATHS else name: x for name, x in changes.items()
     }
     settings.add({**given, "block_size": block_size}, "verify")
-    with _quiet("compiled_llm.arguments"):  # it would warn of options that the user never combined
+    with _quiet("compiled_llm.config"):  # it would warn of options that the user never combined
         resolve(settings, load_plugins(), serving=args.serving)
     forced = {"num_gpu_blocks_override": sum(len(text.block_ids) for text in texts), "debug_dump_path": None}
     if "custom_passes" in changes:  # resolution adds those of plugins again

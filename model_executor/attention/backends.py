@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from compilation.option_types import ConfigError
-from compilation.options import suggest
+from compilation.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from compilation.ops import OpSet
 from model_executor.distributed.config import ShardConfig
+from model_executor.formats.scheme import SchemeOf
 from model_executor.models.spec import RopeSpec
-from model_executor.quantization.scheme import SchemeOf
 
 
 @dataclass(frozen=True)

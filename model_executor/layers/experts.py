@@ -6,11 +6,11 @@ from collections.abc import Container, Iterator
 from torch import Tensor, nn
 
 from model_executor.checkpoint import CheckpointError
+from model_executor.formats.rounding import QuantizedMatrix
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.linear import Linear
 from model_executor.layers.matrix import MatrixFormat
 from model_executor.models.spec import ExpertsSpec, ModelSpec
-from model_executor.quantization.rounding import QuantizedMatrix
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 

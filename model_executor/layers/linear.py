@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model_executor.checkpoint import CheckpointError
+from model_executor.formats.rounding import QuantizedMatrix, input_scales
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.matrix import MatrixFormat
-from model_executor.quantization.rounding import QuantizedMatrix, input_scales
 
 # Widened to fp32, a slab of this many weights still sits in the processor's cache.
 _SLAB_ELEMENTS = 1 << 20

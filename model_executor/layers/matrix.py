@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from compilation.ops.packing import packed_shape, write_rows
 from compilation.ops.quantized import BLOCK, count_blocks, count_words, to_words
 from model_executor.checkpoint import CheckpointError
+from model_executor.formats.rounding import QuantizedMatrix, quantize
+from model_executor.formats.scheme import Scheme
 from model_executor.layers.context import BuildContext
-from model_executor.quantization.rounding import QuantizedMatrix, quantize
-from model_executor.quantization.scheme import Scheme
 
 # For kernels that take floating-point weights as they come, but quantized ones in panels.
 _QUANTIZED_PANEL_WIDTH = 32

@@ -16,24 +16,23 @@ from torch import Tensor
 from tqdm import tqdm
 
 from compilation.cache.store import CompileCache
-from compilation.errors import CompilerNotFoundError
+from compilation.errors import CompilerNotFoundError, ConfigError
 from compilation.ops import OpSet
-from compilation.option_types import ConfigError
 from kv.layout import CacheLayout
 from model_executor.attention.backends import get_attention_backend
 from model_executor.checkpoint import Checkpoint
 from model_executor.config import RunnerConfig
+from model_executor.formats.rounding import QuantizedMatrix
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, weighted_layers
+from model_executor.loader.compressed import checkpoint_schemes
 from model_executor.loader.memory import HugePageAllocator
+from model_executor.loader.schemes import choose_schemes
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import model_class, read_spec
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import detect_platform
-from model_executor.quantization.compressed import checkpoint_schemes
-from model_executor.quantization.rounding import QuantizedMatrix
-from model_executor.quantization.selection import choose_schemes
 
 logger = logging.getLogger(__name__)
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilation.options import suggest
+from compilation.errors import suggest
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
+from model_executor.formats.scheme import Scheme
 from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.layers.linear import Linear
 from model_executor.loader.build import follows_checkpoint, load_weights
+from model_executor.loader.compressed import checkpoint_schemes
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import read_spec
-from model_executor.quantization.compressed import checkpoint_schemes
-from model_executor.quantization.scheme import Scheme
 
 logger = logging.getLogger(__name__)
 

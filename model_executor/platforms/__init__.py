@@ -1,6 +1,6 @@
 """Each device fills in its own defaults. torch is imported only to look for a GPU."""
 
-from compilation.option_types import ConfigError
+from compilation.errors import ConfigError
 from model_executor.platforms.base import Platform
 from model_executor.platforms.cpu import CpuPlatform
 from model_executor.platforms.cuda import CudaPlatform

@@ -1,4 +1,4 @@
-"""The store itself, and what decides a hit. Faults that need processes are in tests/test_warm_start.py."""
+"""The store itself, and what decides a hit. Faults that need processes are in test_warm_start.py."""
 
 import errno
 import logging
@@ -15,7 +15,7 @@ from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
 from compilation.errors import ToolchainError
 from compilation.native.launch import Launcher
-from tests.compilation.toys import WIDTH, compile_toy
+from tests.support.toys import WIDTH, compile_toy
 
 
 class Shelf:

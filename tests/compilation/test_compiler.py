@@ -9,7 +9,7 @@ from compilation.graphs.captured import FullGraph, PiecewiseGraphs
 from compilation.graphs.launch_list import LaunchListBackend
 from compilation.storable import CodeCollector
 from compilation.torch_internals import InductorOutput
-from tests.compilation.toys import WIDTH, Toy, assert_equals_eager, compile_toy
+from tests.support.toys import WIDTH, Toy, assert_equals_eager, compile_toy
 
 
 def layers(x, weight):
@@ -119,7 +119,7 @@ def test_inductor_options_and_passes_take_effect_and_leave_torch_as_it_was():
         lambda x, weight: x.sin(),
         backend="inductor",
         inductor_compile_config={"size_asserts": False},
-        inductor_passes={"post_grad_custom_post_pass": "tests.compilation.toys.sine_to_cosine"},
+        inductor_passes={"post_grad_custom_post_pass": "tests.support.toys.sine_to_cosine"},
     )
     assert_equals_eager(compiled, lambda x, weight: x.cos())
     assert "assert_size_stride" not in compiled.stored.code[0][0].code.source

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from compiled_llm import CompilationConfig, GraphPass
-from tests.compilation.toys import DoubleByAdding, assert_equals_eager, compile_toy
+from tests.support.toys import DoubleByAdding, assert_equals_eager, compile_toy
 
 aten = torch.ops.aten
 
@@ -13,7 +13,7 @@ SCRIPT = """
 import sys
 from compiled_llm import Pattern, PatternPass
 sys.path.append({root!r})
-from tests.compilation.toys import compile_toy, torch
+from tests.support.toys import compile_toy, torch
 
 class Replace(PatternPass):
     def patterns(self, context):
@@ -62,7 +62,7 @@ def function(x, weight):
 
 def test_a_class_is_kept_as_its_import_path():
     config = CompilationConfig(custom_passes=[DoubleByAdding, "other:Pass"])
-    assert config.custom_passes == ["tests.compilation.toys:DoubleByAdding", "other:Pass"]
+    assert config.custom_passes == ["tests.support.toys:DoubleByAdding", "other:Pass"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from compilation.dump import MANIFEST, Dump
 from compilation.errors import CompilationError
 from compilation.passes import Pattern, PatternPass
 from tests.compilation import test_passes as near
-from tests.compilation.toys import DoubleByAdding, assert_equals_eager, compile_toy
+from tests.support.toys import DoubleByAdding, assert_equals_eager, compile_toy
 
 
 def stages_of(function, folder, **options):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from compilation.errors import CompilationError
-from tests.compilation.toys import assert_equals_eager, compile_toy
+from tests.support.toys import assert_equals_eager, compile_toy
 
 
 def above_five(x, weight):
@@ -54,7 +54,7 @@ def test_mode_1_keeps_its_guards_and_counts_the_recompile():
 
 def test_a_pass_that_depends_on_the_size_is_refused():
     with pytest.raises(CompilationError, match="the pass BranchesOnSize assumes tokens > 5"):
-        compile_toy(lambda x, weight: x * weight, custom_passes=["tests.compilation.toys:BranchesOnSize"])
+        compile_toy(lambda x, weight: x * weight, custom_passes=["tests.support.toys:BranchesOnSize"])
 
 
 def test_a_graph_break_is_refused():

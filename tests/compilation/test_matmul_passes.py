@@ -13,7 +13,7 @@ from compilation.passes import PassContext
 from compilation.report import CompileReport
 from compilation.shapes import Dim
 from compilation.tracing import Traceable
-from tests.kernel_cases import pack_weight
+from tests.support.kernel_cases import pack_weight
 
 SIZE = 8
 LINEAR, NORM, GATE, ADAPT = (

@@ -3,9 +3,9 @@ import torch
 
 from compilation.errors import CompilationError
 from compilation.ops import reference
-from tests import oracle
-from tests.compilation.toys import WIDTH, assert_equals_eager, compile_toy
-from tests.engines import start
+from tests.support import oracle
+from tests.support.engines import start
+from tests.support.toys import WIDTH, assert_equals_eager, compile_toy
 
 ADD_NORM = {"pass_config": {"fuse_add_rms_norm": True}}
 
@@ -90,16 +90,16 @@ def test_a_users_pattern_fires_on_its_own_numbers_only():
     def function(x, weight):
         return (x * 2).sin() * 3 + weight * 2
 
-    assert matches(function, "DoubleByAdding", custom_passes=["tests.compilation.toys:DoubleByAdding"]) == 2
+    assert matches(function, "DoubleByAdding", custom_passes=["tests.support.toys:DoubleByAdding"]) == 2
 
 
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("tests.compilation.toys:ChangesShape", "pass ChangesShape failed.*in place of"),
-        ("tests.compilation.toys:Raises", "pass Raises failed: KeyError"),
-        ("tests.compilation.toys:WIDTH", "not a GraphPass"),
-        ("tests.compilation.toys:Missing", "cannot import"),
+        ("tests.support.toys:ChangesShape", "pass ChangesShape failed.*in place of"),
+        ("tests.support.toys:Raises", "pass Raises failed: KeyError"),
+        ("tests.support.toys:WIDTH", "not a GraphPass"),
+        ("tests.support.toys:Missing", "cannot import"),
     ],
 )
 def test_a_faulty_pass_is_named(path, message):
@@ -112,7 +112,7 @@ def test_the_comparison_with_transformers_catches_a_wrong_pass(tiny_llama):
         "backend": "eager",
         "custom_ops": ["none"],
         "pass_config": {"fuse_add_rms_norm": False},
-        "custom_passes": ["tests.compilation.toys:ForgetsTheResidual"],
+        "custom_passes": ["tests.support.toys:ForgetsTheResidual"],
     }
     with start(tiny_llama, wrong) as llm:
         assert llm.compile_report().pass_matches["ForgetsTheResidual"] == 6

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compilation.toys import WIDTH, compile_toy
+from tests.support.toys import WIDTH, compile_toy
 
 
 class Layer(nn.Module):

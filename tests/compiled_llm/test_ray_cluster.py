@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from compiled_llm.ray_cluster import _END_WITH_PARENT
-from tests.compiled_llm.executor.helpers import assert_gone
+from tests.support.ranks import assert_gone
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a process to its parent")

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from compiled_llm.server.offsets import TextOffsets
+from compiled_llm.server.openai.offsets import TextOffsets
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.checkpoint import CheckpointError
 

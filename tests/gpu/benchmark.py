@@ -8,8 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from compiled_llm import CompiledLLM
-from compiled_llm.bench import contenders, machine
+from compiled_llm.bench import contenders
 from compiled_llm.bench.workloads import make_requests
+from compiled_llm.explain import machine
 
 COMMON = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 1024, "dtype": "bfloat16"}
 MODELS = {

@@ -5,9 +5,9 @@ import torch
 
 from compiled_llm import SamplingParams
 from model_executor.attention.backends import is_installed
-from tests import oracle
-from tests.checkpoints import save_tiny
-from tests.engines import GRAPH_MODES, metric, replayed, runner_of, start
+from tests.support import oracle
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import GRAPH_MODES, metric, replayed, runner_of, start
 
 pytestmark = pytest.mark.gpu
 

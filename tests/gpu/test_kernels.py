@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compilation.ops import reference
-from tests.kernel_cases import (
+from tests.support.kernel_cases import (
     ATTENTION_CASES,
     CASES,
     EPS,

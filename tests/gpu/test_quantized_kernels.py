@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from compilation.ops import reference
-from tests.kernel_cases import Target, assert_matches
-from tests.quantized_triton_cases import (
+from tests.support.kernel_cases import Target, assert_matches
+from tests.support.quantized_triton_cases import (
     CACHE_CASES,
     WEIGHT_CASES,
     check_quantized_linear,

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.checkpoints import save_tiny
-from tests.compiled_llm.executor.helpers import answers, assert_same, one_rank_answers, start
+from tests.support.checkpoints import save_tiny
+from tests.support.ranks import answers, assert_same, one_rank_answers, start
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.checkpoints import save_tiny
-from tests.compiled_llm.verify.faults import break_bucket
-from tests.engines import start
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import start
+from tests.support.planted_faults import break_bucket
 
 pytestmark = pytest.mark.gpu
 

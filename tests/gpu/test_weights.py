@@ -6,12 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests import oracle
-from tests.adapters import LORA, assert_promise, generate, save_each_kind
-from tests.checkpoints import save_tiny
-from tests.engines import replayed, runner_of, start
-from tests.kernel_cases import Target
-from tests.lora_cases import CASES
+from tests.support import oracle
+from tests.support.adapters import LORA, assert_promise, generate, save_each_kind
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import replayed, runner_of, start
+from tests.support.kernel_cases import Target
+from tests.support.lora_cases import CASES
 
 pytestmark = pytest.mark.gpu
 

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from kv import sizing
-from kv.config import CacheConfig
 from kv.layout import CacheLayout
 from kv.sizing import count_blocks, host_memory_available
+from model_executor.config import CacheConfig
 
 LAYOUT = CacheLayout(
     num_layers=5, num_kv_heads=1, head_dim=5, block_size=10, dtype="float16", heads_first=False

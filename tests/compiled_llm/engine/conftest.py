@@ -1,9 +1,9 @@
 import pytest
 
 from compiled_llm import CompiledLLM
-from compiled_llm.engine import startup
-from tests.checkpoints import TINY
-from tests.fake_runner import FakeRunner
+from compiled_llm.api import startup
+from tests.support.checkpoints import TINY
+from tests.support.fake_runner import FakeRunner
 
 
 @pytest.fixture(params=[False, True], ids=["in_turn", "overlapped"])

@@ -5,9 +5,9 @@ from contextlib import aclosing
 import pytest
 
 from compiled_llm import AsyncEngineArgs, AsyncLLM, EngineDeadError, RequestError, RequestOutputKind
-from compiled_llm.engine import startup
-from tests.compiled_llm.engine.helpers import VOCAB, greedy, is_idle, metric, reference
-from tests.fake_runner import FakeRunner
+from compiled_llm.api import startup
+from tests.support.fake_engines import VOCAB, greedy, is_idle, metric, reference
+from tests.support.fake_runner import FakeRunner
 
 
 @pytest.fixture(params=[False, True], ids=["in_turn", "overlapped"])

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from compiled_llm import SamplingParams
-from tests.compiled_llm.engine.helpers import greedy, is_idle, reference, tokens_of
+from tests.support.fake_engines import greedy, is_idle, reference, tokens_of
 
-TRACED = ("compiled_llm.engine", "compiled_llm.llm", "kv.", "tests.fake_runner")
+TRACED = ("compiled_llm.engine", "compiled_llm.api.llm", "kv.", "tests.support.fake_runner")
 
 
 def interrupted(action, line, visits):

@@ -8,9 +8,10 @@ import torch
 
 from compilation.errors import CompilerNotFoundError
 from compiled_llm import CompiledLLM, RequestError, SamplingParams, TokensPrompt
-from compiled_llm.engine import metrics, startup
-from tests.compiled_llm.engine.helpers import VOCAB, greedy, is_idle, metric, reference, tokens_of
-from tests.fake_runner import FakeRunner, logits_after
+from compiled_llm.api import startup
+from compiled_llm.engine import metrics
+from tests.support.fake_engines import VOCAB, greedy, is_idle, metric, reference, tokens_of
+from tests.support.fake_runner import FakeRunner, logits_after
 
 CONVERSATION = [{"role": "user", "content": "Hi"}]
 

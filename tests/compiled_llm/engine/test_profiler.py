@@ -10,7 +10,7 @@ import pytest
 from compiled_llm import AsyncLLM, EngineArgs, EngineDeadError, SamplingParams
 from compiled_llm.cli.main import main
 from compiled_llm.engine import engine
-from tests.engines import SMALL, start
+from tests.support.engines import SMALL, start
 
 PARAMS = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 EAGER = {**SMALL, "optimization_level": 0}

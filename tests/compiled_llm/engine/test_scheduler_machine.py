@@ -11,7 +11,7 @@ from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.engine.sequence import Sequence, Status, TokenRules
 from kv.block_manager import BlockManager
-from tests.fake_runner import FakeRunner, greedy_continuation
+from tests.support.fake_runner import FakeRunner, greedy_continuation
 
 VOCAB, BLOCK, STOP = 6, 2, 5
 

@@ -1,7 +1,7 @@
 import pytest
 
 from compiled_llm import RequestError, SamplingParams
-from tests.compiled_llm.engine.helpers import greedy, is_idle, metric, reference, tokens_of
+from tests.support.fake_engines import greedy, is_idle, metric, reference, tokens_of
 
 
 def step_sizes(llm):

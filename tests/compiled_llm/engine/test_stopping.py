@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from compiled_llm import SamplingParams
-from tests.compiled_llm.engine.helpers import EOS, greedy, is_idle, script
+from tests.support.fake_engines import EOS, greedy, is_idle, script
 
 PROMPT = [5]
 

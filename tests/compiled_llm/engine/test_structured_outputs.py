@@ -9,7 +9,7 @@ from llguidance import LLParserLimits
 
 from compiled_llm import RequestError, SamplingParams, StructuredOutputsParams
 from compiled_llm.engine import grammar
-from tests.compiled_llm.engine.helpers import EOS, greedy, is_idle, reference, script
+from tests.support.fake_engines import EOS, greedy, is_idle, reference, script
 
 SHORT = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}

@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from compiled_llm import AsyncEngineArgs, AsyncLLM, CompiledLLM, RequestError
-from compiled_llm.engine import startup
-from tests.compiled_llm.engine.helpers import VOCAB, greedy
-from tests.fake_runner import FakeRunner, logits_after
+from compiled_llm.api import startup
+from tests.support.fake_engines import VOCAB, greedy
+from tests.support.fake_runner import FakeRunner, logits_after
 
 OPTIONS = {"device": "cpu", "optimization_level": 0, "block_size": 4}
 LONG = 30

@@ -2,7 +2,7 @@ import pytest
 
 from compiled_llm.ray_cluster import ray_cluster
 from model_executor.platforms.cores import usable_cores
-from tests.compiled_llm.executor.helpers import one_rank_answers
+from tests.support.ranks import one_rank_answers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,10 +3,10 @@
 import pytest
 
 from model_executor.platforms import CpuPlatform
-from tests.checkpoints import save_tiny
-from tests.compiled_llm.executor.helpers import answers, assert_same, one_rank_answers, start
-from tests.engines import runner_of
-from tests.model_executor.models.variants import VARIANTS
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import runner_of
+from tests.support.ranks import answers, assert_same, one_rank_answers, start
+from tests.support.variants import VARIANTS
 
 slow = pytest.mark.slow
 KERNELS = {"kernel_backend": "cpu", "attention_backend": "cpu"}

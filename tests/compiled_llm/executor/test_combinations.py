@@ -6,13 +6,13 @@ import pytest
 
 from compiled_llm import SamplingParams
 from compiled_llm.cli.main import main
-from compiled_llm.lora_request import LoRARequest
+from compiled_llm.requests.lora_request import LoRARequest
 from kv import host_share
 from kv.sizing import host_memory_available
 from model_executor.runner import threads
-from tests import adapters
-from tests.compiled_llm.executor.helpers import PROMPTS, answers, assert_same, start
-from tests.engines import runner_of
+from tests.support import adapters
+from tests.support.engines import runner_of
+from tests.support.ranks import PROMPTS, answers, assert_same, start
 
 
 def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path):

@@ -10,10 +10,10 @@ import time
 import pytest
 
 from compiled_llm import AsyncEngineArgs, AsyncLLM, SamplingParams
-from compiled_llm.engine.step_thread import EngineDeadError
-from tests.checkpoints import edited_copy
-from tests.compiled_llm.executor.helpers import assert_gone, descendants, rank_processes, start
-from tests.engines import SMALL
+from compiled_llm.api.step_thread import EngineDeadError
+from tests.support.checkpoints import edited_copy
+from tests.support.engines import SMALL
+from tests.support.ranks import assert_gone, descendants, rank_processes, start
 
 # It has no guard for __main__.
 SCRIPT = """

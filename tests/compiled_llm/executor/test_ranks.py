@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from compiled_llm import SamplingParams
 from compiled_llm.executor import actors
 from compiled_llm.executor.interface import RankFailedError
-from tests.checkpoints import save_tiny
-from tests.compiled_llm.executor.helpers import (
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import FUSIONS, replayed, runner_of
+from tests.support.ranks import (
     answers,
     assert_gone,
     assert_same,
@@ -23,7 +24,6 @@ from tests.compiled_llm.executor.helpers import (
     rank_processes,
     start,
 )
-from tests.engines import FUSIONS, replayed, runner_of
 
 
 @pytest.mark.parametrize("level", [0, 2])

@@ -8,7 +8,7 @@ from compiled_llm import CompiledLLM
 from compiled_llm.cli.main import main
 from compiled_llm.explain.costs import Cost, StepShape, op_cost
 from compiled_llm.explain.profile import CudaTimer
-from tests.checkpoints import TINY
+from tests.support.checkpoints import TINY
 
 
 def test_the_summary_has_matches_and_near_misses(explained):

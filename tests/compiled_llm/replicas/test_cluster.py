@@ -19,8 +19,8 @@ from compiled_llm.cli.main import main
 from compiled_llm.ray_cluster import confined, node_resources, ray_cluster
 from compiled_llm.replicas.data import GenerationStage
 from model_executor.runner import threads
-from tests.compiled_llm.replicas.clusters import addresses_in_use, is_gone, replica_process
-from tests.compiled_llm.server.servers import KEY, REAL, ROOT, eventually, serving
+from tests.support.clusters import addresses_in_use, is_gone, replica_process
+from tests.support.servers import KEY, REAL, ROOT, eventually, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -2,10 +2,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from compiled_llm.engine import startup
+from compiled_llm.api import startup
 from compiled_llm.replicas.data import GenerationStage
-from tests.compiled_llm.server.scripted_cli import scripted_runner
-from tests.compiled_llm.server.servers import user
+from tests.support.scripted_cli import scripted_runner
+from tests.support.servers import user
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import pytest
 
 from compiled_llm.cli.main import main
 from model_executor.runner import threads
-from tests.compiled_llm.replicas.clusters import addresses_in_use, is_gone
-from tests.compiled_llm.server.servers import REAL, ROOT, Server, eventually
+from tests.support.clusters import addresses_in_use, is_gone
+from tests.support.servers import REAL, ROOT, Server, eventually
 
 pytestmark = pytest.mark.slow
 

@@ -9,15 +9,15 @@ import pytest
 from starlette.testclient import TestClient
 
 from compiled_llm import AsyncEngineArgs, EngineDeadError
-from compiled_llm.engine import startup
+from compiled_llm.api import startup
 from compiled_llm.replicas import link, pool
 from compiled_llm.replicas.host import Host
 from compiled_llm.replicas.pool import Pool
 from compiled_llm.server.app import create_app
-from compiled_llm.server.frontend import Frontend
+from compiled_llm.server.openai.frontend import Frontend
 from compiled_llm.server.service import EngineService
-from tests.compiled_llm.server.scripted_cli import scripted_runner
-from tests.compiled_llm.server.servers import eventually
+from tests.support.scripted_cli import scripted_runner
+from tests.support.servers import eventually
 
 PATH = "/v1/completions"
 ENDLESS = {"prompt": "DAWDLE", "max_tokens": 370, "temperature": 0}

@@ -4,7 +4,7 @@ import pytest
 
 from compiled_llm.replicas import routing
 from compiled_llm.replicas.routing import Router, prefix_keys
-from tests.compiled_llm.server.servers import user
+from tests.support.servers import user
 
 SYSTEM = [{"role": "system", "content": "Be brief. " * 30}]
 FORMS = {

@@ -8,7 +8,7 @@ import pytest
 
 from compiled_llm import AsyncEngineArgs
 from compiled_llm.cli.main import main
-from compiled_llm.config import FrontendConfig
+from compiled_llm.config.server import FrontendConfig
 from compiled_llm.replicas.deployment import replica_args
 from compiled_llm.replicas.resources import Share, divide, most_on_a_node
 

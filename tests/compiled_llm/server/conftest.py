@@ -1,7 +1,7 @@
 import pytest
 
-from tests.checkpoints import CHAT_TEMPLATE
-from tests.compiled_llm.server.servers import REAL, SCRIPTED, serving
+from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.servers import REAL, SCRIPTED, serving
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from compiled_llm import CompiledLLM, SamplingParams
-from tests.compiled_llm.server.servers import user
+from tests.support.servers import user
 
 SAMPLED = {"n": 2, "temperature": 1.0, "seed": 3, "max_tokens": 20}
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}

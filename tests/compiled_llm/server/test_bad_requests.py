@@ -1,7 +1,7 @@
 import pytest
 
-from tests.checkpoints import TINY
-from tests.compiled_llm.server.servers import KEY, user
+from tests.support.checkpoints import TINY
+from tests.support.servers import KEY, user
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 

@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
+from compiled_llm.api import startup
 from compiled_llm.cli.main import main
-from compiled_llm.engine import startup
-from tests.compiled_llm.server.scripted_cli import scripted_runner
-from tests.compiled_llm.server.servers import ROOT, SCRIPTED, eventually, user
+from tests.support.scripted_cli import scripted_runner
+from tests.support.servers import ROOT, SCRIPTED, eventually, user
 
 
 def line(custom_id, url="/v1/completions", **body):

@@ -11,16 +11,16 @@ import pytest
 from starlette.testclient import TestClient
 
 from compiled_llm import AsyncEngineArgs, AsyncLLM
+from compiled_llm.api import startup, step_thread
 from compiled_llm.cli.main import main
-from compiled_llm.config import ServerConfig
-from compiled_llm.engine import startup, step_thread
+from compiled_llm.config.server import ServerConfig
 from compiled_llm.server.app import create_app
-from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.launch import api_key
+from compiled_llm.server.openai.frontend import Frontend
 from compiled_llm.tokenizer import HUGE_TEXT, Tokenizer
-from tests.checkpoints import CHAT_TEMPLATE
-from tests.compiled_llm.server.scripted_cli import scripted_runner
-from tests.compiled_llm.server.servers import KEY, SCRIPTED, eventually, serving
+from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.scripted_cli import scripted_runner
+from tests.support.servers import KEY, SCRIPTED, eventually, serving
 
 ENDLESS = {"prompt": "DAWDLE", "max_tokens": 370, "temperature": 0}
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.compiled_llm.server.servers import KEY
+from tests.support.servers import KEY
 
 QUESTIONS = [
     {"question": f"{a} + {b} =", "choices": [str(a + b + step) for step in (-1, 0, 1, 10)], "answer": 1}

@@ -5,9 +5,9 @@ import pytest
 
 from compiled_llm import SamplingParams
 from compiled_llm.cli.main import main
-from tests import engines
-from tests.adapters import save_adapter
-from tests.compiled_llm.server.servers import REAL, serving, user
+from tests.support import engines
+from tests.support.adapters import save_adapter
+from tests.support.servers import REAL, serving, user
 
 FLAGS = ["--dtype", "float32", "--enable-lora", "--max-loras", "2"]
 GREEDY = {"temperature": 0, "max_tokens": 8}

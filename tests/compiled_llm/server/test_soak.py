@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tests.compiled_llm.server.servers import REAL, eventually, serving, user
+from tests.support.servers import REAL, eventually, serving, user
 
 MALFORMED = [b"{", {"prompt": ""}, {"prompt": [-1]}, {"prompt": "x", "n": 10**6}, {"prompt": "x", "stop": 5}]
 

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from compiled_llm.server.parsers import ReplyParser
+from compiled_llm.server.openai.parsers import ReplyParser
 
 PARAMETERS = {
     "type": "object",

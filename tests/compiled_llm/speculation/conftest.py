@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from compiled_llm import CompiledLLM
-from compiled_llm.engine import startup
+from compiled_llm.api import startup
 from compiled_llm.speculation import costs
-from tests.checkpoints import TINY, edited_copy
-from tests.fake_runner import FakeRunner, logits_after
+from tests.support.checkpoints import TINY, edited_copy
+from tests.support.fake_runner import FakeRunner, logits_after
 
 VOCAB = TINY["vocab_size"]
 

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from compiled_llm.bench import host, machine, speculation
-from compiled_llm.cli.parser import Parser
+from compiled_llm.bench import host, speculation
+from compiled_llm.config.parser import Parser
+from compiled_llm.explain import machine
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ from compiled_llm.server.metrics import EngineCollector
 from compiled_llm.speculation.acceptance import Acceptance
 from compiled_llm.speculation.costs import StepCosts
 from compiled_llm.speculation.ngram import Lookup
-from tests.compiled_llm.engine.helpers import VOCAB, greedy, metric, script
-from tests.fake_runner import logits_after
+from tests.support.fake_engines import VOCAB, greedy, metric, script
+from tests.support.fake_runner import logits_after
 
 TEXT = list(range(120))
 

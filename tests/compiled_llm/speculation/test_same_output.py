@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from compiled_llm import SamplingParams, StructuredOutputsParams
-from tests import engines
-from tests.adapters import LORA, save_adapter
-from tests.compiled_llm.engine.helpers import EOS, greedy, is_idle, metric, script, tokens_of
+from tests.support import engines
+from tests.support.adapters import LORA, save_adapter
+from tests.support.fake_engines import EOS, greedy, is_idle, metric, script, tokens_of
 
 PROMPTS = ["abcabcabd", "dd", "abcabcabd and more", "cabbage " * 5]
 

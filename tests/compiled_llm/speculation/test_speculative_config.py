@@ -9,12 +9,12 @@ import pytest
 from compilation.report import CompileReport
 from compiled_llm import EngineArgs, executor
 from compiled_llm.cli import compile as compile_command
-from compiled_llm.cli.parser import Parser
-from compiled_llm.config import SpeculativeConfig
+from compiled_llm.config.engine import SpeculativeConfig
+from compiled_llm.config.parser import Parser
 from compiled_llm.speculation import startup
 from compiled_llm.speculation.draft_config import target_and_draft
 from compiled_llm.speculation.runner import RunnerWithDraft
-from tests.checkpoints import edited_copy
+from tests.support.checkpoints import edited_copy
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}
 

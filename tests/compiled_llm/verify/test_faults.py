@@ -9,9 +9,9 @@ from compilation.passes.fusions import FuseSiluMul
 from compilation.splitting import op_name
 from compiled_llm.cli.main import main
 from compiled_llm.verify import bisection
-from tests.adapters import LORA
-from tests.compiled_llm.verify import faults
-from tests.engines import SMALL, runner_of, start
+from tests.support import planted_faults as faults
+from tests.support.adapters import LORA
+from tests.support.engines import SMALL, runner_of, start
 
 HARMLESS, WRONG = (f"{faults.__name__}:{name}" for name in ("Harmless", "WrongEpsilon"))
 # Uncompiled, so that the runners of a bisection start at once.

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from compiled_llm import SamplingParams
-from tests import oracle
-from tests.engines import replayed, runner_of, start
+from tests.support import oracle
+from tests.support.engines import replayed, runner_of, start
 
 EAGER = {"mode": 0}
 

@@ -14,8 +14,16 @@ from model_executor.attention.backends import (
     get_attention_backend,
     require_attention_backend,
 )
-from tests.kernel_cases import ATTENTION_CASES, DECODE, MIXED, Target, attention_inputs, decode, run_attention
-from tests.stand_ins import flash_attn
+from tests.support.kernel_cases import (
+    ATTENTION_CASES,
+    DECODE,
+    MIXED,
+    Target,
+    attention_inputs,
+    decode,
+    run_attention,
+)
+from tests.support.stand_ins import flash_attn
 
 TARGET = Target("flash_attn", dtype=torch.float16, block_size=256)
 

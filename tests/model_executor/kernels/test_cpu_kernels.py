@@ -9,8 +9,8 @@ from compilation.config import CompilationConfig
 from compilation.ops import find_kernel, reference
 from compilation.ops.packing import packed_shape, unpack_weight
 from model_executor.kernels import cpu
-from tests import kernel_cases
-from tests.kernel_cases import CASES, Target, assert_result_matches, pack_weight
+from tests.support import kernel_cases
+from tests.support.kernel_cases import CASES, Target, assert_result_matches, pack_weight
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # The narrower vector widths, which this machine's own build would never use.

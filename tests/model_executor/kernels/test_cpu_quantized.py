@@ -17,8 +17,8 @@ from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import from_scaled_int8, to_scaled_int8, to_words
 from model_executor.kernels import cpu
 from model_executor.kernels.cpu.matmul import Tuning
-from tests import kernel_cases
-from tests.kernel_cases import ATTENTION_CASES, Target, assert_matches, pack_weight
+from tests.support import kernel_cases
+from tests.support.kernel_cases import ATTENTION_CASES, Target, assert_matches, pack_weight
 
 ROWS = [*range(1, 11), 13, 25, 130]
 OTHER_TARGETS = [

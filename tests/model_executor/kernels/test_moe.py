@@ -11,7 +11,7 @@ from compilation.config import CompilationConfig
 from compilation.ops import reference
 from compilation.ops.packing import packed_shape
 from model_executor.kernels import cpu
-from tests.kernel_cases import Target, assert_matches, assert_result_matches, pack_weight
+from tests.support.kernel_cases import Target, assert_matches, assert_result_matches, pack_weight
 
 # NumPy warns about the infinities and NaN that a GPU handles quietly.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

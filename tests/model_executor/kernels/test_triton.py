@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests import oracle
-from tests.checkpoints import save_tiny
-from tests.engines import start
-from tests.kernel_cases import (
+from tests.support import oracle
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import start
+from tests.support.kernel_cases import (
     CASES,
     MIXED,
     POINTWISE_CASES,
@@ -19,7 +19,12 @@ from tests.kernel_cases import (
     decode,
     run_attention,
 )
-from tests.quantized_triton_cases import CACHE_CASES, WEIGHT_CASES, check_cache_write, check_quantized_linear
+from tests.support.quantized_triton_cases import (
+    CACHE_CASES,
+    WEIGHT_CASES,
+    check_cache_write,
+    check_quantized_linear,
+)
 
 triton = pytest.importorskip("triton")
 

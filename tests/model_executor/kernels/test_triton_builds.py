@@ -46,7 +46,7 @@ def check_builds(tmp_path, pytestconfig):
     def check(configurations):
         # This process has the interpreter on, and Triton cannot switch it off again.
         process = subprocess.run(
-            [sys.executable, "-m", "tests.triton_builds", json.dumps(configurations)],
+            [sys.executable, "-m", "tests.support.triton_builds", json.dumps(configurations)],
             env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
             cwd=pytestconfig.rootpath,
             capture_output=True,

@@ -16,10 +16,10 @@ from compilation.ops import reference
 from compilation.ops.packing import packed_shape
 from model_executor.kernels import cpu
 from model_executor.kernels.cpu import library
-from tests import engines, oracle
-from tests.adapters import LORA, assert_promise, generate, save_each_kind
-from tests.kernel_cases import Target, assert_matches, pack_weight
-from tests.lora_cases import CASES, Case
+from tests.support import engines, oracle
+from tests.support.adapters import LORA, assert_promise, generate, save_each_kind
+from tests.support.kernel_cases import Target, assert_matches, pack_weight
+from tests.support.lora_cases import CASES, Case
 
 
 @pytest.fixture(
@@ -114,7 +114,7 @@ def test_triton_kernel(interpreter, case, dtype):
 def test_triton_engine_replays_one_graph_for_changing_adapters(
     interpreter, tiny_llama, tmp_path, monkeypatch
 ):
-    from tests.stand_ins import cuda_graph
+    from tests.support.stand_ins import cuda_graph
 
     cuda_graph.install(monkeypatch)
     loras, prompts = save_each_kind(tiny_llama, tmp_path), oracle.random_prompts([2, 3])
@@ -130,7 +130,7 @@ def test_triton_engine_replays_one_graph_for_changing_adapters(
 def test_triton_kernels_build_once_for_all_batches(arch, tmp_path, pytestconfig):
     pytest.importorskip("triton")
     process = subprocess.run(
-        [sys.executable, "-m", "tests.lora_cases", str(arch)],
+        [sys.executable, "-m", "tests.support.lora_cases", str(arch)],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         cwd=pytestconfig.rootpath,
         capture_output=True,

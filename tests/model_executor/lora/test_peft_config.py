@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from compiled_llm.lora_request import LoRARequest
+from compiled_llm.requests.lora_request import LoRARequest
 from model_executor.checkpoint import Checkpoint
 from model_executor.lora.peft_config import PeftConfig
 from model_executor.models.registry import read_spec

@@ -3,8 +3,8 @@ import functools
 import pytest
 
 from model_executor.loader import build
-from tests.checkpoints import save_tiny
-from tests.model_executor.models.variants import VARIANTS
+from tests.support.checkpoints import save_tiny
+from tests.support.variants import VARIANTS
 
 
 @pytest.fixture(scope="session")

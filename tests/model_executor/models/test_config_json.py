@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.models.registry import read_spec
-from tests.model_executor.models.variants import LINEAR, LLAMA3, VARIANTS, YARN
+from tests.support.variants import LINEAR, LLAMA3, VARIANTS, YARN
 
 SIZES = {
     "vocab_size": 300,

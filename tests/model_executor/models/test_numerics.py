@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.checkpoints import edited_copy
-from tests.engines import MATMUL_FUSIONS
-from tests.model_executor.models.variants import (
+from tests.support.checkpoints import edited_copy
+from tests.support.engines import MATMUL_FUSIONS
+from tests.support.oracle import assert_auto_promise, assert_float32_promise, generate, random_prompts
+from tests.support.variants import (
     BLOCK_SIZE,
     PROMPT_LENGTHS,
     VARIANTS,
@@ -13,7 +14,6 @@ from tests.model_executor.models.variants import (
     run,
     start,
 )
-from tests.oracle import assert_auto_promise, assert_float32_promise, generate, random_prompts
 
 # Each block's residual add meets the next norm, and each layer has one MLP and one attention.
 LLAMA_FUSIONS = {"fuse_add_rms_norm": 4, "fuse_silu_mul": 2, "fuse_rope_kvcache": 2}

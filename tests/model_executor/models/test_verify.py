@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.model_executor.models.variants import VARIANTS, start
+from tests.support.variants import VARIANTS, start
 
 IN_CI = ("gemma3", "qwen3_moe")
 

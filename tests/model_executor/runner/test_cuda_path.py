@@ -25,16 +25,16 @@ from model_executor.models.registry import model_class, read_spec
 from model_executor.runner import memory
 from model_executor.runner.compiled_model import traceable
 from model_executor.runner.inputs import InputBuffers
-from tests import oracle
-from tests.checkpoints import save_tiny
-from tests.engines import GRAPH_MODES, SMALL, replayed, runner_of, start
+from tests.support import oracle
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import GRAPH_MODES, SMALL, replayed, runner_of, start
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available(), reason="with a GPU, make test-gpu runs the real thing"
 )
 
-from tests.stand_ins import cuda_graph, flash_attn  # noqa: E402
+from tests.support.stand_ins import cuda_graph, flash_attn  # noqa: E402
 
 TRITON = {"kernel_backend": "triton", "attention_backend": "triton", "async_scheduling": True}
 # A step of 11 tokens is above every bucket, then 3 decodes are padded to 4; one prompt of 3 is a mixed graph.

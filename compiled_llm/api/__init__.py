@@ -1,0 +1,1 @@
+"""CompiledLLM and AsyncLLM, and how they start an engine."""

@@ -1,0 +1,218 @@
+"""The API for asyncio programs."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+from compilation.report import CompileReport
+from compiled_llm.api.arrivals import Arrivals
+from compiled_llm.api.startup import start_engine
+from compiled_llm.api.step_thread import EngineDeadError, OutputStream, StepThread
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.server import FrontendConfig
+from compiled_llm.engine.adapters import Adapters
+from compiled_llm.engine.metrics import Metric
+from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
+from compiled_llm.engine.request import Request
+from compiled_llm.engine.request_factory import RequestFactory
+from compiled_llm.requests.inputs import Prompt, RequestError
+from compiled_llm.requests.lora_request import LoRARequest
+from compiled_llm.requests.outputs import CompletionOutput, RequestOutput
+from compiled_llm.requests.sampling_params import RequestOutputKind, SamplingParams
+from compiled_llm.tokenizer import HUGE_TEXT
+from model_executor.step import Adapter
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class _Call:
+    """A call of `generate`. It can be aborted while its prompt is tokenized, before it has a stream."""
+
+    stream: OutputStream | None = None
+    aborted: bool = False
+
+
+class AsyncLLM:
+    """An engine that steps on its own thread, and batches the requests of all callers."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        has_frontend = FrontendConfig in args.extra_configs
+        self._logs_requests = has_frontend and args.build(FrontendConfig).enable_log_requests
+        self._thread = StepThread(lambda: start_engine(args))
+        self._engine = self._thread.engine
+        self.adapters = Adapters(self._engine.config, self._check_adapter)
+        self._calls: dict[str, _Call] = {}
+        self._arrivals = Arrivals()
+        # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
+        self.huge_text_executor = ThreadPoolExecutor(1, "huge-texts")
+
+    @classmethod
+    def from_engine_args(cls, args: EngineArgs) -> Self:
+        return cls(args)
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        """The limit in the model's generation_config.json, if there is one."""
+        return self._engine.max_new_tokens
+
+    @property
+    def config(self) -> EngineConfig:
+        return self._engine.config
+
+    @property
+    def requests(self) -> RequestFactory:
+        """Makes requests for `submit`, on any thread."""
+        return self._engine.requests
+
+    @property
+    def errored(self) -> bool:
+        return self._thread.failed or self._rank_failure() is not None
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        lora_request: LoRARequest | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as the `output_kind` says. Closing or cancelling it aborts the request."""
+        params = self._engine.default_params if sampling_params is None else sampling_params
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        if request_id in self._calls:
+            raise RequestError(f"request_id {request_id!r} is in use by an unfinished request")
+        call = self._calls[request_id] = _Call()
+        try:
+            text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
+            executor = self.huge_text_executor if isinstance(text, str) and len(text) > HUGE_TEXT else None
+            with self._arrivals.arriving(is_change=False) as its_turn:
+                request = await asyncio.get_running_loop().run_in_executor(
+                    executor,
+                    lambda: self.requests.create(
+                        prompt, params, priority, adapter=self.adapters.hold(lora_request)
+                    ),
+                )
+                await its_turn()
+                kind = params.output_kind
+                call.stream = self.submit(request_id, [request], kind is not RequestOutputKind.FINAL_ONLY)
+            if call.aborted:
+                call.stream.abort()
+            so_far: dict[int, CompletionOutput] = {}
+            async for outputs in call.stream:
+                for output in outputs:
+                    output.request_id = request_id
+                    if kind is RequestOutputKind.CUMULATIVE:
+                        so_far |= {new.index: _joined(so_far.get(new.index), new) for new in output.outputs}
+                        output.outputs = [so_far[index] for index in sorted(so_far)]
+                    yield output
+        finally:
+            del self._calls[request_id]
+            if call.stream is not None:
+                call.stream.abort()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each request's last output has the finish reason "abort". One that has ended is left alone."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if call := self._calls.get(each):
+                call.aborted = True
+                if call.stream is not None:
+                    call.stream.abort()
+
+    def submit(self, name: str, requests: list[Request], streams: bool) -> OutputStream:
+        """Starts requests in the same step. The caller must read the stream to its end, or abort it."""
+        if self._logs_requests:
+            for request in requests:
+                logger.info("Request %r: %r", name, request.prompt or request.prompt_token_ids)
+        return self._thread.submit(requests, streams)
+
+    async def check_health(self) -> None:
+        if self._thread.end is not None:
+            raise EngineDeadError(self._thread.end)
+        if (failure := self._rank_failure()) is not None:
+            raise EngineDeadError(str(failure))
+
+    def _rank_failure(self) -> object:
+        """A rank may die while no step is running to notice."""
+        return getattr(self._engine.runner, "failure", None)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._engine.default_params.clone()
+
+    def get_metrics(self) -> list[Metric]:
+        return self._engine.metrics()
+
+    def compile_report(self) -> CompileReport:
+        return self._engine.runner.compile_report()
+
+    async def start_profile(self) -> None:
+        """Records the steps from here on. It needs `profiler_config`."""
+        await asyncio.wrap_future(self._thread.call(self._engine.start_profile))
+
+    async def stop_profile(self) -> Path:
+        """Writes the trace, and returns its file. No step runs meanwhile."""
+        return await asyncio.wrap_future(self._thread.call(self._engine.stop_profile))
+
+    async def update_weights(self, named_tensors: NamedTensors, *, mode: Mode = "wait") -> None:
+        """Replaces all weights or some, by Transformers' names, and clears the prefix cache.
+
+        `mode` says whether unfinished requests finish first or are aborted. Later ones get the new weights.
+        """
+        tensors = as_weights(named_tensors)
+        await self._in_turn(lambda: self._engine.update_weights(tensors), waits(mode))
+
+    async def reload_weights(
+        self, path: str | os.PathLike[str] | None = None, *, mode: Mode = "wait"
+    ) -> None:
+        """As `update_weights`, from a checkpoint: by default the one that the engine was started on."""
+        await self._in_turn(lambda: self._engine.reload_weights(path), waits(mode))
+
+    async def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
+        """Level 1 gives back the cache's memory and moves the weights off a GPU. Level 2 drops them."""
+        check_level(level)
+        await self._in_turn(lambda: self._engine.sleep(level), waits(mode))
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Dropped weights are read from their checkpoint again; updated ones must be given again."""
+        await self._in_turn(lambda: self._engine.wake_up(tags), when_idle=False)
+
+    async def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    def shutdown(self) -> None:
+        """Ends unfinished requests with an EngineDeadError, and gives back the engine's memory."""
+        self._thread.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None:
+        self._thread.call(lambda: self._engine.check_adapter(adapter, keep)).result()
+
+    async def _in_turn(self, action: Callable[[], None], when_idle: bool) -> None:
+        with self._arrivals.arriving(is_change=True) as its_turn:
+            await its_turn()
+            answer = self._thread.call_in_turn(action, when_idle)
+        await asyncio.wrap_future(answer)
+
+
+def _joined(earlier: CompletionOutput | None, new: CompletionOutput) -> CompletionOutput:
+    if earlier is None:
+        return new
+    return dataclasses.replace(
+        new,
+        text=earlier.text + new.text,
+        token_ids=earlier.token_ids + new.token_ids,
+        logprobs=None if new.logprobs is None else (earlier.logprobs or []) + new.logprobs,
+    )

@@ -1,0 +1,301 @@
+"""The offline API."""
+
+import copy
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from compilation.errors import suggest
+from compilation.report import CompileReport
+from compiled_llm.api.startup import start_engine
+from compiled_llm.chat.templates import Conversation, load_template, render_conversation
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.engine.adapters import Adapters
+from compiled_llm.engine.metrics import Metric
+from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
+from compiled_llm.engine.request import Request
+from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt, is_integer
+from compiled_llm.requests.lora_request import LoRARequest
+from compiled_llm.requests.outputs import RequestOutput
+from compiled_llm.requests.sampling_params import SamplingParams
+from compiled_llm.verify.report import VerifyReport
+
+Prompts = Prompt | Sequence[Prompt]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Priorities = int | Sequence[int] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+
+
+class CompiledLLM:
+    """A model, loaded and compiled. `options` are those of `EngineArgs`."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self._start(EngineArgs(model=model, **options))
+
+    @classmethod
+    def from_engine_args(cls, args: EngineArgs) -> Self:
+        llm = cls.__new__(cls)
+        llm._start(args)
+        return llm
+
+    @property
+    def config(self) -> EngineConfig:
+        return self._engine.config
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Priorities = None,
+        lora_request: LoRARequests = None,
+        **unknown: Any,
+    ) -> list[RequestOutput]:
+        """The output of each prompt, in their order. If one prompt is refused, none is run."""
+        _refuse("generate", unknown, ("prompts", "sampling_params", "use_tqdm", "priority", "lora_request"))
+        requests = self._create_requests(prompts, sampling_params, priority, lora_request)
+        outputs: list[RequestOutput] = []
+        stats = self._engine.stats
+        start_time, start_tokens = time.monotonic(), stats.generation_tokens
+        with (
+            tqdm(
+                desc="Generating",
+                total=len(requests),
+                unit="prompt",
+                miniters=0,
+                disable=not use_tqdm,
+                file=sys.stderr,
+                smoothing=0,
+            ) as bar,
+            closing(self._run(requests, streams=False)) as steps,
+        ):
+            for finished in steps:
+                outputs += finished
+                if use_tqdm:
+                    rate = (stats.generation_tokens - start_tokens) / (time.monotonic() - start_time)
+                    bar.set_postfix_str(f"{rate:.1f} output tokens/s", refresh=False)
+                    bar.update(len(finished))
+        return sorted(outputs, key=lambda output: output.prompt_index)
+
+    def stream(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        priority: Priorities = None,
+        lora_request: LoRARequests = None,
+        **unknown: Any,
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields what is new in each output as it comes. Closing the iterator aborts what is unfinished."""
+        _refuse("stream", unknown, ("prompts", "sampling_params", "priority", "lora_request"))
+        requests = self._create_requests(prompts, sampling_params, priority, lora_request)
+
+        def deltas() -> Generator[RequestOutput, None, None]:
+            with closing(self._run(requests, streams=True)) as steps:
+                for outputs in steps:
+                    yield from outputs
+
+        return deltas()
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Priorities = None,
+        lora_request: LoRARequests = None,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """The reply to one conversation or to each of several. `template_options` go to `render_chat`."""
+        prompts = self.render_chat(messages, **template_options)
+        return self.generate(
+            prompts, sampling_params, use_tqdm=use_tqdm, priority=priority, lora_request=lora_request
+        )
+
+    def render_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unknown: Any,
+    ) -> list[TokensPrompt]:
+        """A prompt for each conversation, to pass to `generate` or `stream`."""
+        options = {
+            "chat_template": load_template(chat_template),
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+        }
+        others = ("chat_template_kwargs", "sampling_params", "use_tqdm", "priority", "lora_request")
+        _refuse("chat", unknown, (*options, *others))
+        options.update(chat_template_kwargs or {})
+        tokenizer = self._engine.requests.tokenizer_for("chat")
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        return [render_conversation(tokenizer, conversation, **options) for conversation in conversations]
+
+    def compile_report(self) -> CompileReport:
+        """What compilation and graph capture did, and what has been replayed since."""
+        return self._engine.runner.compile_report()
+
+    def verify(self, *, bisect: bool = True) -> VerifyReport:
+        """Compares this engine with eager PyTorch at each step size, and seeks the cause of a mismatch.
+
+        The cache is left as it was found, so cached prefixes and unfinished streams go on.
+        """
+        from compiled_llm.verify.run import verify  # These import torch.
+        from model_executor.runner import ModelRunner
+
+        self.config.parallel_config.require_in_process("verify")
+        with self._engine.paused() as runner:
+            runner = getattr(runner, "target", runner)  # the draft model cannot change an output
+            assert isinstance(runner, ModelRunner)
+            return verify(runner, self.config, self._args, bisect)
+
+    def start_profile(self) -> None:
+        """Records the steps that this thread runs from here on. It needs `profiler_config`."""
+        self._engine.start_profile()
+
+    def stop_profile(self) -> Path:
+        """Writes the trace, and returns its file."""
+        return self._engine.stop_profile()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `sampling_params=None` stands for."""
+        return self._engine.default_params.clone()
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as Transformers loads it."""
+        return self._engine.requests.tokenizer_for("get_tokenizer").transformers_tokenizer
+
+    def get_metrics(self) -> list[Metric]:
+        return self._engine.metrics()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix. Returns False, and does nothing, while a stream is unfinished."""
+        return self._engine.reset_prefix_cache()
+
+    def update_weights(self, named_tensors: NamedTensors, *, mode: Mode = "wait") -> None:
+        """Replaces all weights or some, by Transformers' names, and clears the prefix cache.
+
+        `mode` says whether unfinished streams finish first or are aborted. A refusal changes nothing.
+        """
+        tensors = as_weights(named_tensors)
+        with self._engine.exclusive(waits(mode)):
+            self._engine.update_weights(tensors)
+
+    def reload_weights(self, path: str | os.PathLike[str] | None = None, *, mode: Mode = "wait") -> None:
+        """As `update_weights`, from a checkpoint: by default the one that the engine was started on."""
+        with self._engine.exclusive(waits(mode)):
+            self._engine.reload_weights(path)
+
+    def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
+        """Level 1 gives back the cache's memory and moves the weights off a GPU. Level 2 drops them."""
+        check_level(level)
+        with self._engine.exclusive(waits(mode)):
+            self._engine.sleep(level)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Dropped weights are read from their checkpoint again; updated ones must be given again."""
+        self._engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    def close(self) -> None:
+        """Aborts what is unfinished, and gives back the memory of the weights and the cache."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, args: EngineArgs) -> None:
+        self._engine = start_engine(args)
+        self._args = copy.copy(args)
+        self._adapters = Adapters(self._engine.config, self._engine.check_adapter)
+
+    def _create_requests(
+        self, prompts: Any, params: Params, priority: Priorities, lora_request: LoRARequests
+    ) -> list[Request]:
+        self._engine.require_ready()
+        prompts = _as_prompt_list(prompts)
+        all_params = _one_each("sampling_params", params, self._engine.default_params, len(prompts))
+        priorities = _one_each("priority", priority, 0, len(prompts))
+        loras = _one_each("lora_request", lora_request, None, len(prompts))
+        # By identity, so that an adapter which many prompts share is looked at once.
+        held = {key: self._adapters.hold(lora) for key, lora in {id(lora): lora for lora in loras}.items()}
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                options = (all_params[index], priorities[index], index, held[id(loras[index])])
+                requests.append(self._engine.requests.create(prompt, *options))
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                raise RequestError(f"prompts[{index}]: {error}") from None
+        return requests
+
+    def _run(self, requests: list[Request], streams: bool) -> Generator[list[RequestOutput], None, None]:
+        """Steps the engine until the requests end, and yields their outputs after each step."""
+        unfinished = {request.request_id for request in requests}
+        # Any caller's step advances all requests, so outputs can arrive while this generator is suspended.
+        arrived: deque[RequestOutput] = deque()
+        try:
+            for request in requests:
+                self._engine.add(request, arrived.append, streams)
+            while unfinished:
+                if not arrived:
+                    self._engine.step()
+                outputs = []
+                while arrived:
+                    output = arrived.popleft()
+                    # Recovery from an interrupt may announce a request's end a second time.
+                    if output.request_id in unfinished:
+                        outputs.append(output)
+                        if output.finished:
+                            unfinished.remove(output.request_id)
+                yield outputs
+        finally:
+            self._engine.abort(unfinished)
+
+
+LLM = CompiledLLM
+
+
+def _as_prompt_list(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts)
+    return [items] if items and is_integer(items[0]) else items
+
+
+def _one_each(name: str, value: Any, default: Any, num_prompts: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [default if value is None else value] * num_prompts
+    if len(value) != num_prompts:
+        raise RequestError(
+            f"{name} has {len(value)} entries for {num_prompts} prompts; give one, or one each"
+        )
+    return value
+
+
+def _refuse(method: str, unknown: Mapping[str, Any], known: Iterable[str]) -> None:
+    for name in unknown:
+        raise RequestError(f"{method} has no argument {name!r}{suggest(name, known)}")

@@ -1,0 +1,1 @@
+"""Every option, and how keywords, flags and files become a resolved config."""

@@ -1,0 +1,51 @@
+"""What the subcommands share: a parser with short errors, and the model and engine flags."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn, TypeVar
+
+from compilation.errors import suggest
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.schema import explain_missing
+
+Args = TypeVar("Args", bound=EngineArgs)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+    def parse_strictly(self, args: Sequence[str]) -> argparse.Namespace:
+        namespace, unknown = self.parse_known_args(args)
+        for flag in (arg.partition("=")[0] for arg in unknown if arg.startswith("-")):
+            name = flag.lstrip("-").partition(".")[0].replace("_", "-")
+            known = [spelling for action in self._actions for spelling in action.option_strings]
+            if flag.partition(".")[0] in known:
+                self.error(f"{flag}: --{name} takes a plain value, not dotted keys")
+            self.error(explain_missing(name) or f"unknown flag {flag}{suggest(name, known, '--')}")
+        if unknown:
+            self.error(f"unexpected argument {unknown[0]!r}; see `{self.prog} --help`")
+        return namespace
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser, args_class: type[EngineArgs] = EngineArgs) -> None:
+    parser.usage = "%(prog)s MODEL [flags]"
+    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="The same as --model MODEL.")
+    args_class.add_cli_args(parser)
+
+
+def read_engine_arguments(namespace: argparse.Namespace, args_class: type[Args]) -> Args:
+    if namespace.model_argument is not None:
+        if namespace.model not in (None, namespace.model_argument):
+            raise ValueError(f"two models are given: {namespace.model_argument!r} and {namespace.model!r}")
+        namespace.model = namespace.model_argument
+    args = args_class.from_cli_args(namespace)
+    if not args.explicit_settings().is_explicit("model"):
+        raise ValueError("no model is given; name one on the Hugging Face hub, or a local folder")
+    return args
+
+
+def silence_stats(args: EngineArgs) -> None:
+    """For a command that streams text, which a log line would break up. --no-disable-log-stats still wins."""
+    if not args.explicit_settings().is_explicit("disable_log_stats"):
+        args.disable_log_stats = True

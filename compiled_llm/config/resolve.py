@@ -1,0 +1,139 @@
+"""Fills in, stage by stage, the options that depend on the model, the device or each other."""
+
+import logging
+from dataclasses import MISSING
+
+from compilation.config import CompilationConfig
+from compilation.errors import ConfigError, suggest
+from compiled_llm.config import environment
+from compiled_llm.config.resolve_compilation import resolve_compilation, resolve_mode
+from compiled_llm.config.resolve_graphs import resolve_graphs
+from compiled_llm.config.resolve_parallel import resolve_parallel
+from compiled_llm.config.schema import merge
+from compiled_llm.config.settings import Settings
+from compiled_llm.plugins import Plugin
+from model_executor import platforms
+from model_executor.attention import backends
+from model_executor.checkpoint import Checkpoint
+from model_executor.models.registry import idle_overrides, read_spec
+from model_executor.models.spec import ModelSpec
+from model_executor.platforms import Platform
+
+logger = logging.getLogger(__name__)
+
+
+def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None:
+    """Reads the model's config.json, but no weights."""
+    environment.validate(fail=settings["fail_on_environ_validation"])
+    _apply_plugin_options(settings, plugins)
+    platform = platforms.detect_platform(settings["device"])
+    settings.override("device", platform.name, "detected")
+    spec = _resolve_model(settings)
+    _resolve_scheduler(settings, platform, serving)
+    if settings["kv_cache_memory_bytes"] and settings["num_gpu_blocks_override"]:
+        logger.warning("kv_cache_memory_bytes has no effect, as num_gpu_blocks_override is set too")
+    resolve_mode(settings)
+    _resolve_kernels(settings, platform)
+    attention = _resolve_attention(settings, platform, spec)
+    resolve_compilation(settings, plugins)
+    resolve_graphs(settings, platform, attention)
+    resolve_parallel(settings, platform, spec)
+
+
+def _apply_plugin_options(settings: Settings, plugins: list[Plugin]) -> None:
+    for plugin in plugins:
+        source = f"plugin {plugin.name}"
+        for options, apply in plugin.options.items():
+            for name, setting in settings.read(apply(settings.build(options)), source).items():
+                if name == "custom_passes":
+                    settings.extend(name, setting.value, source)
+                else:
+                    settings.fill(name, setting.value, source)
+                    settings.refine(name, merge(setting.value, settings[name]))
+
+
+def _resolve_model(settings: Settings) -> ModelSpec:
+    if settings["model"] is MISSING:
+        raise ConfigError("no model is given; name one on the Hugging Face hub, or a local folder")
+    checkpoint = Checkpoint(
+        settings["model"], settings["revision"], settings["download_dir"], settings["hf_token"]
+    )
+    spec = read_spec(checkpoint, settings["hf_overrides"])
+    for key, stored in idle_overrides(checkpoint, settings["hf_overrides"], spec).items():
+        logger.warning(
+            "hf_overrides: %r is not in config.json and changes nothing%s", key, suggest(key, stored)
+        )
+    settings.fill("tokenizer", settings["model"], "model")
+    limit = spec.max_position_embeddings
+    settings.fill("max_model_len", limit, "model")
+    if settings["max_model_len"] > limit:
+        raise ConfigError(
+            f"max_model_len must be at most {limit}, the model's limit; got {settings['max_model_len']}. "
+            "To extend a model, set its max_position_embeddings or RoPE scaling in hf_overrides."
+        )
+    return spec
+
+
+def _resolve_scheduler(settings: Settings, platform: Platform, serving: bool) -> None:
+    source = f"{platform.name} default"
+    settings.fill("async_scheduling", platform.async_scheduling, source)
+    seqs, tokens = platform.batch_limits(serving=serving)
+    if settings["performance_mode"] == "throughput":
+        seqs, tokens, source = 2 * seqs, 2 * tokens, "performance_mode"
+    settings.fill("max_num_seqs", seqs, source)
+    # Without chunking, the longest prompt has to fit one step.
+    whole_prompt = 0 if settings["enable_chunked_prefill"] else settings["max_model_len"]
+    settings.fill("max_num_batched_tokens", max(tokens, whole_prompt, settings["max_num_seqs"]), source)
+    if settings["max_num_batched_tokens"] < whole_prompt:
+        raise ConfigError(
+            f"max_num_batched_tokens ({settings['max_num_batched_tokens']}) must be at least max_model_len "
+            f"({whole_prompt}) when enable_chunked_prefill is off"
+        )
+
+
+def _stays_on_reference(settings: Settings) -> bool:
+    custom_ops = CompilationConfig(custom_ops=settings["custom_ops"]).enabled_custom_ops()
+    return settings["optimization_level"] == 0 and not custom_ops
+
+
+def _interpreted() -> bool:
+    return bool(environment.read("TRITON_INTERPRET", bool))
+
+
+def _resolve_kernels(settings: Settings, platform: Platform) -> None:
+    if _stays_on_reference(settings):
+        settings.fill("kernel_backend", "reference", "-O0")
+    settings.fill("kernel_backend", platform.kernel_backend, f"{platform.name} default")
+    name = settings["kernel_backend"]
+    if name not in ("reference", platform.kernel_backend) and not (name == "triton" and _interpreted()):
+        raise ConfigError(
+            f"kernel_backend must be {platform.kernel_backend} or reference on {platform.name}; got {name}"
+        )
+    if name == "triton" and not backends.is_installed("triton"):
+        raise ConfigError(
+            "kernel_backend triton needs the triton package; install the one that matches torch, or use -O0"
+        )
+
+
+def _resolve_attention(settings: Settings, platform: Platform, spec: ModelSpec) -> backends.AttentionBackend:
+    dtype = settings["dtype"]
+    if dtype == "auto":
+        dtype = platform.auto_dtype(spec.checkpoint_dtype or "float32")
+    needs = backends.AttentionNeeds(
+        platform.name,
+        platform.capability,
+        dtype,
+        spec.head_dim,
+        settings["block_size"],
+        _interpreted(),
+        settings["kv_cache_dtype"],
+    )
+    if _stays_on_reference(settings):
+        settings.fill("attention_backend", "reference", "-O0")
+    if settings["attention_backend"] is None:
+        chosen = backends.choose_attention_backend(platform.attention_backends, needs)
+        settings.fill("attention_backend", chosen, f"{platform.name} default")
+    backend = backends.require_attention_backend(settings["attention_backend"], needs)
+    settings.refine("attention_backend", backend.name)
+    settings.fill("block_size", backend.default_block_size, f"{backend.name} attention")
+    return backend

@@ -1,0 +1,1 @@
+"""What users hand an engine, and what they get back."""

@@ -1,0 +1,212 @@
+"""Writes the engine's outputs in OpenAI's shapes. A whole reply is built as a stream of one piece."""
+
+import dataclasses
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+from compiled_llm.engine.request import Request
+from compiled_llm.requests.outputs import CompletionOutput, Logprob, RequestOutput
+from compiled_llm.server.errors import ApiError
+from compiled_llm.server.openai.offsets import TextOffsets
+from compiled_llm.server.openai.parsers import CallDelta, ReplyParser
+from compiled_llm.server.openai.protocol import ChatBody, CompletionBody, GenerationBody, Json
+from compiled_llm.tokenizer import Tokenizer
+
+# JSON has no infinity.
+_LOWEST_LOGPROB = -9999.0
+
+
+class Reply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: GenerationBody, model: str, requests: list[Request]) -> None:
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.requests = requests
+        self.streams = body.stream
+        self.options = body.stream_options
+        self._body = body
+        kind = self.chunk_object if body.stream else self.whole_object
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+        self._begun: set[int] = set()
+        self._num_output_tokens = 0
+        self._num_cached_tokens: dict[int, int] = {}
+
+    def whole(self, outputs: list[RequestOutput]) -> Json:
+        choices = [choice for output in outputs for choice in self._choices(output)]
+        return self._message(sorted(choices, key=lambda choice: choice["index"]), with_usage=True)
+
+    def chunks(self, output: RequestOutput) -> list[Json]:
+        return [
+            self._message([choice], self.options.continuous_usage_stats) for choice in self._choices(output)
+        ]
+
+    def usage_chunk(self) -> Json:
+        return self._message([], with_usage=True)
+
+    @abstractmethod
+    def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
+        """The fields of a choice that depend on the route."""
+
+    def _kept(self, new: CompletionOutput) -> CompletionOutput:
+        return new
+
+    def _choices(self, output: RequestOutput) -> Iterator[Json]:
+        self._num_cached_tokens[output.prompt_index] = output.num_cached_tokens
+        for new in map(self._kept, output.outputs):
+            if new.finish_reason == "error":
+                raise ApiError(400, "the schema or grammar proved too complex to follow; simplify it")
+            index = output.prompt_index * self._body.n + new.index
+            is_first = index not in self._begun
+            self._begun.add(index)
+            self._num_output_tokens += len(new.token_ids)
+            choice: Json = {
+                "index": index,
+                "finish_reason": new.finish_reason,
+                "stop_reason": new.stop_reason,
+            }
+            choice |= self._describe(index, output, new, is_first)
+            if self._body.return_token_ids:
+                choice["token_ids"] = new.token_ids
+                if is_first:
+                    choice["prompt_token_ids"] = output.prompt_token_ids
+            if is_first and self._body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = [_ranked(table) for table in output.prompt_logprobs or ()]
+            yield choice
+
+    def _message(self, choices: list[Json], with_usage: bool) -> Json:
+        message = self._head | {"choices": choices}
+        if with_usage:
+            num_prompt_tokens = sum(len(request.prompt_token_ids) for request in self.requests)
+            message["usage"] = {
+                "prompt_tokens": num_prompt_tokens,
+                "completion_tokens": self._num_output_tokens,
+                "total_tokens": num_prompt_tokens + self._num_output_tokens,
+                "prompt_tokens_details": {"cached_tokens": sum(self._num_cached_tokens.values())},
+            }
+        return message
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    _body: CompletionBody
+
+    def __init__(self, body: CompletionBody, model: str, requests: list[Request]) -> None:
+        super().__init__(body, model, requests)
+        self._offsets: dict[int, TextOffsets] = {}
+
+    def _kept(self, new: CompletionOutput) -> CompletionOutput:
+        # The engine cannot score a prompt without sampling a token.
+        if self._body.max_tokens == 0:
+            return CompletionOutput(new.index, "", [], None, [], "length", None)
+        return new
+
+    def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
+        echoes, tokenizer = self._body.echo and is_first, self.requests[0].tokenizer
+        echo = ""
+        if echoes:
+            assert tokenizer is not None
+            echo = output.prompt or tokenizer.decode(output.prompt_token_ids)
+        text = echo + new.text
+        if self._body.logprobs is None:
+            return {"text": text, "logprobs": None}
+
+        token_ids = [*(output.prompt_token_ids if echoes else ()), *new.token_ids]
+        tables = [*(output.prompt_logprobs or () if echoes else ()), *(new.logprobs or ())]
+        if tokenizer is None:
+            tokens, offsets = list(map(_name, token_ids)), [0] * len(token_ids)
+        else:
+            if is_first:
+                self._offsets[index] = TextOffsets(tokenizer, self._body.skip_special_tokens is not False)
+            tokens = list(map(tokenizer.token_text, token_ids))
+            offsets = self._offsets[index].of_prompt(output.prompt_token_ids, echo) if echoes else []
+            offsets += self._offsets[index].of_output(new.token_ids)
+        logprobs = {
+            "tokens": tokens,
+            "token_logprobs": [
+                _finite(table[each]) if table else None for each, table in zip(token_ids, tables, strict=True)
+            ],
+            "top_logprobs": [_by_text(table) if table else None for table in tables],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _body: ChatBody
+
+    def __init__(
+        self, body: ChatBody, model: str, request: Request, new_parser: Callable[[], ReplyParser]
+    ) -> None:
+        super().__init__(body, model, [request])
+        self._parsers: dict[int, ReplyParser] = defaultdict(new_parser)
+
+    def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
+        parser = self._parsers[index]
+        delta = parser.feed(new.text, is_last=new.finished())
+        message: Json = {"role": "assistant", "content": None if delta.calls else ""} if is_first else {}
+        if delta.content:
+            message["content"] = delta.content
+        if delta.reasoning:
+            # Clients know it by one name or the other.
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [self._tool_call(call) for call in delta.calls]
+        fields: Json = {"delta" if self.streams else "message": message, "logprobs": None}
+        if new.logprobs is not None:
+            fields["logprobs"] = {"content": list(map(self._scored, new.token_ids, new.logprobs))}
+        if parser.has_whole_calls and new.finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
+        return fields
+
+    def _tool_call(self, call: CallDelta) -> Json:
+        position = {"index": call.index} if self.streams else {}
+        if call.name is None:
+            return {**position, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**position, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+
+    def _scored(self, token_id: int, table: dict[int, Logprob]) -> Json:
+        tokenizer = self.requests[0].tokenizer
+        assert tokenizer is not None
+        best = sorted(table, key=lambda each: table[each].rank)[: self._body.top_logprobs]
+        top = [_chat_token(tokenizer, each, table[each]) for each in best]
+        return _chat_token(tokenizer, token_id, table[token_id]) | {"top_logprobs": top}
+
+
+def _chat_token(tokenizer: Tokenizer, token_id: int, entry: Logprob) -> Json:
+    return {
+        "token": entry.decoded_token,
+        "logprob": _finite(entry),
+        "bytes": list(tokenizer.token_bytes(token_id)),
+    }
+
+
+def _by_text(table: dict[int, Logprob]) -> dict[str, float]:
+    """Of tokens that read alike, as parts of characters do, the likeliest stands for all."""
+    scores: dict[str, float] = {}
+    for token_id, entry in sorted(table.items(), key=lambda item: item[1].rank):
+        scores.setdefault(
+            _name(token_id) if entry.decoded_token is None else entry.decoded_token, _finite(entry)
+        )
+    return scores
+
+
+def _ranked(table: dict[int, Logprob] | None) -> dict[int, Json] | None:
+    if table is None:
+        return None
+    return {each: dataclasses.asdict(entry) | {"logprob": _finite(entry)} for each, entry in table.items()}
+
+
+def _name(token_id: int) -> str:
+    return f"token_id:{token_id}"
+
+
+def _finite(entry: Logprob) -> float:
+    return max(_LOWEST_LOGPROB, entry.logprob)

@@ -1,1 +1,0 @@
-"""Quantized weights: the schemes, the rounding, and checkpoints that come quantized."""

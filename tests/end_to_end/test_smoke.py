@@ -1,0 +1,21 @@
+"""All that depends on torch's version. `make smoke` runs it on the oldest and newest."""
+
+import pytest
+
+from tests.support import oracle
+from tests.support.engines import FUSIONS, replayed, runner_of, start
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_compile_store_reload_and_replay(tiny_llama, level):
+    start(tiny_llama, optimization_level=level).close()
+    with start(tiny_llama, optimization_level=level) as llm:
+        for lengths in ([1], [2, 3], [50, 7, 1]):
+            oracle.assert_float32_promise(tiny_llama, oracle.generate(llm, oracle.random_prompts(lengths)))
+        report = llm.compile_report()
+        assert report.cache_hit and report.compilations == 0 and not report.unrecorded_ops and replayed(llm)
+        code = [variant.code.source for piece in runner_of(llm).program.code for variant in piece]
+        assert not any("torch._inductor" in source for source in code), "a warm start would import Inductor"
+        assert [report.pass_matches.get(name) for name in FUSIONS] == (
+            [6, 3, 3] if level == 2 else [None] * 3
+        )

@@ -1,0 +1,158 @@
+"""Builds the Triton kernels for GPUs that are not there, and prints what was built as JSON.
+
+    TRITON_INTERPRET=0 python -m tests.support.triton_builds \\
+        '[{"arch": 80, "dtype": "bfloat16", "head_size": 128}]'
+
+The real launchers run, on CPU tensors, and Triton specialises each launch as it would on a device. Only the
+last step, loading and starting the binary, is left out.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from compilation.ops.packing import packed_shape
+from compilation.ops.quantized import SCALE_BYTES, count_words
+from model_executor.kernels.triton import attention, quantized
+from tests.support.kernel_cases import EPS, Target, merged_projection, norm_weight, rotary_inputs
+
+# (tokens, sequences). Triton would specialise on 1 and on multiples of 16.
+WARM_UP_STEPS = [(1, 1), (64, 1)]
+LATER_STEPS = [(2, 2), (16, 16), (17, 17), (256, 256), (2, 1), (8, 5), (33, 16), (512, 256)]
+HEADS, KV_HEADS = 32, 8
+
+
+class AbsentGpu:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_device(self):
+        return self.arch  # Triton keeps a target and its binaries for each device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+
+def integers(dtype, offset, *shape):
+    """Zeros at an address that moves with the batch, like a slice of a staging buffer."""
+    return torch.zeros(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
+
+
+def launch_every_kernel(target, tokens, sequences, head_size, window=0, softcap=0.0):
+    query, key, value = merged_projection(target, tokens, HEADS, KV_HEADS, head_size)
+    caches = target.randn(2, 4, 16, KV_HEADS, head_size).unbind()
+    positions = slots = integers(torch.int64, tokens, tokens)
+    _, cos_sin = rotary_inputs(target, tokens, head_size)
+    hidden = target.randn(tokens, HEADS * head_size)
+    weight, head_weight = norm_weight(target, HEADS * head_size), norm_weight(target, head_size)
+
+    target.kernel("rms_norm")(hidden, weight, EPS)
+    target.kernel("rms_norm")(query, head_weight, EPS)
+    target.kernel("add_rms_norm")(hidden, hidden, weight, EPS)
+    for activation in ("silu", "gelu_tanh"):
+        target.kernel("gated_activation")(hidden, activation)
+    target.kernel("rotary_embedding")(query, positions, cos_sin[:, : head_size // 2])
+    target.kernel("write_kv_cache")(key, value, *caches, slots)
+    for norm in (None, head_weight):
+        target.kernel("rope_and_cache")(
+            query, key, value, positions, cos_sin, *caches, slots, norm, norm, EPS
+        )
+    # The sizes of Qwen3-30B-A3B. Nothing runs, so the weights are never touched and take no memory.
+    experts = hidden.new_empty(128, 2 * 768, 2048), hidden.new_empty(128, 2048, 768)
+    routed = target.randn(tokens, 2048), target.randn(tokens, 128)
+    target.kernel("mixture_of_experts")(*routed, *experts, 8, True, "silu")
+    attend(target, query, caches, sequences, window, softcap)
+
+
+def launch_on_another_cache(target, tokens, sequences, head_size, cache_dtype):
+    query, key, value = merged_projection(target, tokens, HEADS, KV_HEADS, head_size)
+    stored = head_size + SCALE_BYTES * (cache_dtype == "int8")
+    caches = torch.zeros(2, 4, 16, KV_HEADS, stored, dtype=getattr(torch, cache_dtype)).unbind()
+    slots = integers(torch.int64, tokens, tokens)
+    _, cos_sin = rotary_inputs(target, tokens, head_size)
+    target.kernel("write_kv_cache")(key, value, *caches, slots)
+    target.kernel("rope_and_cache")(query, key, value, slots, cos_sin, *caches, slots, None, None, EPS)
+    attend(target, query, caches, sequences)
+
+
+def launch_quantized(target, tokens, sequences, bits, group, scale_dtype):
+    def matrix(parts, features, depth, *stack):
+        words = packed_shape(parts, features, count_words(depth, bits), 32)
+        scales = packed_shape(parts, features, -(-depth // group), 32)
+        return (
+            torch.empty(*stack, *words, dtype=torch.int32),
+            torch.empty(*stack, *scales, dtype=getattr(torch, scale_dtype)),
+        )
+
+    x, weight = target.randn(tokens, 2048), matrix(1, 2048, 2048)
+    for rows in x, target.kernel("quantize_activations")(x):
+        target.kernel("quantized_linear")(rows, *weight, target.randn(2048), 2048, bits, group)
+    target.kernel("quantized_rows")(*weight, integers(torch.int64, tokens, tokens), 2048, bits, group)
+    experts = *matrix(2, 768, 2048, 128), *matrix(1, 2048, 768, 128)
+    target.kernel("quantized_experts")(
+        x, target.randn(tokens, 128), *experts, 768, bits, group, 8, True, "silu"
+    )
+
+
+def attend(target, query, caches, sequences, window=0, softcap=0.0):
+    tokens = len(query)
+    shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
+    metadata = [integers(torch.int32, tokens, *shape) for shape in shapes]
+    out = query.new_empty(query.shape)
+    target.kernel("paged_attention")(query, *caches, *metadata, out, 0.1, window, softcap)
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "arch": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
+        "shared_bytes": kernel.metadata.shared,
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "has_int8_input": ".s8.s8" in ptx,
+        "uses_tensor_cores": "mma." in ptx,
+    }
+
+
+LAUNCHERS = {"plain": launch_every_kernel, "cache": launch_on_another_cache, "quantized": launch_quantized}
+
+
+def build(arch, dtype, kind="plain", **shape):
+    triton.runtime.driver.set_active(AbsentGpu(arch))
+    target = Target("triton", dtype=getattr(torch, dtype))
+    kernels = set()
+    run = JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.add(run(self, *args, warmup=True, **kwargs))
+
+    JITFunction.run = compile_only
+    for step in WARM_UP_STEPS:
+        LAUNCHERS[kind](target, *step, **shape)
+    warmed_up = set(kernels)
+    for step in LATER_STEPS:
+        LAUNCHERS[kind](target, *step, **shape)
+    JITFunction.run = run
+    return [describe(kernel) | {"after_warm_up": kernel not in warmed_up} for kernel in kernels]
+
+
+if __name__ == "__main__":
+    attention.count_processors = quantized.count_processors = lambda device: 132
+    print(json.dumps([build(**configuration) for configuration in json.loads(sys.argv[1])]))
