@@ -79,13 +79,17 @@ class Repeats:
 
 
 def _marked_forward(number: int, forward: Callable[..., Tensor] | None, *args: Any) -> Tensor:
-    tensors: list[Any] = []
-    for argument in args:
-        tensors.extend(argument if isinstance(argument, tuple) else (argument,))
+    tensors = _flattened(args)
     if forward is None:
         return _REPEAT(number, tensors)
     _BEGIN(number, tensors)
     return _END(number, [forward(*args)])
+
+
+def _flattened(value: Any) -> list[Any]:
+    return (
+        [leaf for item in value for leaf in _flattened(item)] if isinstance(value, (tuple, list)) else [value]
+    )
 
 
 def _copy_body(begin: Any, end: Any, call: Any, weights: list[tuple[fx.Node, fx.Node]]) -> None:

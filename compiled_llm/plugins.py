@@ -1,4 +1,4 @@
-"""Lets an installed package add a model, a pass, an attention backend or an option."""
+"""Lets an installed package add a model, a weight format, a pass, an attention backend or an option."""
 
 import functools
 import os
@@ -12,6 +12,7 @@ from compilation.errors import ConfigError, suggest
 from compilation.option_types import to_items
 from compilation.options import config, option
 from model_executor.attention.backends import AttentionBackend, register_attention_backend
+from model_executor.formats.registry import register_format
 
 __all__ = ["ENTRY_POINT_GROUP", "AttentionBackend", "Plugin", "config", "load_plugins", "option"]
 
@@ -32,6 +33,10 @@ class Plugin:
         from model_executor.models.registry import register_model
 
         register_model(architecture, model_class)
+
+    def add_format(self, name: str, matrix_class: str) -> None:
+        """Lets `quantization` name a way to store weights: a `Matrix`, by its import path."""
+        register_format(name, matrix_class)
 
     def add_pass(self, import_path: str) -> None:
         """Appends a pass to the `custom_passes` of every engine in compilation mode 3."""

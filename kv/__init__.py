@@ -1,1 +1,1 @@
-"""The paged KV cache: which blocks a sequence owns, and the tensors behind them."""
+"""The state that layers keep between steps: which blocks a sequence owns, and the tensors behind them."""

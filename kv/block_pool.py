@@ -3,13 +3,14 @@
 from collections import OrderedDict
 
 from kv.prefix_cache import PrefixCache
+from kv.specs import PoolSize
 
 
 class BlockPool:
     """Keeps nothing for a block that was never used, so its cost does not depend on its size."""
 
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
+    def __init__(self, size: PoolSize) -> None:
+        self.size = size
         self.prefix_cache = PrefixCache()
         self._ref_counts: dict[int, int] = {}
         # A free block is in one of three places. They are drawn on in this order, which keeps resident
@@ -20,7 +21,7 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - len(self._ref_counts)
+        return self.size.num_blocks - len(self._ref_counts)
 
     def ref_count(self, block_id: int) -> int:
         return self._ref_counts.get(block_id, 0)
@@ -29,7 +30,7 @@ class BlockPool:
         """A block to write to. The caller has checked `num_free`."""
         if self._recycled:
             block_id = self._recycled.pop()
-        elif self._first_untouched < self.num_blocks:
+        elif self._first_untouched < self.size.num_blocks:
             block_id = self._first_untouched
             self._first_untouched += 1
         else:

@@ -1,12 +1,13 @@
 """How much memory there is, and how many blocks to make of it."""
 
+import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
 from kv.cgroups import enclosing_cgroups
-from kv.layout import CacheLayout
+from kv.specs import PoolSize, StateLayout
 
 
 class CacheSizeError(ValueError):
@@ -26,24 +27,37 @@ _CGROUP_V1 = _CgroupFiles(
 _CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", ("inactive_file", "active_file"))
 
 
-def count_blocks(cache_config: Any, layout: CacheLayout, budget_bytes: int, most_useful_blocks: int) -> int:
-    """The size of the pool: what the user set, or else as much of the budget as can be of use."""
-    if cache_config.num_gpu_blocks_override is not None:
-        return cache_config.num_gpu_blocks_override
-    if (requested := cache_config.kv_cache_memory_bytes) is not None:
-        if requested < layout.block_bytes:
-            raise CacheSizeError(
-                f"kv_cache_memory_bytes={requested} is less than one block of the KV cache. "
-                f"Raise it to at least {layout.block_bytes}."
-            )
-        return requested // layout.block_bytes
-    if budget_bytes < layout.block_bytes:
+def size_pools(
+    layout: StateLayout,
+    budget: int,
+    max_seqs: int,
+    max_len: int,
+    requested: int | None,
+    num_blocks: int | None,
+) -> list[PoolSize]:
+    """As much of the budget as can be of use, unless the user has `requested` bytes or set `num_blocks`.
+
+    Tables of tokens all hold equally many. State for each sequence gets at most half of the bytes.
+    """
+    costs = dict(zip(layout.block_sizes, layout.block_bytes, strict=True))
+    sequence_bytes, budget = costs.pop(None, 0), requested or budget
+    # The fewest tokens that fill whole blocks in every table.
+    span = math.lcm(*filter(None, costs))
+    span_bytes = sum(cost * span // size for size, cost in costs.items() if size)
+    if max(budget, 0) < (least := sequence_bytes + (0 if num_blocks else span_bytes)):
         raise CacheSizeError(
-            f"Only {max(budget_bytes, 0)} bytes are left for the KV cache, and one block takes "
-            f"{layout.block_bytes}. Free some memory, raise gpu_memory_utilization, lower "
-            "max_num_batched_tokens, or set the size yourself with kv_cache_memory_bytes."
+            f"kv_cache_memory_bytes={requested} is less than one block of the KV cache. "
+            f"Raise it to at least {least}."
+            if requested
+            else f"Only {max(budget, 0)} bytes are left for the KV cache, and one block takes {least}. Free "
+            "some memory, raise gpu_memory_utilization, lower max_num_batched_tokens, or set the size "
+            "yourself with kv_cache_memory_bytes."
         )
-    return min(budget_bytes // layout.block_bytes, most_useful_blocks)
+    share = min(budget // 2, budget - span_bytes) if costs else budget
+    sequences = min(max(1, share // max(sequence_bytes, 1)), max_seqs)
+    spans = (budget - sequences * sequence_bytes) // max(span_bytes, 1)
+    spans = num_blocks or (spans if requested else min(spans, max_seqs * -(-max_len // span)))
+    return [PoolSize(spans * span // size if size else sequences, size) for size in layout.block_sizes]
 
 
 def host_memory_available(root: Path = Path("/")) -> int:

@@ -7,7 +7,6 @@ from compilation.config import CompilationConfig
 from compilation.errors import ConfigError
 from compilation.option_types import expand_home
 from compilation.options import config, option
-from model_executor.distributed.config import ShardConfig
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -49,10 +48,11 @@ class ModelConfig:
         shapes_code=True,
         normalize=_dtype_name,
     )
-    quantization: Literal["int8", "int4", "compressed-tensors"] | None = option(
+    quantization: str | None = option(
         None,
-        "int8 and int4 round the weights while loading. A compressed-tensors checkpoint is detected.",
+        "int8, int4 or a plugin's format converts the weights while loading. compressed-tensors is detected.",
         shapes_code=True,
+        normalize=lambda name: name.strip().lower() if isinstance(name, str) else name,
     )
     quantization_group_size: int | None = option(
         None,
@@ -209,6 +209,34 @@ class LoRAConfig:
     enable_lora: bool = option(False, "Let requests name an adapter.", shapes_code=True)
     max_loras: int = option(1, "Most adapters in one step.", shapes_code=True, minimum=1)
     max_lora_rank: int = option(16, "Highest rank of an adapter.", shapes_code=True, minimum=1)
+
+
+@dataclass(frozen=True)
+class ShardConfig:
+    """Which part of the model a runner holds. Every rank's has the same shapes, and so the same code."""
+
+    rank: int = field(default=0, metadata={"shapes_code": False})
+    size: int = field(default=1, metadata={"shapes_code": True})
+
+    def span(self, count: int) -> range:
+        """This rank's part of `count` heads or features."""
+        each, rest = divmod(count, self.size)
+        if rest:
+            raise ValueError(f"tensor_parallel_size {self.size} does not divide a layer's size of {count}")
+        return range(self.rank * each, (self.rank + 1) * each)
+
+    def kv_span(self, count: int) -> range:
+        """As `span`, but ranks that outnumber the heads each keep the one that their queries read."""
+        if self.size % count:
+            return self.span(count)
+        head = self.rank * count // self.size
+        return range(head, head + 1)
+
+    def vocabulary_span(self, count: int) -> range:
+        """Where the ranks do not divide `count`, the last one's tokens overlap those before them."""
+        each = -(-count // self.size)
+        start = min(self.rank * each, count - each)
+        return range(start, start + each)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from compilation.report import CompileReport
+from kv.specs import PoolSize
 from model_executor.step import Adapter, Step, StepResult
 
 
@@ -29,7 +30,7 @@ class Runner(Protocol):
     def profiler(self) -> Profiler: ...
 
     @property
-    def num_blocks(self) -> int: ...
+    def pools(self) -> list[PoolSize]: ...
 
     @property
     def vocab_size(self) -> int: ...

@@ -74,7 +74,8 @@ class ScheduledSequence:
     start: int
     # None stands for the one token that the previous step sampled for this sequence, still on the device.
     token_ids: list[int] | None
-    block_ids: list[int]
+    # The sequence's blocks in each of the runner's pools.
+    block_tables: list[list[int]]
     # False for a chunk that stops short of the sequence's last token.
     samples: bool
     sampling: SamplingSpec = SamplingSpec()

@@ -45,6 +45,16 @@ class GraphDispatcher:
         self._addresses: dict[Bucket, list[int]] = {}
         self._usage = {bucket: BucketReport(*bucket) for bucket in sorted(self.buckets)}
         report.buckets = list(self._usage.values())
+        self.decode_sizes = [bucket.size for bucket in self._decode]
+        # It owns the graphs' memory.
+        self._backend: GraphBackend | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._backend is not None
+
+    def release(self) -> None:
+        self._graphs, self._backend = {}, None
 
     def select(self, num_tokens: int, decode_only: bool) -> Bucket | None:
         """The bucket to pad the step to, or None if it runs without a graph."""
@@ -82,7 +92,7 @@ class GraphDispatcher:
                         "to PIECEWISE, or set cudagraph_mode to NONE."
                     ) from error
                 self._addresses[bucket] = [argument.data_ptr() for argument in arguments]
-        self._backend = backend  # it owns the graphs' memory
+        self._backend = backend
         self._report.unrecorded_ops = sorted(backend.unrecorded_ops)
         if backend.unrecorded_ops:
             logger.info(

@@ -1,4 +1,4 @@
-"""The weight layout of `packed_linear`: [parts, panels, K, width].
+"""The weight layout of `fused_linear`: [parts, panels, K, width].
 
 A panel holds `width` output features, so a kernel reads it front to back. Each part (gate and up, say) is
 padded to whole panels. In bf16, features j and j + width/2 share a 32-bit word: one shift and one mask then

@@ -2,8 +2,8 @@
 
 T is the step's tokens, S its sequences and D the head size. Activations may be strided views whose last
 dimension is dense; results are contiguous. Norm weights and rotary tables are fp32 on every device. A cache
-has the shape [blocks, block_size, kv_heads, D], with strides that the attention backend chooses. An int8
-cache has D + 4 in place of D; `quantized` has that layout, and those of quantized weights.
+has the shape [blocks, block_size, kv_heads, D], with strides that the attention backend chooses. Some
+caches have a few more features than D; `cache` has those encodings, and `quantized` those of weights.
 
 Functions that models trace avoid indexing syntax, which a CPU build of torch cannot run on fake CUDA tensors.
 """
@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compilation.ops.cache import from_cache, to_cache
 from compilation.ops.lora import add_lora
 from compilation.ops.packing import unpack_weight
 from compilation.ops.quantized import (
@@ -66,19 +67,8 @@ def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: T
     real = slots >= 0
     block_size = key_cache.shape[1]
     blocks, offsets = slots[real] // block_size, slots[real] % block_size
-    key_cache[blocks, offsets] = to_cache(key[real], key_cache.dtype)
-    value_cache[blocks, offsets] = to_cache(value[real], value_cache.dtype)
-
-
-def to_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.int8:
-        return to_scaled_int8(x)
-    limit = torch.finfo(dtype).max  # a narrower cache saturates instead of storing infinity
-    return x.float().clamp(-limit, limit).to(dtype)
-
-
-def from_cache(stored: Tensor) -> Tensor:
-    return from_scaled_int8(stored) if stored.dtype == torch.int8 else stored.float()
+    stored = to_cache(key[real], value[real], key_cache, value_cache)
+    key_cache[blocks, offsets], value_cache[blocks, offsets] = stored
 
 
 def rope_and_cache(
@@ -127,8 +117,9 @@ def paged_attention(
         if start == end or length == 0:
             continue
         blocks = table[: -(-length // block_size)].long()
-        keys = from_cache(key_cache[blocks].flatten(0, 1)[:length])
-        values = from_cache(value_cache[blocks].flatten(0, 1)[:length])
+        keys, values = from_cache(
+            *(cache[blocks].flatten(0, 1)[:length] for cache in (key_cache, value_cache))
+        )
         key_positions = torch.arange(length, device=query.device)
         for rows in torch.arange(start, end, device=query.device).split(256):  # bounds the scores' memory
             grouped = query[rows].float().unflatten(1, (kv_heads, -1))
@@ -140,21 +131,9 @@ def paged_attention(
             out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2).to(out.dtype)
 
 
-def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int) -> Tensor:
-    """A linear layer of fp32 x [T, K] and bias, over a weight in the layout of `packing`."""
-    return F.linear(x, unpack_weight(weight, part_features).float(), bias)
-
-
 def packed_rows(weight: Tensor, features: Tensor) -> Tensor:
     """Rows of a one-part packed weight in fp32, so that a tied embedding needs no second copy."""
     return unpack_weight(weight, weight.shape[1] * weight.shape[3])[features].float()
-
-
-def packed_gated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int, activation: str
-) -> Tensor:
-    """The weight has two parts, gate and up."""
-    return gated_activation(packed_linear(x, weight, bias, part_features), activation)
 
 
 def quantize_activations(x: Tensor) -> Tensor:
@@ -221,7 +200,7 @@ def fused_linear(
     up: Tensor | None = None,
     widths: Sequence[int] | None = None,
 ) -> Tensor:
-    """A packed or quantized linear layer, with the work around it that is asked for.
+    """A linear layer over a weight in the layout of `packing` or `quantized`, with the work around it.
 
     Rows that are false in `needed` [T or more] come out as zeros. `tuning` changes no result. The arguments
     from `slots` on are those of `add_lora`, which reads the rows after the norm.
@@ -229,7 +208,7 @@ def fused_linear(
     x = x if norm is None else rms_norm(x, norm, eps)
     rounded = quantize_activations if quantize else torch.clone
     if scales is None:
-        out = packed_linear(x, weight, bias, part_features)
+        out = F.linear(x, unpack_weight(weight, part_features).float(), bias)
     elif input_scales is None:
         out = quantized_linear(rounded(x), weight, scales, bias, part_features, bits, group)
     else:

@@ -47,25 +47,7 @@ class FuseSiluMul(PatternPass):
         ops, activation = context.ops, self.activation
         gate = ops.gate_op(activation)
         if ops.panel_width:
-            linear = ops.kernel("packed_linear")
-
-            def search(
-                x: Tensor, weight: Tensor, bias: Tensor | None, features: int, activation: str
-            ) -> Tensor:
-                return gate(linear(x, weight, bias, features), activation)
-
-            for bias in (None, context.example(2 * _ANY_FEATURES)):
-                examples = [
-                    context.example(5, 16),
-                    context.example(2, 2, 16, 32),
-                    bias,
-                    _ANY_FEATURES,
-                    activation,
-                ]
-                yield Pattern(
-                    search, ops.kernel("packed_gated_linear"), examples, lambda _, w, *__: len(w) == 2
-                )
-            yield from self._quantized_patterns(context)
+            yield from self._matmul_patterns(context)
         if gate is reference.gated_activation:
             examples = [context.example(5, 16), activation]
             yield Pattern(
@@ -75,24 +57,21 @@ class FuseSiluMul(PatternPass):
                 lambda x, _: x.ndim == 2 and x.dtype == context.dtype,
             )
 
-    def _quantized_patterns(self, context: PassContext) -> Iterator[Pattern]:
-        ops, activation, example = context.ops, self.activation, context.example
-        gate, linear, fused = (
-            ops.gate_op(activation),
-            ops.kernel("quantized_linear"),
-            ops.kernel("fused_linear"),
-        )
-
-        def search(*arguments: Any) -> Tensor:
-            return gate(linear(*arguments), activation)
-
-        def replace(x, weight, scales, bias, features, bits, group):  # type: ignore[no-untyped-def]
-            return fused(x, weight, features, bias, scales, bits, group, activation=activation)
-
-        stored = example(2, 2, 8, 32, dtype=torch.int32), example(2, 2, 1, 32)
-        for bias in (None, example(2 * _ANY_FEATURES)):
-            examples = [example(5, 32), *stored, bias, _ANY_FEATURES, _ANY_BITS, _ANY_GROUP]
-            yield Pattern(search, replace, examples, lambda _, w, *__: len(w) == 2)
+    def _matmul_patterns(self, context: PassContext) -> Iterator[Pattern]:
+        activation, example = self.activation, context.example
+        gate, linear = context.ops.gate_op(activation), context.ops.kernel("fused_linear")
+        formats: list[tuple[Tensor, list[Any]]] = [
+            (example(2, 2, 32, 32), []),
+            (example(2, 2, 8, 32, dtype=torch.int32), [example(2, 2, 1, 32), _ANY_BITS, _ANY_GROUP]),
+        ]
+        for weight, quantization in formats:
+            for bias in (None, example(2 * _ANY_FEATURES)):
+                yield Pattern(
+                    lambda *arguments: gate(linear(*arguments), activation),
+                    lambda *arguments: linear(*arguments, activation=activation),
+                    [example(5, 32), weight, _ANY_FEATURES, bias, *quantization],
+                    lambda _, weight, *__: len(weight) == 2,
+                )
 
 
 class FuseGeluMul(FuseSiluMul):

@@ -16,9 +16,8 @@ from compilation.passes.matching import is_size, writes
 from compilation.shapes import type_of
 from compilation.torch_internals import OpOverload, schema
 
-_MATMULS = ("packed_linear", "packed_gated_linear", "quantized_linear", "fused_linear")
 _ROW_WISE = (
-    *_MATMULS,
+    "fused_linear",
     "rms_norm",
     "add_rms_norm",
     "gated_activation",
@@ -62,20 +61,17 @@ class MatmulPass(GraphPass):
     """Every value keeps its type, so `run_pass` need not work them out again."""
 
     def apply(self, module: fx.GraphModule, context: PassContext) -> int:
-        if not context.ops.panel_width:  # only the kernels that pack weights have the op
-            return 0
-        self._fused_linear = context.ops.kernel("fused_linear")
-        return self.rewrite(module.graph, context)
+        # Only the kernels that pack weights have the op.
+        return self.rewrite(module.graph, context) if context.ops.panel_width else 0
 
     def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
         raise NotImplementedError
 
     def matmuls(self, graph: fx.Graph) -> list[fx.Node]:
-        return [node for node in graph.nodes if _our_op(node) in _MATMULS]
+        return [node for node in graph.nodes if _our_op(node) == "fused_linear"]
 
     def extend(self, matmul: fx.Node, **more: Any) -> None:
         arguments = {**arguments_of(matmul), **more}
-        matmul.target = self._fused_linear
         matmul.args = tuple(arguments.pop(name) for name in ("x", "weight", "part_features"))
         matmul.kwargs = arguments
 

@@ -158,7 +158,7 @@ class CompiledLLM:
         The cache is left as it was found, so cached prefixes and unfinished streams go on.
         """
         from compiled_llm.verify.run import verify  # These import torch.
-        from model_executor.runner import ModelRunner
+        from model_executor.runner.runner import ModelRunner
 
         self.config.parallel_config.require_in_process("verify")
         with self._engine.paused() as runner:

@@ -169,7 +169,7 @@ def _limits(llm: "CompiledLLM") -> tuple["ModelCosts", "PeakMeter"] | tuple[None
     if runner is None or llm.config.speculative_config:
         logger.warning("The machine's limit is left out: it holds for one rank, without speculation.")
         return None, None
-    costs = limits.ModelCosts(runner.model, runner.layout, device)
+    costs = limits.ModelCosts(runner.model, device)
     try:
         meter = limits.PeakMeter(device, costs.step_bytes, CompileCache(llm.config.compilation_config))
     except ToolchainError as error:

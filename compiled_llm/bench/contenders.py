@@ -17,7 +17,7 @@ from compiled_llm.bench.peers import checked_output
 from compiled_llm.bench.workloads import Request, check_fits
 from compiled_llm.requests.sampling_params import SamplingParams
 from model_executor.checkpoint import Checkpoint
-from model_executor.runner import ModelRunner
+from model_executor.runner.runner import ModelRunner
 
 # Ends by itself if the benchmark is killed.
 _BUSY_LOOP = """

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.api.startup import start_engine
     from compiled_llm.explain import machine
-    from model_executor.runner import ModelRunner
+    from model_executor.runner.runner import ModelRunner
 
     args = read_engine_arguments(namespace, HostArgs)
     silence_stats(args)
@@ -116,11 +116,11 @@ def _step_shares(engine: "Engine", batch: int, num_steps: int, rounds: int) -> d
         with contextlib.ExitStack() as stack:
             for part, owner, name in (
                 ("schedule", engine._scheduler, "schedule"),
-                ("inputs", runner._inputs, "fill"),
-                ("inputs", runner, "_mark_needed_rows"),
+                ("inputs", runner.graphs.inputs, "fill"),
+                ("inputs", runner.graphs.inputs, "mark_needed_rows"),
                 ("model", runner, "forward"),
                 ("model", runner.model, "logits"),
-                ("sample", runner._sampler, "run"),
+                ("sample", runner.head, "run"),
                 ("update", engine._scheduler, "update"),
                 ("detokenize", engine._outputs, "process"),
                 ("other", engine, "step"),

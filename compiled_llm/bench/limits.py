@@ -14,8 +14,8 @@ from torch import nn
 from compilation.cache.store import CompileCache
 from compilation.native.build import load_library
 from compiled_llm.explain import machine
-from kv.layout import CacheLayout
 from model_executor.kernels.cpu.library import vector_lanes
+from model_executor.layers.context import state_layout
 from model_executor.layers.experts import Experts
 from model_executor.layers.linear import Linear
 from model_executor.loader.memory import HugePageAllocator
@@ -43,19 +43,20 @@ def weight_bytes(model: nn.Module) -> int:
 class ModelCosts:
     """Counts only what no engine could leave out: the matmuls, attention, and what they read."""
 
-    def __init__(self, model: CausalLM, layout: CacheLayout, device: str) -> None:
+    def __init__(self, model: CausalLM, device: str) -> None:
         self._spec = spec = model.spec
-        self._entry_bytes = layout.block_bytes / layout.block_size / layout.num_layers
+        paged = next(layer for layer in state_layout(model).layers if layer.block_size)
+        self._entry_bytes = sum(part.nbytes for part in paged.tensors) / (paged.block_size or 1)
         self.step_bytes = self._body_flops = 0.0
         self._gain = 1
         for layer in model.modules():
             if isinstance(layer, Linear):
                 used, weights = 1.0, layer.in_features * layer.out_features
-                if layer.format.scheme and layer.format.scheme.int8_activations:
+                if layer.matrix.rounds_inputs:
                     self._gain = _INT8_GAIN[device]
             elif isinstance(layer, Experts):
                 count, hidden, inner = layer.sizes
-                used, weights = layer.options[0] / count, 3 * count * hidden * inner
+                used, weights = layer.routing[0] / count, 3 * count * hidden * inner
             else:
                 continue
             self.step_bytes += used * weight_bytes(layer)

@@ -26,7 +26,7 @@ def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.bench import contenders
     from compiled_llm.executor.ranks import RanksRunner
     from compiled_llm.explain import machine
-    from model_executor.runner import ModelRunner
+    from model_executor.runner.runner import ModelRunner
 
     args = read_engine_arguments(namespace, RanksArgs)
     silence_stats(args)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from compiled_llm.api.llm import CompiledLLM
 from compiled_llm.tokenizer import Tokenizer
-from model_executor.runner import ModelRunner
+from model_executor.runner.runner import ModelRunner
 from model_executor.step import PromptLogprobsSpec, ScheduledSequence, Step
 
 _ROWS_AT_ONCE = 32
@@ -79,8 +79,8 @@ def _lend_runners(
 def _predict(runner: ModelRunner, window: list[int], chunk: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Log-probabilities at the scored positions, a few at a time, and the tokens that really follow."""
     scored = scored_positions(len(window))
-    blocks = list(range(-(-scored.stop // runner.layout.block_size)))
-    if len(blocks) > runner.num_blocks:
+    blocks = [list(range(pool.blocks_for(scored.stop))) for pool in runner.pools]
+    if any(scored.stop > pool.most_tokens for pool in runner.pools):
         raise ValueError(f"the KV cache cannot hold a window of {len(window)} tokens")
     for start in range(0, scored.stop, chunk):
         end = min(start + chunk, scored.stop)

@@ -92,7 +92,7 @@ def _serve(args: AsyncEngineArgs, listener: socket.socket) -> None:
     from compiled_llm.server.service import running_engine as start
 
     if args.explicit_settings()["data_parallel_size"] > 1:
-        from compiled_llm.replicas.deployment import deployed as start  # type: ignore[assignment]
+        from compiled_llm.replicas.deployment import deployed as start
     try:
         serve(args.build(ServerConfig), start(args), listener)
     except ValueError as error:

@@ -26,7 +26,7 @@ from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.requests.sampling_params import SamplingParams
 from model_executor.lora.folder import CONFIG_FILE, WEIGHTS_FILE
-from model_executor.runner import ModelRunner
+from model_executor.runner.runner import ModelRunner
 
 _ADAPTERS, _RANK = 4, 16
 _MIB = 2**20
@@ -86,7 +86,7 @@ def sleep(llm: CompiledLLM) -> dict[str, float]:
     contenders.engine(llm)(make_requests(WORKLOADS["batch"], runner.vocab_size, random.Random(0)))
     weights = sum(weight.nbytes for weight in runner.model.parameters())
     cache = sum(map(_resident_bytes, runner.caches))
-    runner._one_off.release()  # Sleep frees these activations too, which would flatter the share.
+    runner.graphs.release_activations()  # Sleep frees these activations too, which would flatter the share.
     before = _bytes_in_use(runner.context.device)
     sleep_seconds = _seconds(llm.sleep, 2)
     given_back = before - _bytes_in_use(runner.context.device)

@@ -15,6 +15,7 @@ from compiled_llm.plugins import Plugin
 from model_executor import platforms
 from model_executor.attention import backends
 from model_executor.checkpoint import Checkpoint
+from model_executor.formats.registry import require_format
 from model_executor.models.registry import idle_overrides, read_spec
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import Platform
@@ -26,6 +27,7 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     """Reads the model's config.json, but no weights."""
     environment.validate(fail=settings["fail_on_environ_validation"])
     _apply_plugin_options(settings, plugins)
+    require_format(settings["quantization"])
     platform = platforms.detect_platform(settings["device"])
     settings.override("device", platform.name, "detected")
     spec = _resolve_model(settings)

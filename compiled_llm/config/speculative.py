@@ -49,7 +49,7 @@ class SpeculativeConfig:
         None, "Draft nothing while this many sequences run, or more.", shapes_code=False, minimum=2
     )
     revision: str | None = option(None, "Branch, tag or commit of the draft model.", shapes_code=False)
-    quantization: Literal["int8", "int4", "compressed-tensors"] | None = option(
+    quantization: str | None = option(
         None, "Of the draft model, which does not take the target's.", shapes_code=False
     )
     max_model_len: int | None = option(

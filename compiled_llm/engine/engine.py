@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -35,17 +36,15 @@ class Engine:
         generation: GenerationConfig,
         make_scheduler: Callable[[BlockManager, Stats], Scheduler] | None = None,
     ) -> None:
-        assert config.cache_config.block_size is not None
         self.config = config
         self.runner = runner
         self.default_params = generation.default_params
         self.max_new_tokens = generation.max_new_tokens
         self.stats = Stats()
-        self._block_size = config.cache_config.block_size
         eos_token_ids = set(generation.eos_token_ids)
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             eos_token_ids.add(tokenizer.eos_token_id)
-        cache_tokens = runner.num_blocks * self._block_size
+        cache_tokens = int(min([sys.maxsize, *(pool.most_tokens for pool in runner.pools)]))
         self.requests = RequestFactory(config, tokenizer, eos_token_ids, runner.vocab_size, cache_tokens)
 
         self._make_scheduler = make_scheduler
@@ -246,7 +245,7 @@ class Engine:
         self._outputs.abandon_all()
 
     def _new_scheduler(self) -> Scheduler:
-        blocks = BlockManager(self.runner.num_blocks, self._block_size)
+        blocks = BlockManager(self.runner.pools)
         if self._make_scheduler is not None:
             return self._make_scheduler(blocks, self.stats)
         limits = self.config.scheduler_config
@@ -262,5 +261,4 @@ class Engine:
 
     def _load(self) -> Load:
         scheduler = self._scheduler
-        pool = scheduler.blocks.pool
-        return Load(scheduler.num_running, scheduler.num_waiting, 1 - pool.num_free / pool.num_blocks)
+        return Load(scheduler.num_running, scheduler.num_waiting, scheduler.blocks.usage)

@@ -154,7 +154,7 @@ class Scheduler:
             sequence.sequence_id,
             start,
             token_ids=None if sequence.num_in_flight else sequence.token_ids[start:end],
-            block_ids=self.blocks.block_ids(sequence.sequence_id, end),
+            block_tables=self.blocks.block_tables(sequence.sequence_id, end),
             samples=end == sequence.length,
             prompt_logprobs=sequence.take_prompt_logprobs(start, end),
             adapter=sequence.adapter,

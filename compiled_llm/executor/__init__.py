@@ -19,9 +19,9 @@ def start_runner(config: EngineConfig) -> Runner:
     if not parallel.in_process:
         return _start_ranks(config)
 
-    from model_executor.runner import ModelRunner  # Imports torch.
+    from model_executor.runner.startup import build_runner  # Imports torch.
 
-    return ModelRunner(config.runner_config())
+    return build_runner(config.runner_config())
 
 
 def _start_ranks(config: EngineConfig) -> Runner:

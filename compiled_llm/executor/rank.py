@@ -5,23 +5,21 @@ import operator
 import pickle
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from compilation.dump import Dump
 from compiled_llm.config.logs import configure_rank_logging
 from compiled_llm.executor.interface import Place
 from compiled_llm.plugins import load_plugins
 from kv.host_share import share_host
-from model_executor.config import RunnerConfig
-from model_executor.distributed.config import ShardConfig
+from kv.specs import PoolSize
+from model_executor.config import RunnerConfig, ShardConfig
+from model_executor.control import SubmittedStep
 from model_executor.step import Step, StepResult
-
-if TYPE_CHECKING:
-    from model_executor.sampling.sampler import Sampled
 
 
 class Started(NamedTuple):
-    num_blocks: int
+    pools: list[PoolSize]
     vocab_size: int
     overlaps: bool
 
@@ -31,7 +29,7 @@ class Rank:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._submitted: dict[int, Sampled] = {}
+        self._submitted: dict[int, SubmittedStep] = {}
 
     def answer(self, message: bytes) -> bytes:
         """The method's result, or the exception that it raised."""
@@ -57,7 +55,7 @@ class Rank:
         import torch
 
         from model_executor.distributed.group import join_group
-        from model_executor.runner import ModelRunner
+        from model_executor.runner.startup import build_runner
 
         configure_rank_logging(self._rank, log_level)
         load_plugins()
@@ -72,9 +70,11 @@ class Rank:
             folder = str(Path(compilation.debug_dump_path, f"rank_{self._rank}"))
             compilation = dataclasses.replace(compilation, debug_dump_path=folder)
             Dump(folder).start()
-        self._runner = runner = ModelRunner(dataclasses.replace(config, shard=shard, compilation=compilation))
+        self._runner = runner = build_runner(
+            dataclasses.replace(config, shard=shard, compilation=compilation)
+        )
         runner.profiler.name += f"-rank{self._rank}"
-        return Started(runner.num_blocks, runner.vocab_size, runner.overlaps)
+        return Started(runner.pools, runner.vocab_size, runner.overlaps)
 
     def run(self, step: Step) -> StepResult | None:
         sampled = self._runner.submit(step)

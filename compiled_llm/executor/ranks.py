@@ -73,7 +73,7 @@ class RanksRunner:
             group.close()
             raise
         # A block has the same number on every rank, so the smallest pool decides.
-        self.num_blocks = min(rank.num_blocks for rank in ranks)
+        self.pools = [min(sizes) for sizes in zip(*(rank.pools for rank in ranks), strict=True)]
         self.vocab_size, self.overlaps = ranks[0].vocab_size, ranks[0].overlaps
         self.profiler = RanksProfiler(group)
         self._step_numbers = itertools.count()

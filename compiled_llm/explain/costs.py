@@ -7,7 +7,7 @@ from torch import Tensor
 
 from compilation.ops.quantized import BLOCK
 
-_PACKED_MATMULS = ("packed_linear", "packed_gated_linear", "quantized_linear", "fused_linear")
+_PACKED_MATMULS = ("quantized_linear", "fused_linear")
 
 
 class StepShape(NamedTuple):

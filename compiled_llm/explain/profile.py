@@ -38,14 +38,14 @@ class KernelRow:
 
 def example_steps(config: EngineConfig, runner: Runner) -> dict[str, Step]:
     """One prompt, and the token after it."""
-    block_size, longest = config.cache_config.block_size, config.model_config.max_model_len
+    longest = config.model_config.max_model_len
     most_tokens = config.scheduler_config.max_num_batched_tokens
-    assert block_size and longest and most_tokens, "the config is resolved"
-    room = min(longest, runner.num_blocks * block_size)
+    assert longest and most_tokens, "the config is resolved"
+    room = int(min([longest, *(pool.most_tokens for pool in runner.pools)]))
     length = max(1, min(_PROMPT_TOKENS, most_tokens, room - 1))
     position = min(length, room - 1)
     prompt = random.Random(0).choices(range(runner.vocab_size), k=length)
-    blocks = list(range(position // block_size + 1))
+    blocks = [list(range(pool.blocks_for(position + 1))) for pool in runner.pools]
     return {
         "prefill": Step([ScheduledSequence(0, 0, prompt, blocks, True)]),
         "decode": Step([ScheduledSequence(0, position, prompt[:1], blocks, True)]),

@@ -34,13 +34,11 @@ class _Progress:
 class ModelDrafter:
     """The draft model runs only to draft. What it has missed goes into the step of its first guess."""
 
-    def __init__(
-        self, runner: Runner, costs: StepCosts, block_size: int, max_model_len: int, max_step_tokens: int
-    ) -> None:
+    def __init__(self, runner: Runner, costs: StepCosts, max_model_len: int, max_step_tokens: int) -> None:
         self._runner, self._costs = runner, costs
         self._max_model_len, self._max_step_tokens = max_model_len, max_step_tokens
         self._acceptance = Acceptance(_PRIOR_CHANCES)
-        self._blocks = BlockManager(runner.num_blocks, block_size)
+        self._blocks = BlockManager(runner.pools)
         self._progress: dict[Sequence, _Progress] = {}
 
     def propose(self, drafts: list[Draft], plan: Plan) -> None:
@@ -60,7 +58,7 @@ class ModelDrafter:
             self._blocks.free(sequence.sequence_id)
 
     def reset(self) -> None:
-        self._blocks = BlockManager(self._runner.num_blocks, self._blocks.block_size)
+        self._blocks = BlockManager(self._runner.pools)
         self._progress.clear()
 
     def _catching_up_pays(self, sequence: Sequence) -> bool:
@@ -135,5 +133,5 @@ class ModelDrafter:
         end = progress.num_computed = min(length, start + budget)
         # Bias, bans, penalties and the grammar apply, so that it guesses what the target can choose.
         sampling = dataclasses.replace(draft.sampling, temperature=0.0, num_logprobs=0)
-        block_ids = self._blocks.block_ids(sequence_id, end)
-        return ScheduledSequence(sequence_id, start, token_ids, block_ids, end == length, sampling)
+        tables = self._blocks.block_tables(sequence_id, end)
+        return ScheduledSequence(sequence_id, start, token_ids, tables, end == length, sampling)

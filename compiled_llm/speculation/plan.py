@@ -34,10 +34,10 @@ class Draft:
         if imagined.finish_reason is not None or not blocks.grow(sequence_id, length):
             return False
         self.sampling = imagined.next_sampling()
-        block_ids = blocks.block_ids(sequence_id, length)
+        tables = blocks.block_tables(sequence_id, length)
         self.rows.append(
             ScheduledSequence(
-                sequence_id, length - 1, [token_id], block_ids, True, self.sampling, adapter=imagined.adapter
+                sequence_id, length - 1, [token_id], tables, True, self.sampling, adapter=imagined.adapter
             )
         )
         return True

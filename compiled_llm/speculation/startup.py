@@ -56,6 +56,7 @@ def start_speculation(
     speculative, costs = config.speculative_config, StepCosts(config.device_config.device)
     assert speculative is not None
     drafter: Drafter
+    start_runner = functools.partial(_start_rewindable, start_runner)
     if speculative.method == "ngram":
         assert speculative.prompt_lookup_min and speculative.prompt_lookup_max
         runner = start_runner(config)
@@ -64,15 +65,20 @@ def start_speculation(
         target, draft = target_and_draft(args, config)
         both = _start_both(target, draft, start_runner)
         runner, limits = cast(Runner, both), draft.runner_config()
-        assert limits.cache.block_size and limits.model.max_model_len
-        drafter = ModelDrafter(
-            both.draft,
-            costs,
-            limits.cache.block_size,
-            limits.model.max_model_len,
-            limits.max_num_batched_tokens,
-        )
+        assert limits.model.max_model_len
+        drafter = ModelDrafter(both.draft, costs, limits.model.max_model_len, limits.max_num_batched_tokens)
     return runner, functools.partial(SpeculativeScheduler, config, drafter, costs)
+
+
+def _start_rewindable(start_runner: StartRunner, config: EngineConfig) -> Runner:
+    runner = start_runner(config)
+    if any(pool.block_size is None for pool in runner.pools):
+        runner.close()
+        raise ConfigError(
+            f"speculative_config cannot work with {config.model_config.model!r}: its recurrent layers keep "
+            "one state for a whole sequence, from which a rejected token cannot be taken back"
+        )
+    return runner
 
 
 def _start_both(target: EngineConfig, draft: EngineConfig, start_runner: StartRunner) -> RunnerWithDraft:

@@ -103,7 +103,7 @@ class Bisection:
             return not comparison.check(case).passed
 
     def _trial(self, changes: Changes) -> contextlib.AbstractContextManager[Comparison]:
-        return trial(self.args, changes, self.texts, self.comparison.runner.layout.block_size)
+        return trial(self.args, changes, self.texts, self.comparison.runner.context.kv_format.block_size)
 
     def _without(self, names: Sequence[str], dropped: Sequence[str]) -> dict[str, Any]:
         """`names` are those of all passes, in order."""

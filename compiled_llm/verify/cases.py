@@ -47,7 +47,7 @@ class Case:
                     index,
                     start,
                     text.token_ids[start : start + length],
-                    text.block_ids,
+                    [text.block_ids],
                     False,
                     adapter=text.adapter,
                 )

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from compilation.ops.reference import to_cache
+from compilation.ops.cache import to_cache
 from compilation.passes.matmuls import DropUnsampledRows
 from compiled_llm.verify.cases import Case, Text
-from compiled_llm.verify.reference import run_reference
+from compiled_llm.verify.reference import in_pairs, run_reference
 from compiled_llm.verify.report import StepCheck
-from model_executor.layers.linear import Linear
-from model_executor.runner import ModelRunner
+from model_executor.formats.base import Matrix
+from model_executor.runner.runner import ModelRunner
 
 # What the engine promises in fp32, and with a 16-bit cache.
 LOGPROB_LIMIT = 2e-3
@@ -33,9 +33,11 @@ class Comparison:
             assert runner.adapters is not None
             runner.adapters.invent(adapter)
         self.exact = run_reference(runner, texts, exact=True)
-        in_fp32 = runner.layout.dtype == "float32" and runner.context.activation_dtype == torch.float32
+        in_fp32 = (
+            runner.context.kv_format.dtype == "float32" and runner.context.activation_dtype == torch.float32
+        )
         self._rounds_activations = any(
-            isinstance(layer, Linear) and layer.quantize_input for layer in runner.model.modules()
+            isinstance(layer, Matrix) and layer.rounds_inputs for layer in runner.model.modules()
         )
         in_fp32 = in_fp32 and not self._rounds_activations
         self.rounded = self.exact if in_fp32 else run_reference(runner, texts, exact=False)
@@ -46,8 +48,9 @@ class Comparison:
         if self._rounding_kl is None:
             return f"the largest difference in any log-probability; the limit is {LOGPROB_LIMIT:.0e}"
         also = " and int8 activations" if self._rounds_activations else ""
+        dtype = self.runner.context.kv_format.dtype
         return (
-            f"mean KL divergence from fp32; eager PyTorch with a {self.runner.layout.dtype} cache{also} has "
+            f"mean KL divergence from fp32; eager PyTorch with a {dtype} cache{also} has "
             f"{self._rounding_kl.mean():.1e}"
         )
 
@@ -82,13 +85,14 @@ class Comparison:
 
         The slots that it must write hold NaN. Afterwards the blocks hold what they did before.
         """
-        caches = [cache[: len(self.exact.caches[0])] for cache in self.runner.caches]
+        caches = [cache[: len(self.exact.caches[0][0])] for cache in self.runner.caches]
         saved = [cache.clone() for cache in caches]
         slots = self.slots(case)
         try:
-            for cache, expected in zip(caches, self.exact.caches, strict=True):
-                cache.copy_(to_cache(expected, cache.dtype))
-                cache[slots] = torch.nan if cache.is_floating_point() else -1  # the bytes of a NaN scale
+            for pair, expected in zip(in_pairs(caches), self.exact.caches, strict=True):
+                for cache, contents in zip(pair, to_cache(*expected, *pair), strict=True):
+                    cache.copy_(contents)
+                    cache[slots] = torch.nan if cache.is_floating_point() else -1  # the bytes of a NaN scale
             yield
         finally:
             for cache, contents in zip(caches, saved, strict=True):
@@ -96,7 +100,7 @@ class Comparison:
 
     def slots(self, case: Case) -> tuple[Tensor, Tensor]:
         """Indexes a cache by the step's tokens."""
-        slots, block_size = self.exact.slots[case.rows], self.runner.layout.block_size
+        slots, block_size = self.exact.slots[case.rows], self.runner.context.kv_format.block_size
         return slots // block_size, slots % block_size
 
 

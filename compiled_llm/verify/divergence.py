@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from compilation.config import ATTENTION_OP
-from compilation.ops.reference import from_cache
+from compilation.ops.cache import from_cache
 from compilation.program import StoredProgram
 from compilation.torch_internals import OpInterceptor, OpOverload, schema
 from compiled_llm.verify.cases import Case
 from compiled_llm.verify.comparison import Comparison
+from compiled_llm.verify.reference import in_pairs
 from compiled_llm.verify.report import Divergence
 
 # Of a row's norm. Summing in another order stays far below it in fp32.
@@ -48,7 +49,7 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
     with comparison.cache_before(case):
         with watcher if watch else contextlib.nullcontext():
             runner.forward(step, runner.bucket_for(step) if graphs else None)
-        written = [from_cache(cache[slots]) for cache in runner.caches]
+        written = [from_cache(keys[slots], values[slots]) for keys, values in in_pairs(runner.caches)]
 
     def differs(actual: Tensor, expected: Tensor, rounding: float) -> bool:
         error = _relative_error(actual[: len(rows)], expected)
@@ -58,19 +59,22 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
         actual, expected, eager = (getattr(source, name)[layer] for source in (watcher, exact, rounded))
         return differs(actual, expected[rows], _relative_error(eager, expected))
 
-    def cache_differs(index: int) -> bool:
-        expected, eager = (
-            from_cache(source.caches[index].flatten(0, 1)[exact.slots]) for source in (exact, rounded)
+    def cache_differs(layer: int) -> bool:
+        pairs = (
+            from_cache(*(x.flatten(0, 1)[exact.slots] for x in run.caches[layer])) for run in (exact, rounded)
         )
-        return differs(written[index], expected[rows], _relative_error(eager, expected))
+        return any(
+            differs(actual, expected[rows], _relative_error(eager, expected))
+            for actual, expected, eager in zip(written[layer], *pairs, strict=True)
+        )
 
-    layers = runner.layout.num_layers
+    layers = len(written)
     watched = len(watcher.queries) == len(exact.queries) == layers
     caveat = "" if watched else " (judged by the cache alone, so the attention before may be at fault)"
     pieces = _pieces_by_stage(runner.program, layers)
     for layer in range(layers):
         wrong_query = watched and activations_differ("queries", layer)
-        if wrong_query or cache_differs(2 * layer) or cache_differs(2 * layer + 1):
+        if wrong_query or cache_differs(layer):
             start = f"layer {layer - 1}'s attention" if layer else "the embedding"
             place = f"between {start} and layer {layer}'s attention{caveat if layer else ''}"
             return Divergence(layer, pieces[2 * layer], place)

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from compilation.ops import OpSet
 from compiled_llm.verify.cases import Case, Chunk, Text
-from kv.tensors import allocate_caches
-from model_executor.formats.scheme import Scheme
+from kv.tensors import allocate_state
 from model_executor.layers.attention import PagedAttention
+from model_executor.layers.context import state_layout
 from model_executor.loader.build import build_model
 from model_executor.models.base import CausalLM
-from model_executor.runner import ModelRunner
 from model_executor.runner.inputs import InputBuffers
+from model_executor.runner.runner import ModelRunner
+from model_executor.runner.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Reference:
 
     logprobs: Tensor
     slots: Tensor
-    # Each layer's keys, then its values.
-    caches: list[Tensor]
+    # Each layer's keys and values.
+    caches: list[tuple[Tensor, Tensor]]
     # For each layer, what goes into its attention and what comes out.
     queries: list[Tensor]
     attended: list[Tensor]
@@ -33,7 +34,6 @@ class Reference:
 
 def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Reference:
     """In fp32 if `exact`, else with the engine's types for activations and cache."""
-    context, layout = runner.context, runner.layout
     whole = Case("prefill", [Chunk(text, 0, len(text.token_ids)) for text in texts])
     model = _eager_model(runner, whole, exact)
     queries, attended = [], []
@@ -46,27 +46,26 @@ def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Re
         if isinstance(module, PagedAttention):
             module.register_forward_hook(record)
     num_blocks = sum(len(text.block_ids) for text in texts)
-    inputs = InputBuffers(
-        len(whole.rows), len(texts), len(texts), num_blocks, layout.block_size, context.device
-    )
-    batch = inputs.fill(whole.step().sequences, None)
-    caches = allocate_caches(
-        dataclasses.replace(layout, dtype="float32") if exact else layout, num_blocks, context.device
-    )
+    layout, device = state_layout(model), runner.context.device
+    signature = Signature(layout, runner.context.max_model_len)
+    inputs = InputBuffers(signature, len(whole.rows), len(texts), len(texts), device)
+    state = allocate_state(layout, layout.pools(num_blocks), device)
+    batch, caches = signature.unpack([*inputs.fill(whole.step().sequences, None), *state])
     logprobs = model.logits(model(batch, caches)).log_softmax(-1)
-    return Reference(logprobs, batch.slots, [tensor for pair in caches for tensor in pair], queries, attended)
+    return Reference(logprobs, caches[0].slots, in_pairs(state), queries, attended)
+
+
+def in_pairs(state: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return list(zip(state[::2], state[1::2], strict=True))
 
 
 def _eager_model(runner: ModelRunner, case: Case, exact: bool) -> CausalLM:
     """It shares the weights, packed or not, so it takes no memory and follows any change to them."""
-
-    def scheme_of(layer: str) -> Scheme | None:
-        scheme = runner.context.scheme_of(layer)
-        return dataclasses.replace(scheme, int8_activations=False) if scheme and exact else scheme
-
+    unrounded = dataclasses.replace(runner.context.kv_format, dtype="float32", scale_features=(0, 0))
     context = dataclasses.replace(
         runner.context,
-        scheme_of=scheme_of,
+        may_round_inputs=not exact,
+        kv_format=unrounded if exact else runner.context.kv_format,
         ops=OpSet(panel_width=runner.context.ops.panel_width),
         activation_dtype=torch.float32 if exact else runner.context.activation_dtype,
         allocate=lambda _, dtype: torch.empty(0, dtype=dtype, device=runner.context.device),

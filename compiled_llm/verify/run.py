@@ -14,7 +14,9 @@ from compiled_llm.verify.cases import make_cases, make_texts, with_adapters
 from compiled_llm.verify.comparison import Comparison
 from compiled_llm.verify.divergence import find_divergence
 from compiled_llm.verify.report import StepCheck, VerifyReport
-from model_executor.runner import ModelRunner
+from model_executor.layers.attention import PagedAttention
+from model_executor.layers.context import StatefulLayer
+from model_executor.runner.runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +24,13 @@ logger = logging.getLogger(__name__)
 @torch.inference_mode(False)
 @torch.no_grad()
 def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: bool) -> VerifyReport:
-    texts = make_texts(
-        runner.vocab_size, runner.context.max_model_len, runner.num_blocks, runner.layout.block_size
-    )
+    for name, layer in runner.model.named_modules():
+        if isinstance(layer, StatefulLayer) and not isinstance(layer, PagedAttention):
+            raise ValueError(
+                f"verify can restore only attention's keys and values, and {name} has other state"
+            )
+    num_blocks, block_size = runner.pools[0].num_blocks, runner.context.kv_format.block_size
+    texts = make_texts(runner.vocab_size, runner.context.max_model_len, num_blocks, block_size)
     if config.lora_config.enable_lora:
         texts = with_adapters(texts, config.lora_config.max_loras)
     cases = list(make_cases(config.runner_config(), texts))

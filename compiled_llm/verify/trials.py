@@ -15,7 +15,7 @@ from compiled_llm.config.schema import leaves
 from compiled_llm.plugins import load_plugins
 from compiled_llm.verify.cases import Text
 from compiled_llm.verify.comparison import Comparison
-from model_executor.runner import ModelRunner
+from model_executor.runner.startup import build_runner
 
 # Values by the options' own names, such as "backend" or "fuse_silu_mul".
 Changes = Mapping[str, Any]
@@ -49,7 +49,7 @@ def trial(args: EngineArgs, changes: Changes, texts: Sequence[Text], block_size:
         forced["custom_passes"] = changes["custom_passes"]
     for name, value in forced.items():
         settings.override(name, value, "verify")
-    with contextlib.closing(ModelRunner(settings.build(EngineConfig).runner_config())) as runner:
+    with contextlib.closing(build_runner(settings.build(EngineConfig).runner_config())) as runner:
         yield Comparison(runner, texts)
 
 

@@ -50,6 +50,8 @@ class AttentionBackend:
     check: Callable[[AttentionNeeds], str | None] | None = None
     # Whether it reads int8 codes that their scale follows, as `compilation.ops.quantized` lays them out.
     reads_int8_cache: bool = False
+    # Whether it reads the exponents of `compilation.ops.cache`. If not, the default cache on CPU is fp32.
+    reads_exponents: bool = False
 
     def obstacle(self, needs: AttentionNeeds) -> str | None:
         """Why the backend cannot be used, or None if it can."""
@@ -130,7 +132,7 @@ def require_attention_backend(name: str, needs: AttentionNeeds) -> AttentionBack
     return backend
 
 
-register_attention_backend(AttentionBackend("reference", None, reads_int8_cache=True))
+register_attention_backend(AttentionBackend("reference", None, reads_int8_cache=True, reads_exponents=True))
 register_attention_backend(
     AttentionBackend(
         "cpu",
@@ -138,6 +140,7 @@ register_attention_backend(
         heads_first=True,
         graph_support="all",
         devices=("cpu",),
+        reads_exponents=True,
         reads_int8_cache=True,
     )
 )

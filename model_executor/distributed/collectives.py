@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from compilation.ops import define_op, find_kernel
-from model_executor.distributed.config import COLLECTIVES, ShardConfig
+from model_executor.config import ShardConfig
 
 
 def all_reduce(x: Tensor) -> Tensor:
@@ -54,5 +54,5 @@ def _from_every_rank(x: Tensor) -> list[Tensor]:
 
 define_op(all_reduce, lambda x: x.new_empty(x.shape))
 define_op(gather_vocabulary, lambda logits, vocab_size: logits.new_empty(logits.shape[0], vocab_size))
-COLLECTIVES["all_reduce"] = find_kernel("all_reduce", "reference")
+ALL_REDUCE = find_kernel("all_reduce", "reference")
 GATHER_VOCABULARY = find_kernel("gather_vocabulary", "reference")

@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from model_executor.distributed.config import ShardConfig
+from model_executor.config import ShardConfig
 
 # A rank may wait for another to download or compile. A dead one is noticed by the executor, not by this.
 _PATIENCE = datetime.timedelta(hours=2)

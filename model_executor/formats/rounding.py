@@ -1,4 +1,4 @@
-"""Rounds a matrix to a scheme's codes and scales."""
+"""Rounds a matrix to integer codes and scales."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.formats.scheme import Scheme
+from model_executor.checkpoint import CheckpointError
 
 # Small enough for the processor's cache, since rounding passes over it many times.
 _SLAB_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 25}
@@ -26,6 +26,18 @@ class QuantizedMatrix:
     def shape(self) -> torch.Size:
         return self.codes.shape
 
+    def __getitem__(self, kept: tuple[slice, slice]) -> "QuantizedMatrix":
+        rows, columns = kept
+        if self.scales.shape[1] == 1:
+            return QuantizedMatrix(self.codes[kept], self.scales[rows], self.group)
+        if columns.start % self.group:
+            raise CheckpointError(
+                f"tensor_parallel_size cuts a matrix at input {columns.start}, inside one of the "
+                f"checkpoint's groups of {self.group}; use fewer ranks"
+            )
+        groups = slice(columns.start // self.group, -(-columns.stop // self.group))
+        return QuantizedMatrix(self.codes[kept], self.scales[rows, groups], self.group)
+
 
 def input_scales(matrix: Tensor) -> Tensor:
     """Dividing by these gives every input weights of one size; the rows are multiplied by them instead.
@@ -37,15 +49,16 @@ def input_scales(matrix: Tensor) -> Tensor:
     return (squares / squares.mean()).nan_to_num_(1.0).sqrt_().clamp_(min=1 / 64)
 
 
-def quantize(matrix: Tensor, scheme: Scheme, group: int) -> QuantizedMatrix:
-    depth, dtype = matrix.shape[1], getattr(torch, scheme.scale_dtype)
+def quantize(matrix: Tensor, bits: int, group: int, dtype: torch.dtype) -> QuantizedMatrix:
+    """`dtype` is that of the scales."""
+    depth = matrix.shape[1]
     codes = matrix.new_empty(matrix.shape, dtype=torch.int8)
     scales = matrix.new_empty((len(matrix), -(-depth // group)), dtype=dtype)
     rows = max(1, _SLAB_ELEMENTS[matrix.device.type] // depth)
-    limit = 2 ** (scheme.bits - 1)
+    limit = 2 ** (bits - 1)
     for slab, slab_codes, slab_scales in zip(*(x.split(rows) for x in (matrix, codes, scales)), strict=True):
         groups = F.pad(slab.float(), (0, -depth % group)).unflatten(1, (-1, group))
-        best = _int4_scales(groups) if scheme.bits == 4 else groups.abs().amax(-1, keepdim=True) / 127
+        best = _int4_scales(groups) if bits == 4 else groups.abs().amax(-1, keepdim=True) / 127
         slab_scales.copy_(best.squeeze(-1))
         rounded = _round(groups, slab_scales.float().unsqueeze(-1), -limit, limit - 1)
         slab_codes.copy_(rounded.flatten(1)[:, :depth])

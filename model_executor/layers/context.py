@@ -1,32 +1,45 @@
-"""What layers need to know when they are built, and how they get their weights."""
+"""What layers are told when they are built, and what they declare: their weights and their state."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from compilation.ops import OpSet
-from model_executor.distributed.config import ShardConfig
-from model_executor.formats.scheme import SchemeOf
-from model_executor.models.spec import RopeSpec
+from kv.specs import KeyValueFormat, StateLayout, StateSpec
+from model_executor.checkpoint import CheckpointError
+from model_executor.config import ShardConfig
+from model_executor.distributed.collectives import ALL_REDUCE
+from model_executor.formats.base import FormatOf, Matrix, MatrixShape, Storage
+from model_executor.formats.floats import float_matrix
+from model_executor.layers.rope_spec import RopeSpec
 
 
-@dataclass(frozen=True)
-class BuildContext:
-    ops: OpSet
-    device: torch.device
-    activation_dtype: torch.dtype
-    weight_dtype: torch.dtype
+@dataclass(frozen=True, kw_only=True)
+class BuildContext(Storage):
     max_model_len: int
-    allocate: Callable[[Sequence[int], torch.dtype], Tensor]
-    scheme_of: SchemeOf = lambda _: None
+    kv_format: KeyValueFormat
+    format_of: FormatOf | None = None
     shard: ShardConfig = field(default_factory=ShardConfig)
     rope_tables: dict[RopeSpec, Tensor] = field(default_factory=dict)
 
-    def parameter(self, shape: Sequence[int], dtype: torch.dtype) -> nn.Parameter:
-        return nn.Parameter(self.allocate(shape, dtype), requires_grad=False)
+    @property
+    def all_reduce(self) -> Callable[[Tensor], Tensor]:
+        """Sums a tensor over the ranks."""
+        return _unchanged if self.shard.size == 1 else ALL_REDUCE
+
+    def matrix(self, shape: MatrixShape, names: Sequence[str]) -> Matrix:
+        """Room for the checkpoint's matrices of these names, in their format."""
+        formats = {self.format_of(name) if self.format_of else None: name for name in names}
+        if len(formats) > 1:
+            raise CheckpointError(
+                f"{' and '.join(formats.values())} run as one op, so they must be quantized alike"
+            )
+        return (next(iter(formats)) or float_matrix)(shape, self)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 class Target(NamedTuple):
@@ -50,3 +63,16 @@ class WeightedLayer(nn.Module):
 
 def weighted_layers(model: nn.Module) -> list[tuple[str, WeightedLayer]]:
     return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, WeightedLayer)]
+
+
+class StatefulLayer(nn.Module):
+    """Keeps tensors between steps. The model's `forward` gets a `LayerCache` for each, in module order.
+
+    A new sequence may be given a block that still holds another's state.
+    """
+
+    state: StateSpec
+
+
+def state_layout(model: nn.Module) -> StateLayout:
+    return StateLayout(tuple(layer.state for layer in model.modules() if isinstance(layer, StatefulLayer)))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.linear import Linear
-from model_executor.models.spec import ModelSpec
 
 
 class _Lookup(nn.Module):
@@ -16,15 +15,15 @@ class _Lookup(nn.Module):
 
     def __init__(self, context: BuildContext, shared: int | None) -> None:
         super().__init__()
-        self.dtype, self.shard = context.activation_dtype, context.shard
-        self.is_whole = shared is None or self.shard.size == 1
+        self.dtype, self.all_reduce, shard = context.activation_dtype, context.all_reduce, context.shard
+        self.is_whole = shared is None or shard.size == 1
         if shared is not None and not self.is_whole:
-            span = self.shard.vocabulary_span(shared)
+            span = shard.vocabulary_span(shared)
             self.last_row = len(span) - 1
             # Tensors, so that the compiled code is the same for every rank.
             self.first_held = nn.Buffer(torch.tensor([span.start], device=context.device))
             # A token that two ranks hold is the earlier one's to give.
-            self.first_given = nn.Buffer(torch.tensor([self.shard.rank * len(span)], device=context.device))
+            self.first_given = nn.Buffer(torch.tensor([shard.rank * len(span)], device=context.device))
 
     def rows(self, ids: Tensor) -> Tensor:
         raise NotImplementedError
@@ -34,7 +33,7 @@ class _Lookup(nn.Module):
             return self.rows(ids)
         local = ids - self.first_held
         given = (ids >= self.first_given) & (local <= self.last_row)
-        return self.shard.all_reduce(torch.where(given[:, None], self.rows(local.clamp(0, self.last_row)), 0))
+        return self.all_reduce(torch.where(given[:, None], self.rows(local.clamp(0, self.last_row)), 0))
 
 
 class Embedding(_Lookup, WeightedLayer):
@@ -57,27 +56,19 @@ class TiedEmbedding(_Lookup):
 
     def __init__(self, head: Linear, context: BuildContext) -> None:
         super().__init__(context, head.whole_shape[0])
-        self.packed_rows = context.ops.kernel("packed_rows") if context.ops.panel_width else None
         # In a tuple, so that the head keeps its one name in the model.
         self.head = (head,)
 
     def rows(self, ids: Tensor) -> Tensor:
-        (head,) = self.head
-        if head.scales is not None:
-            rows = head.quantized_rows(head.weight, head.scales, ids, head.in_features, *head.quantization)
-            return rows.to(self.dtype)
-        if self.packed_rows is not None:
-            return self.packed_rows(head.weight, ids)
-        return F.embedding(ids, head.weight).to(self.dtype)
+        return self.head[0].matrix.rows(ids).to(self.dtype)
 
 
 def embedding_and_head(
-    spec: ModelSpec, context: BuildContext, name: str = "embed_tokens"
+    count: int, size: int, context: BuildContext, *, tied: bool, name: str = "embed_tokens"
 ) -> tuple[nn.Module, Linear]:
     """`name` is the embedding's attribute in the model; a tied head loads from there."""
-    count, size = spec.vocab_size, spec.hidden_size
     rows = [context.shard.vocabulary_span(count)]
-    if spec.tie_embeddings:
+    if tied:
         head = Linear(size, {name: count}, context, rows=rows)
         return TiedEmbedding(head, context), head
     return Embedding(count, size, context, sharded=True), Linear(size, count, context, rows=rows)

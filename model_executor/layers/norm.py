@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
-from model_executor.models.spec import ModelSpec
 
 
 class RMSNorm(WeightedLayer):
-    def __init__(self, size: int, spec: ModelSpec, context: BuildContext) -> None:
+    """`offset` is added to the checkpoint's weight."""
+
+    def __init__(self, size: int, eps: float, context: BuildContext, offset: float = 0.0) -> None:
         super().__init__()
-        self.eps, self.offset = spec.norm_eps, spec.norm_offset
+        self.eps, self.offset = eps, offset
         self.rms_norm = context.ops.layer_op("rms_norm")
         self.weight = context.parameter([size], torch.float32)
 
@@ -27,9 +28,9 @@ class RMSNorm(WeightedLayer):
 
 
 class LayerNorm(WeightedLayer):
-    def __init__(self, size: int, spec: ModelSpec, context: BuildContext) -> None:
+    def __init__(self, size: int, eps: float, context: BuildContext) -> None:
         super().__init__()
-        self.eps = spec.norm_eps
+        self.eps = eps
         self.weight = context.parameter([size], context.activation_dtype)
         self.bias = context.parameter([size], context.activation_dtype)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from model_executor.layers.context import BuildContext
-from model_executor.models.spec import RopeSpec
+from model_executor.layers.rope_spec import RopeSpec
 
 
 class RotaryEmbedding(nn.Module):

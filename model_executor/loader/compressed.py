@@ -2,15 +2,17 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from compilation.ops.quantized import BLOCK
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.formats.scheme import Scheme, SchemeOf
+from model_executor.formats.integers import Scheme
 from model_executor.models.hf_config import HFConfig, malformed
 from model_executor.models.registry import model_class, read_spec
+
+SchemeOf = Callable[[str], Scheme | None]
 
 _FORMATS = ("pack-quantized", "int-quantized", "naive-quantized")
 _EMBEDDINGS = ("embed_tokens", "wte", "wpe")

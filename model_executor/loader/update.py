@@ -12,11 +12,12 @@ from torch import Tensor
 from compilation.errors import suggest
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
-from model_executor.formats.scheme import Scheme
+from model_executor.formats.base import Format, FormatOf
+from model_executor.formats.integers import Scheme
 from model_executor.layers.context import BuildContext, Target, weighted_layers
-from model_executor.layers.linear import Linear
-from model_executor.loader.build import follows_checkpoint, load_weights
+from model_executor.loader.build import load_weights
 from model_executor.loader.compressed import checkpoint_schemes
+from model_executor.loader.precision import follows_checkpoint
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import read_spec
@@ -47,7 +48,7 @@ class WeightUpdater:
 
     def __init__(self, model: CausalLM, context: BuildContext, config: RunnerConfig) -> None:
         self._model, self._context, self._config = model, context, config
-        quantized = any(isinstance(layer, Linear) and layer.scales is not None for layer in model.modules())
+        quantized = context.format_of is not None
         narrow = context.weight_dtype != torch.float32 and follows_checkpoint(config) and not quantized
         self._must_not_round = narrow and config.model.dtype == "float32"
         self._warns_of_rounding = narrow and not self._must_not_round
@@ -97,7 +98,7 @@ class WeightUpdater:
             weight, layer = source.get(stored, target.shape), target.name.removesuffix(".weight")
             if isinstance(weight, Tensor):
                 self._check_precision(stored, weight)
-            elif scheme_of is None or _storage(scheme_of(layer)) != _storage(self._context.scheme_of(layer)):
+            elif _storage(scheme_of, layer) != _storage(self._context.format_of, layer):
                 raise CheckpointError(
                     f"{name!r} quantizes {stored} unlike this engine. Start a new engine on it"
                 )
@@ -179,8 +180,9 @@ class WeightUpdater:
             )
 
 
-def _storage(scheme: Scheme | None) -> Scheme | None:
-    return scheme and dataclasses.replace(scheme, int8_activations=False)
+def _storage(format_of: FormatOf | None, layer: str) -> Format | None:
+    found = format_of(layer) if format_of else None
+    return dataclasses.replace(found, int8_activations=False) if isinstance(found, Scheme) else found
 
 
 def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...]) -> None:

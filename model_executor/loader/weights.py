@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.formats.integers import Scheme
 from model_executor.formats.rounding import QuantizedMatrix
-from model_executor.formats.scheme import Scheme
 from model_executor.loader.compressed import compressed_layers
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

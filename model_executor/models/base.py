@@ -27,7 +27,10 @@ class CausalLM(nn.Module):
         raise NotImplementedError
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        """The final hidden state of every token. This is the part that is compiled."""
+        """The final hidden state of every token. This is the part that is compiled.
+
+        `caches` has an entry for each `StatefulLayer`, in module order.
+        """
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
-from model_executor.layers.norm import RMSNorm
 from model_executor.models.hf_config import HFConfig
-from model_executor.models.llama import Llama, LlamaLayer, decoder_spec
+from model_executor.models.llama import Llama, LlamaLayer, decoder_spec, rms_norm
 from model_executor.models.spec import LayerSpec, ModelSpec
 
 # Multimodal checkpoints leave out every key that has its default value, even the sizes.
@@ -29,8 +28,8 @@ _DEFAULTS = {
 class GemmaLayer(LlamaLayer):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
         super().__init__(spec, layer, context)
-        self.pre_feedforward_layernorm = RMSNorm(spec.hidden_size, spec, context)
-        self.post_feedforward_layernorm = RMSNorm(spec.hidden_size, spec, context)
+        self.pre_feedforward_layernorm = rms_norm(spec, context)
+        self.post_feedforward_layernorm = rms_norm(spec, context)
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), batch, cache))

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from compilation.ops.reference import activate
 from model_executor.checkpoint import CheckpointError
-from model_executor.layers.attention import PagedAttention, qkv_rows
+from model_executor.layers.attention import Heads, PagedAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
 from model_executor.layers.embedding import Embedding, embedding_and_head
@@ -18,36 +18,37 @@ from model_executor.models.spec import LayerSpec, ModelSpec
 class GPT2Attention(nn.Module):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
         super().__init__()
-        hidden, self.shard = spec.hidden_size, context.shard
-        self.num_heads, self.head_dim = len(self.shard.span(spec.num_heads)), spec.head_dim
-        rows = qkv_rows(spec, self.shard)
+        hidden, self.all_reduce = spec.hidden_size, context.all_reduce
+        self.num_heads, self.head_dim = len(context.shard.span(spec.num_heads)), spec.head_dim
+        heads = Heads(spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.attention_scale, layer.window)
+        rows = heads.rows(context.shard)
         self.c_attn = TransposedLinear(hidden, 3 * hidden, context, bias=True, rows=rows, balanced_parts=3)
-        self.attention = PagedAttention(spec, layer, context)
+        self.attention = PagedAttention(heads, context)
         self.c_proj = TransposedLinear(hidden, hidden, context, bias=True, columns=rows[0])
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         query, key, value = self.c_attn(x).unflatten(1, (-1, self.head_dim)).split(self.num_heads, dim=1)
-        return self.shard.all_reduce(self.c_proj(self.attention(query, key, value, batch, cache)))
+        return self.all_reduce(self.c_proj(self.attention(query, key, value, batch, cache)))
 
 
 class GPT2MLP(nn.Module):
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
-        self.activation, self.shard = spec.activation, context.shard
+        self.activation, self.all_reduce = spec.activation, context.all_reduce
         hidden, inner = spec.hidden_size, spec.intermediate_size
-        self.c_fc = TransposedLinear(hidden, inner, context, bias=True, rows=[self.shard.span(inner)])
-        self.c_proj = TransposedLinear(inner, hidden, context, bias=True, columns=self.shard.span(inner))
+        self.c_fc = TransposedLinear(hidden, inner, context, bias=True, rows=[context.shard.span(inner)])
+        self.c_proj = TransposedLinear(inner, hidden, context, bias=True, columns=context.shard.span(inner))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.shard.all_reduce(self.c_proj(activate(self.c_fc(x), self.activation)))
+        return self.all_reduce(self.c_proj(activate(self.c_fc(x), self.activation)))
 
 
 class GPT2Layer(nn.Module):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
         super().__init__()
-        self.ln_1 = LayerNorm(spec.hidden_size, spec, context)
+        self.ln_1 = LayerNorm(spec.hidden_size, spec.norm_eps, context)
         self.attn = GPT2Attention(spec, layer, context)
-        self.ln_2 = LayerNorm(spec.hidden_size, spec, context)
+        self.ln_2 = LayerNorm(spec.hidden_size, spec.norm_eps, context)
         self.mlp = GPT2MLP(spec, context)
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
@@ -60,10 +61,12 @@ class GPT2(CausalLM):
 
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__(spec, context)
-        self.wte, self.lm_head = embedding_and_head(spec, context, "wte")
+        self.wte, self.lm_head = embedding_and_head(
+            spec.vocab_size, spec.hidden_size, context, tied=spec.tie_embeddings, name="wte"
+        )
         self.wpe = Embedding(spec.max_position_embeddings, spec.hidden_size, context)
         self.h = nn.ModuleList(GPT2Layer(spec, layer, context) for layer in spec.layers)
-        self.ln_f = LayerNorm(spec.hidden_size, spec, context)
+        self.ln_f = LayerNorm(spec.hidden_size, spec.norm_eps, context)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         x = self.wte(batch.token_ids) + self.wpe(batch.positions)

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from model_executor.layers.attention import SelfAttention
+from model_executor.layers.attention import Heads, SelfAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
 from model_executor.layers.embedding import embedding_and_head
-from model_executor.layers.experts import MixtureOfExperts
+from model_executor.layers.experts import Experts, MixtureOfExperts
 from model_executor.layers.mlp import GatedMLP
 from model_executor.layers.norm import RMSNorm
 from model_executor.models.base import CausalLM
@@ -20,12 +20,10 @@ from model_executor.models.spec import LayerSpec, ModelSpec
 class LlamaLayer(nn.Module):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(spec.hidden_size, spec, context)
-        self.self_attn = SelfAttention(spec, layer, context)
-        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec, context)
-        self.mlp = (
-            MixtureOfExperts(spec, layer.experts, context) if layer.experts else GatedMLP(spec, context)
-        )
+        self.input_layernorm = rms_norm(spec, context)
+        self.self_attn = self_attention(spec, layer, context)
+        self.post_attention_layernorm = rms_norm(spec, context)
+        self.mlp = feed_forward(spec, layer, context)
 
     def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), batch, cache)
@@ -37,9 +35,11 @@ class Llama(CausalLM):
 
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__(spec, context)
-        self.embed_tokens, self.lm_head = embedding_and_head(spec, context)
+        self.embed_tokens, self.lm_head = embedding_and_head(
+            spec.vocab_size, spec.hidden_size, context, tied=spec.tie_embeddings
+        )
         self.layers = nn.ModuleList(self.layer_class(spec, layer, context) for layer in spec.layers)
-        self.norm = RMSNorm(spec.hidden_size, spec, context)
+        self.norm = rms_norm(spec, context)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embed_tokens(token_ids)
@@ -55,6 +55,35 @@ class Llama(CausalLM):
         config = config.with_defaults(max_position_embeddings=2048)
         spec = decoder_spec(config, windows=[0] * config.size("num_hidden_layers"))
         return replace(spec, mlp_bias=config.flag("mlp_bias"))
+
+
+def rms_norm(spec: ModelSpec, context: BuildContext, size: int | None = None) -> RMSNorm:
+    return RMSNorm(size or spec.hidden_size, spec.norm_eps, context, spec.norm_offset)
+
+
+def self_attention(spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> SelfAttention:
+    assert layer.rope is not None
+    scoring = (spec.attention_scale, layer.window, spec.attention_softcap)
+    return SelfAttention(
+        spec.hidden_size,
+        Heads(spec.num_heads, spec.num_kv_heads, spec.head_dim, *scoring),
+        layer.rope,
+        context,
+        qkv_bias=spec.qkv_bias,
+        output_bias=spec.output_bias,
+        stored_merged=spec.stored_merged,
+        head_norm=(lambda: rms_norm(spec, context, spec.head_dim)) if spec.qk_norm else None,
+    )
+
+
+def feed_forward(spec: ModelSpec, layer: LayerSpec, context: BuildContext) -> nn.Module:
+    hidden, inner, activation = spec.hidden_size, spec.intermediate_size, spec.activation
+    if (moe := layer.experts) is None:
+        return GatedMLP(
+            hidden, inner, activation, context, bias=spec.mlp_bias, stored_merged=spec.stored_merged
+        )
+    experts = Experts(moe.count, hidden, moe.intermediate_size, moe.top_k, moe.renormalize, activation)
+    return MixtureOfExperts(experts, context)
 
 
 def decoder_spec(config: HFConfig, windows: list[int], *, partial_rope: bool = False) -> ModelSpec:

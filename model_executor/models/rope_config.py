@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from model_executor.checkpoint import CheckpointError
+from model_executor.layers.rope_spec import RopeSpec
 from model_executor.models.hf_config import HFConfig, malformed
-from model_executor.models.spec import RopeSpec
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TRAINED_LENGTH = "original_max_position_embeddings"

@@ -1,18 +1,9 @@
 """One description of a model's shape, whatever its config.json calls things."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from model_executor.checkpoint import CheckpointError
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    rope_type: str
-    theta: float
-    rotary_dim: int
-    # The numbers of the scaling scheme, under Transformers' names.
-    scaling: tuple[tuple[str, Any], ...] = ()
+from model_executor.layers.rope_spec import RopeSpec
 
 
 @dataclass(frozen=True, kw_only=True)

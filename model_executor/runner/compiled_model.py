@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import torch
-from torch import Tensor, nn
 
 from compilation.cache.entry import checksum
 from compilation.compiler import Compiler, Forward
@@ -12,16 +11,13 @@ from compilation.config import CompilationMode, code_shaping_values
 from compilation.passes import PassContext
 from compilation.shapes import Dim
 from compilation.tracing import Traceable
-from kv.layout import CacheLayout
-from kv.tensors import allocate_caches
+from kv.tensors import allocate_state
 from model_executor.config import RunnerConfig
-from model_executor.kernels.cpu.tuning import Matmul, tune
-from model_executor.layers.batch import Batch
-from model_executor.layers.context import weighted_layers
+from model_executor.formats.base import Matrix
+from model_executor.kernels.cpu.tuning import tune
 from model_executor.layers.linear import Linear
-from model_executor.layers.matrix import MatrixFormat
 from model_executor.loader.build import LoadingModel
-from model_executor.models.base import CausalLM
+from model_executor.runner.signature import FlatModel
 
 # Inductor tunes dynamic code for the size that it was traced at.
 _TRACED_TOKENS = 67
@@ -29,76 +25,41 @@ _TRACED_TOKENS = 67
 MIN_BLOCKS = 2
 
 
-class FlatModel(nn.Module):
-    """Takes the fields of a batch, then each layer's keys and values."""
-
-    def __init__(self, model: CausalLM, needed_rows: Tensor | None) -> None:
-        super().__init__()
-        self.model = model
-        # The model does not read it, but a pass may.
-        self.register_buffer("needed_rows", needed_rows)
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        batch, caches = Batch(*tensors[:6]), tensors[6:]
-        return self.model(batch, list(zip(caches[::2], caches[1::2], strict=True)))
-
-
-def traceable(
-    model: CausalLM,
-    config: RunnerConfig,
-    layout: CacheLayout,
-    device: torch.device,
-    needed_rows: Tensor | None = None,
-) -> Traceable:
+def traceable(model: FlatModel, most_tokens: int, device: torch.device) -> Traceable:
     """Its example step is all padding, so it is safe to run."""
-    assert config.model.max_model_len is not None
-    most_tokens = config.max_num_batched_tokens
-    tokens, seqs = Dim("tokens", 1, most_tokens), Dim("sequences", 1, most_tokens)
-    num_tokens, num_seqs = min(_TRACED_TOKENS, most_tokens), min(3, most_tokens)
-
-    def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=device)
-
-    batch = Batch(
-        token_ids=zeros(num_tokens, dtype=torch.int64),
-        positions=zeros(num_tokens, dtype=torch.int64),
-        slots=zeros(num_tokens, dtype=torch.int64) - 1,
-        block_tables=zeros(num_seqs, -(-config.model.max_model_len // layout.block_size)),
-        query_starts=zeros(num_seqs + 1),
-        seq_lens=zeros(num_seqs),
-    )
-    caches = [tensor for pair in allocate_caches(layout, 5, device) for tensor in pair]
-    # The pool's size is no part of the code: it is measured after compiling, and differs between starts.
-    blocks = Dim("blocks", MIN_BLOCKS, 2**31 - 1, per_step=False)
-    dims = [
-        tokens,
-        tokens,
-        tokens,
-        seqs,
-        Dim("query_starts", 2, most_tokens + 1),
-        seqs,
-        *[blocks] * len(caches),
+    inputs, layout = model.signature.inputs, model.signature.layout
+    dims = {name: Dim(name, 1, most_tokens) for name in ("tokens", "sequences")}
+    dims["query_starts"] = Dim("query_starts", 2, most_tokens + 1)
+    step = [each.padded(min(_TRACED_TOKENS, most_tokens), min(3, most_tokens), device) for each in inputs]
+    # A pool's size is no part of the code: it is measured after compiling, and differs between starts.
+    blocks = [
+        Dim(f"blocks_{layout.table_of(layer)}", MIN_BLOCKS, 2**31 - 1, per_step=False)
+        for layer in layout.layers
+        for _ in layer.tensors
     ]
-    return Traceable(FlatModel(model, needed_rows), [*batch, *caches], dims, tokens)
+    examples = [*step, *allocate_state(layout, layout.pools(5), device)]
+    return Traceable(model, examples, [*(dims[each.dim] for each in inputs), *blocks], dims["tokens"])
 
 
 def compile_model(
-    compiler: Compiler, loading: LoadingModel, config: RunnerConfig, needed_rows: Tensor
+    compiler: Compiler, loading: LoadingModel, flat: FlatModel, config: RunnerConfig
 ) -> Forward:
-    model, context, layout = loading.model, loading.context, loading.layout
+    model, context = loading.model, loading.context
     spec = dataclasses.asdict(model.spec)
     del spec["checkpoint_dtype"]  # only a claim; the types in use follow
+    # A checkpoint chooses a format for each layer, and no option shows that.
+    formats = [(name, part.cache_key) for name, part in model.named_modules() if isinstance(part, Matrix)]
     factors = {
         **code_shaping_values(config),
         "architecture": {**spec, "class": type(model).__qualname__},
-        "dtypes": [str(context.weight_dtype), str(context.activation_dtype), layout.dtype],
-        "quantization": _quantization(model),
+        "dtypes": [str(context.weight_dtype), str(context.activation_dtype), context.kv_format.dtype],
+        "formats": checksum(repr(formats).encode()),
+        "state": checksum(repr(flat.signature.layout).encode()),
         "panel_width": context.ops.panel_width,
-        "heads_first": layout.heads_first,
     }
     if config.compilation.mode is CompilationMode.STOCK_TORCH_COMPILE:  # it compiles by running
         loading.wait()
-    target = traceable(model, config, layout, context.device, needed_rows)
+    target = traceable(flat, config.max_num_batched_tokens, context.device)
     tuner = functools.partial(_tune_matmuls, loading) if context.ops.backend == "cpu" else None
     return compiler.compile(
         dataclasses.replace(target, wait_until_idle=loading.weights.result),
@@ -108,25 +69,8 @@ def compile_model(
     )
 
 
-def _quantization(model: CausalLM) -> str:
-    """A checkpoint chooses for each layer, and no option shows that."""
-    formats = (
-        (name, value.scheme)
-        for name, layer in weighted_layers(model)
-        for value in vars(layer).values()
-        if isinstance(value, MatrixFormat) and value.scheme
-    )
-    return checksum(repr(list(formats)).encode())
-
-
 def _tune_matmuls(loading: LoadingModel) -> tuple[int, ...]:
     loading.wait()
-    layers = [layer for layer in loading.model.modules() if isinstance(layer, Linear)]
-    return tune([_matmul_of(layer) for layer in layers if layer is not loading.model.lm_head])
-
-
-def _matmul_of(layer: Linear) -> Matmul:
-    if layer.scales is None:
-        return Matmul(layer.in_features, layer.weight)
-    rounds = layer.quantize_input is not None
-    return Matmul(layer.in_features, layer.weight, layer.scales, *layer.quantization, rounds)
+    model = loading.model
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear) and layer is not model.lm_head]
+    return tune([matmul for layer in layers if (matmul := layer.matrix.to_tune())])

@@ -8,70 +8,55 @@ import torch
 from torch import Tensor
 
 from compilation.graphs.dispatcher import Bucket
-from model_executor.layers.batch import Batch
+from model_executor.runner.signature import Signature
 from model_executor.sampling.transfer import upload
 from model_executor.step import ScheduledSequence
 
 
 class InputBuffers:
     def __init__(
-        self,
-        max_tokens: int,
-        max_seqs: int,
-        rows_of_seqs: int,
-        max_blocks: int,
-        block_size: int,
-        device: torch.device,
+        self, signature: Signature, max_tokens: int, max_seqs: int, rows_of_seqs: int, device: torch.device
     ) -> None:
         """`rows_of_seqs` exceeds `max_seqs` if a decode graph does."""
-        self._max_seqs, self._block_size, self._device = max_seqs, block_size, device
-        self._buffers = Batch(
-            token_ids=torch.zeros(max_tokens, dtype=torch.int64, device=device),
-            positions=torch.zeros(max_tokens, dtype=torch.int64, device=device),
-            slots=torch.zeros(max_tokens, dtype=torch.int64, device=device),
-            block_tables=torch.zeros(rows_of_seqs, max_blocks, dtype=torch.int32, device=device),
-            query_starts=torch.zeros(rows_of_seqs + 1, dtype=torch.int32, device=device),
-            seq_lens=torch.zeros(rows_of_seqs, dtype=torch.int32, device=device),
-        )
-        self._arrays = [buffer.numpy() for buffer in self._buffers] if device.type == "cpu" else None
-        self._memory = [values.reshape(-1).data for values in self._arrays or ()]
-        self._graph_views: dict[Bucket, Batch] = {}
+        self._inputs, self._max_seqs, self._device = signature.inputs, max_seqs, device
+        self._tables = list(zip(signature.tables, signature.layout.block_sizes, strict=True))
+        self._buffers = {each.name: each.padded(max_tokens, rows_of_seqs, device) for each in self._inputs}
+        self._arrays = {name: x.numpy() for name, x in self._buffers.items() if device.type == "cpu"}
+        self._memory = {name: values.reshape(-1).data for name, values in self._arrays.items()}
+        self._graph_views: dict[Bucket, list[Tensor]] = {}
+        # For each token, whether its row of the output will be read.
+        self.needed_rows = np.ones(max_tokens, dtype=bool)
 
-    def fill(self, sequences: Sequence[ScheduledSequence], bucket: Bucket | None) -> Batch:
-        """Padding gets the slot -1 and the length 0, so that it neither writes nor reads the cache."""
+    def fill(self, sequences: Sequence[ScheduledSequence], bucket: Bucket | None) -> list[Tensor]:
+        """Padding gets the slot -1 and the length 0, so that it neither writes nor reads any state."""
         if self._memory and bucket in self._graph_views and bucket.kind == "full_decode":
             self._fill_decode(sequences, bucket.size)
             return self._graph_views[bucket]
-        block_size = self._block_size
         token_ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        starts, lengths = [0], []
-        tables = np.zeros((len(sequences), max((len(s.block_ids) for s in sequences), default=0)), np.int32)
-        for table, sequence in zip(tables, sequences, strict=True):
-            blocks, new = sequence.block_ids, range(sequence.start, sequence.start + sequence.num_tokens)
+        spans, starts = [], [0]
+        for sequence in sequences:
             token_ids += sequence.token_ids or [0]
-            positions += new
-            slots += [blocks[position // block_size] * block_size + position % block_size for position in new]
+            spans.append(range(sequence.start, sequence.start + sequence.num_tokens))
             starts.append(len(token_ids))
-            lengths.append(new.stop)
-            table[: len(blocks)] = blocks
 
         num_tokens, num_seqs = self._padded_shape(len(token_ids), len(sequences), bucket)
         padding, empty_seqs = num_tokens - len(token_ids), num_seqs - len(sequences)
         one_row_each = bucket is not None and bucket.kind == "full_decode"
         starts += range(len(starts), num_seqs + 1) if one_row_each else starts[-1:] * empty_seqs
-        zeros = [0] * padding
-        self._write(
-            [
-                token_ids + zeros,
-                positions + zeros,
-                slots + [-1] * padding,
-                tables,
-                starts,
-                lengths + [0] * empty_seqs,
-            ]
-        )
+        self._write("token_ids", token_ids + [0] * padding)
+        self._write("positions", [position for span in spans for position in span] + [0] * padding)
+        self._write("query_starts", starts)
+        self._write("seq_lens", [span.stop for span in spans] + [0] * empty_seqs)
+        for index, ((slots_name, tables_name), size) in enumerate(self._tables):
+            owned = [sequence.block_tables[index] for sequence in sequences]
+            slots, tables = [], np.zeros((len(owned), max(map(len, owned), default=0)), np.int32)
+            for table, blocks, span in zip(tables, owned, spans, strict=True):
+                table[: len(blocks)] = blocks
+                slots += (
+                    [blocks[at // size] * size + at % size for at in span] if size else blocks * len(span)
+                )
+            self._write(slots_name, slots + [-1] * padding)
+            self._write(tables_name, tables)
         if bucket is None or bucket.kind == "piecewise":
             return self._views(num_tokens, num_seqs)
         if bucket not in self._graph_views:
@@ -89,20 +74,36 @@ class InputBuffers:
             row += sequence.num_tokens
         if pairs:
             rows, sources = upload(pairs, np.int64, self._device).unbind(1)
-            self._buffers.token_ids.index_copy_(0, rows, sampled.index_select(0, sources))
+            self._buffers["token_ids"].index_copy_(0, rows, sampled.index_select(0, sources))
+
+    def mark_needed_rows(self, sequences: Sequence[ScheduledSequence], all_rows: bool) -> None:
+        needed, row = self.needed_rows.data, 0
+        for sequence in sequences:
+            end = row + sequence.num_tokens
+            if end - row > 1:
+                self.needed_rows[row:end] = all_rows or sequence.prompt_logprobs is not None
+            needed[end - 1] = True
+            row = end
 
     def _fill_decode(self, sequences: Sequence[ScheduledSequence], rows: int) -> None:
         """As `fill`, without numpy: the model has just emptied the processor's caches, so calls are slow."""
-        token_ids, positions, slots, tables, starts, lengths = self._memory
-        block_size, width = self._block_size, len(tables) // len(lengths)
+        memory, padding = self._memory, range(len(sequences), rows)
+        token_ids, positions = memory["token_ids"], memory["positions"]
+        starts, lengths = memory["query_starts"], memory["seq_lens"]
         for row, sequence in enumerate(sequences):
-            position, blocks = sequence.start, sequence.block_ids
             token_ids[row] = sequence.token_ids[0] if sequence.token_ids else 0
-            positions[row], starts[row + 1], lengths[row] = position, row + 1, position + 1
-            slots[row] = blocks[position // block_size] * block_size + position % block_size
-            tables[row * width : row * width + len(blocks)] = array.array("i", blocks)
-        for row in range(len(sequences), rows):
-            token_ids[row], positions[row], slots[row], starts[row + 1], lengths[row] = 0, 0, -1, row + 1, 0
+            positions[row], starts[row + 1], lengths[row] = sequence.start, row + 1, sequence.start + 1
+        for row in padding:
+            token_ids[row], positions[row], starts[row + 1], lengths[row] = 0, 0, row + 1, 0
+        for index, ((slots_name, tables_name), size) in enumerate(self._tables):
+            slots, tables = memory[slots_name], memory[tables_name]
+            width = len(tables) // len(lengths)
+            for row, sequence in enumerate(sequences):
+                at, blocks = sequence.start, sequence.block_tables[index]
+                slots[row] = blocks[at // size] * size + at % size if size else blocks[0]
+                tables[row * width : row * width + len(blocks)] = array.array("i", blocks)
+            for row in padding:
+                slots[row] = -1
 
     def _padded_shape(self, num_tokens: int, num_seqs: int, bucket: Bucket | None) -> tuple[int, int]:
         if bucket is None:
@@ -114,16 +115,14 @@ class InputBuffers:
         }
         return bucket.size, seqs[bucket.kind]
 
-    def _write(self, fields: Sequence[list[int] | np.ndarray]) -> None:
-        for index, (buffer, values) in enumerate(zip(self._buffers, fields, strict=True)):
-            region = slice(len(values)) if isinstance(values, list) else tuple(map(slice, values.shape))
-            if self._arrays is not None:
-                self._arrays[index][region] = values
-            else:
-                # Torch lends pinned memory again only after the copy, so the next step may be staged at once.
-                staging = torch.as_tensor(values, dtype=buffer.dtype).pin_memory()
-                buffer[region].copy_(staging, non_blocking=True)
+    def _write(self, name: str, values: list[int] | np.ndarray) -> None:
+        region = slice(len(values)) if isinstance(values, list) else tuple(map(slice, values.shape))
+        if self._arrays:
+            self._arrays[name][region] = values
+        else:
+            # Torch lends pinned memory again only after the copy, so the next step may be staged at once.
+            staging = torch.as_tensor(values, dtype=self._buffers[name].dtype).pin_memory()
+            self._buffers[name][region].copy_(staging, non_blocking=True)
 
-    def _views(self, num_tokens: int, num_seqs: int) -> Batch:
-        lengths = (num_tokens, num_tokens, num_tokens, num_seqs, num_seqs + 1, num_seqs)
-        return Batch(*(buffer[:length] for buffer, length in zip(self._buffers, lengths, strict=True)))
+    def _views(self, num_tokens: int, num_seqs: int) -> list[Tensor]:
+        return [self._buffers[each.name][: each.length(num_tokens, num_seqs)] for each in self._inputs]

@@ -17,7 +17,7 @@ from tests.support.kernel_cases import pack_weight
 
 SIZE = 8
 LINEAR, NORM, GATE, ADAPT = (
-    find_kernel(name, "reference") for name in ("packed_linear", "rms_norm", "gated_activation", "add_lora")
+    find_kernel(name, "reference") for name in ("fused_linear", "rms_norm", "gated_activation", "add_lora")
 )
 
 
@@ -34,7 +34,7 @@ class Toy(nn.Module):
         self.down, self.up = nn.Buffer(torch.randn(1, 1, 1, SIZE, 16)), nn.Buffer(torch.randn(1, 1, 16, 16))
 
     def linear(self, x):
-        return LINEAR(x, self.weight, None, SIZE)
+        return LINEAR(x, self.weight, SIZE)
 
     def norm(self, x):
         return NORM(x, self.gain, 0.1)

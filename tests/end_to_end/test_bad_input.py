@@ -87,7 +87,7 @@ def test_the_engine_works_and_leaks_nothing_after_refusals_and_an_interrupt(tiny
             raise KeyboardInterrupt
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(runner_of(llm)._sampler, "run", interrupted)
+            patch.setattr(runner_of(llm).head, "run", interrupted)
             oracle.generate(llm, oracle.random_prompts([40]))
         assert metric(llm, "kv_cache_usage_perc") == 0
         oracle.assert_float32_promise(tiny_llama, oracle.generate(llm, oracle.random_prompts([58])))

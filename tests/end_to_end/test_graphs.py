@@ -38,7 +38,7 @@ def test_report_counts_replays_and_padding(tiny_llama):
 def test_a_full_graph_is_one_native_call(tiny_llama):
     with start(tiny_llama) as llm:
         assert llm.compile_report().unrecorded_ops == []
-        assert len(runner_of(llm)._graphs._graphs[Bucket("full_decode", 4)]._graph.steps) == 1
+        assert len(runner_of(llm).graphs.dispatcher._graphs[Bucket("full_decode", 4)]._graph.steps) == 1
 
 
 def test_ops_that_cannot_be_recorded_split_the_list_and_are_reported(tiny_llama):
@@ -60,11 +60,11 @@ def test_start_up_and_padding_write_no_slot(tiny_llama, mode):
         tiny_llama, {"cudagraph_mode": mode, "cudagraph_num_of_warmups": 1}, num_gpu_blocks_override=5
     ) as llm:
         runner = runner_of(llm)
-        assert not any(cache.any() for cache in runner._caches)
-        for cache in runner._caches:
+        assert not any(cache.any() for cache in runner.caches)
+        for cache in runner.caches:
             cache.fill_(7)
-        runner.submit(Step([ScheduledSequence(n, 2, [n], [n + 1], True) for n in range(3)])).result()
-        for cache in runner._caches:
+        runner.submit(Step([ScheduledSequence(n, 2, [n], [[n + 1]], True) for n in range(3)])).result()
+        for cache in runner.caches:
             assert (cache != 7).flatten(2).any(2).nonzero().tolist() == [[1, 2], [2, 2], [3, 2]]
 
 
@@ -74,13 +74,13 @@ def test_nan_in_unused_slots_and_graph_memory_does_not_spread(tiny_llama, mode):
     with start(tiny_llama, {"cudagraph_mode": mode}, num_gpu_blocks_override=8) as llm:
         clean = oracle.generate(llm, prompts)
         runner = runner_of(llm)
-        for cache in runner._caches:
+        for cache in runner.caches:
             cache.fill_(torch.nan)
-        for block in runner._graphs._backend.pool._blocks:
+        for block in runner.graphs.dispatcher._backend.pool._blocks:
             block.memory.fill_(255)
         # Padding rows carry the token 0.
         assert all(0 not in result.prompt + result.tokens for result in clean)
-        runner._model.embed_tokens.weight[0] = torch.nan
+        runner.model.embed_tokens.weight[0] = torch.nan
         for poisoned, expected in zip(oracle.generate(llm, prompts), clean, strict=True):
             assert torch.equal(poisoned.logprobs, expected.logprobs)
 

@@ -34,7 +34,7 @@ def test_level_alone_batched_chunked_preempted_and_on_a_prefix_hit(tiny_llama, l
 
 def test_automatic_dtype_uses_a_16_bit_cache_within_its_promise(tiny_llama):
     with start(tiny_llama, dtype="auto") as llm:
-        assert llm._engine.runner._caches[0].dtype == torch.float16
+        assert llm._engine.runner.caches[0].dtype == torch.float16
         oracle.assert_auto_promise(tiny_llama, oracle.generate(llm, oracle.random_prompts([120, 3, 40])))
 
 
@@ -52,7 +52,7 @@ def test_other_checkpoints(tmp_path, saved):
         check_each_size(model, llm)
         matches = llm.compile_report().pass_matches
         assert [matches[name] for name in FUSIONS] == [4, 2, 2]
-        assert llm._engine.runner._model.lm_head.weight.dtype == saved["dtype"]
+        assert llm._engine.runner.model.lm_head.matrix.weight.dtype == saved["dtype"]
 
 
 def test_each_pass_matches_in_every_layer_and_identical_layers_compile_once(tiny_llama):
@@ -65,7 +65,7 @@ def test_each_pass_matches_in_every_layer_and_identical_layers_compile_once(tiny
 
 
 def generated_code(llm):
-    variants = llm._engine.runner._forward.stored.code
+    variants = llm._engine.runner.program.code
     return "\n".join(variant.code.source for piece in variants for variant in piece)
 
 
@@ -193,7 +193,7 @@ def test_generated_code_allocates_nothing_of_the_pools_size(tiny_llama, compilat
         with torch.profiler.profile(profile_memory=True) as profile:
             oracle.generate(llm, SIZES[-1:], 1)
         largest = max(event.cpu_memory_usage for event in profile.events())
-        assert 0 < largest < runner._caches[0].nbytes / 20
+        assert 0 < largest < runner.caches[0].nbytes / 20
 
 
 def test_fp32_log_probabilities_are_bit_equal_in_any_batch(tiny_llama):

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from compiled_llm import RequestError
 from model_executor.layers.norm import RMSNorm
 from model_executor.loader import build
-from model_executor.runner import runner as runner_module
+from model_executor.runner import startup
 from model_executor.runner.sleep import DeviceMemory
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
-from tests.support.engines import replayed, runner_of, start
+from tests.support.engines import runner_of, start
 from tests.support.variants import VARIANTS
 
 PROMPTS = oracle.random_prompts([3, 40])
@@ -248,7 +248,7 @@ def test_sleep_gives_back_the_pages(tiny_llama):
 
     with eager(tiny_llama, load_format="dummy") as llm:
         before, runner = scores(llm), runner_of(llm)
-        weight = runner.model.lm_head.weight
+        weight = runner.model.lm_head.matrix.weight
         assert all(cache.any() for cache in runner.caches)
         llm.sleep(1)
         assert not any(cache.any() for cache in runner.caches)
@@ -263,24 +263,26 @@ def test_sleep_gives_back_the_pages(tiny_llama):
 @pytest.mark.parametrize("level", [1, 2])
 def test_graphs_are_captured_again_when_memory_moves(tiny_llama, monkeypatch, level):
     """What a GPU does, on memory of torch's own allocator."""
-    allocate_caches = runner_module.allocate_caches
+    allocate_state = startup.allocate_state
     monkeypatch.setattr(
         build, "HugePageAllocator", lambda: lambda shape, dtype: torch.empty(shape, dtype=dtype)
     )
     monkeypatch.setattr(
-        runner_module,
-        "allocate_caches",
-        lambda *args: [[cache.clone() for cache in pair] for pair in allocate_caches(*args)],
+        startup,
+        "allocate_state",
+        lambda *args: [cache.clone() for cache in allocate_state(*args)],
     )
     with start(tiny_llama, {"cudagraph_check_addresses": True}) as llm:
         before, compilations, runner = scores(llm), llm.compile_report().compilations, runner_of(llm)
-        assert isinstance(runner._memory, DeviceMemory)
+        assert isinstance(runner.memory, DeviceMemory)
         llm.sleep(level)
         tensors = [*runner.model.parameters(), *runner.caches]
         assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
         squatters = [torch.full((tensor.nbytes,), 255, dtype=torch.uint8) for tensor in tensors]
+        assert not runner.graphs.dispatcher.is_captured
         llm.wake_up()
-        assert not replayed(llm)
+        replays = sum(bucket.replays for bucket in llm.compile_report().buckets)
         assert torch.equal(scores(llm), before)
-        assert replayed(llm) and llm.compile_report().compilations == compilations
+        assert sum(bucket.replays for bucket in llm.compile_report().buckets) > replays
+        assert llm.compile_report().compilations == compilations
         assert all(squatter.eq(255).all() for squatter in squatters)

@@ -37,8 +37,8 @@ def test_eager_equals_transformers(model):
 def test_every_graph_mode(model, mode, compilation_mode):
     compilation = {"cudagraph_mode": mode, "mode": compilation_mode, "cudagraph_check_addresses": True}
     with start(model, compilation, **GPU) as llm:
-        assert not any(cache.any() for cache in runner_of(llm)._caches)
-        for cache in runner_of(llm)._caches:
+        assert not any(cache.any() for cache in runner_of(llm).caches)
+        for cache in runner_of(llm).caches:
             cache.fill_(torch.nan)
         oracle.assert_float32_promise(model, run_batches(llm))
         assert bool(replayed(llm)) == (llm.config.compilation_config.cudagraph_mode.name != "NONE")

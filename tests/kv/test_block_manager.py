@@ -13,6 +13,7 @@ from hypothesis.stateful import (
 
 from kv import prefix_cache
 from kv.block_manager import BlockManager
+from kv.specs import PoolSize
 
 BLOCK, NUM_BLOCKS = 2, 8
 
@@ -21,13 +22,13 @@ def run_through(manager, token_ids, salt=b"", written=None):
     """Admits, confirms and frees a sequence. Returns its count of cached tokens, and its blocks."""
     num_cached = manager.admit(0, token_ids, len(token_ids), salt)
     manager.confirm(0, token_ids, len(token_ids) if written is None else written)
-    block_ids = manager.block_ids(0, len(token_ids))
+    block_ids = manager.block_tables(0, len(token_ids))[0]
     manager.free(0)
     return num_cached, block_ids
 
 
 def test_a_hit_needs_the_same_prefix_and_salt():
-    manager = BlockManager(100, BLOCK)
+    manager = BlockManager([PoolSize(100, BLOCK)])
     run_through(manager, [1, 2, 3, 4, 5])
     assert run_through(manager, [1, 2, 3, 4, 5])[0] == 4
     assert run_through(manager, [1, 2, 3, 9])[0] == 2
@@ -38,19 +39,19 @@ def test_a_hit_needs_the_same_prefix_and_salt():
 
 def test_colliding_hashes_do_not_make_different_tokens_hit(monkeypatch):
     monkeypatch.setattr(prefix_cache.xxhash, "xxh3_128_digest", lambda data: b"same")
-    manager = BlockManager(100, BLOCK)
+    manager = BlockManager([PoolSize(100, BLOCK)])
     run_through(manager, [1, 2, 3, 4])
     assert run_through(manager, [1, 2, 5, 6])[0] == 2
 
 
 def test_only_written_blocks_are_cached():
-    manager = BlockManager(100, BLOCK)
+    manager = BlockManager([PoolSize(100, BLOCK)])
     run_through(manager, [1, 2, 3, 4], written=3)
     assert run_through(manager, [1, 2, 3, 4])[0] == 2
 
 
 def test_the_least_recently_used_tail_is_evicted_first():
-    manager = BlockManager(4, BLOCK)
+    manager = BlockManager([PoolSize(4, BLOCK)])
     for token_ids in ([1, 1, 1, 1], [2, 2, 2, 2], [1, 1, 1, 1], [3, 3]):
         run_through(manager, token_ids)
     assert run_through(manager, [1, 1, 1, 1])[0] == 4
@@ -58,29 +59,46 @@ def test_the_least_recently_used_tail_is_evicted_first():
 
 
 def test_a_vast_pool_costs_nothing_and_reuses_unhashed_blocks_before_untouched_ones():
-    manager = BlockManager(10**15, BLOCK)
+    manager = BlockManager([PoolSize(10**15, BLOCK)])
     assert run_through(manager, [1, 2, 3])[1] == [0, 1]
     assert run_through(manager, [4, 5, 6])[1] == [1, 2]
+
+
+def test_a_hit_is_the_prefix_that_every_table_has():
+    manager, tokens = BlockManager([PoolSize(100, 2), PoolSize(100, 3)]), list(range(11))
+    run_through(manager, tokens)
+    assert run_through(manager, tokens)[0] == 6
+    with_recurrent_state = BlockManager([PoolSize(100, 2), PoolSize(1, None)])
+    assert [run_through(with_recurrent_state, tokens)[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_sequence_gets_blocks_in_every_table_or_in_none():
+    manager = BlockManager([PoolSize(3, 2), PoolSize(1, None), PoolSize(1, 4)])
+    assert manager.admit(0, [1, 2, 3], 2, b"") == 0
+    assert manager.admit(1, [1], 0, b"") is None
+    assert not manager.grow(0, 5)
+    assert [pool.num_free for pool in manager.pools] == [1, 0, 0]
+    assert manager.block_tables(0, 3) == [[0, 1], [0], [0]]
 
 
 class BlockMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.manager = BlockManager(NUM_BLOCKS, BLOCK)
+        self.manager = BlockManager([PoolSize(NUM_BLOCKS, BLOCK)])
         self.ids = itertools.count()
         self.tokens, self.written = {}, {}
         # By (block, offset): all the tokens up to the one stored there.
         self.slots = {}
 
     def slot(self, sequence_id, position):
-        return self.manager.block_ids(sequence_id, position + 1)[-1], position % BLOCK
+        return self.manager.block_tables(sequence_id, position + 1)[0][-1], position % BLOCK
 
     @rule(token_ids=st.lists(st.integers(0, 1), min_size=1, max_size=7))
     def admit(self, token_ids):
-        sequence_id, free = next(self.ids), self.manager.pool.num_free
+        sequence_id, free = next(self.ids), self.manager.pools[0].num_free
         num_cached = self.manager.admit(sequence_id, token_ids, len(token_ids) - 1, b"")
         if num_cached is None:
-            assert self.manager.pool.num_free == free < len(token_ids) / BLOCK
+            assert self.manager.pools[0].num_free == free < len(token_ids) / BLOCK
         else:
             self.tokens[sequence_id], self.written[sequence_id] = token_ids, num_cached
 
@@ -94,7 +112,7 @@ class BlockMachine(RuleBasedStateMachine):
         self.written[sequence_id] = end = min(start + count, len(tokens))
         for position in range(start, end):
             slot = self.slot(sequence_id, position)
-            assert self.manager.pool.ref_count(slot[0]) == 1
+            assert self.manager.pools[0].ref_count(slot[0]) == 1
             self.slots[slot] = tokens[: position + 1]
         self.manager.confirm(sequence_id, tokens, end)
 
@@ -114,15 +132,15 @@ class BlockMachine(RuleBasedStateMachine):
     @invariant()
     def references_match_the_tables(self):
         held = collections.Counter(
-            block for each in self.tokens for block in self.manager.block_ids(each, 100)
+            block for each in self.tokens for block in self.manager.block_tables(each, 100)[0]
         )
-        assert all(self.manager.pool.ref_count(block) == held[block] for block in range(NUM_BLOCKS))
-        assert self.manager.pool.num_free == NUM_BLOCKS - len(held)
+        assert all(self.manager.pools[0].ref_count(block) == held[block] for block in range(NUM_BLOCKS))
+        assert self.manager.pools[0].num_free == NUM_BLOCKS - len(held)
 
     def teardown(self):
         for sequence_id in self.tokens:
             self.manager.free(sequence_id)
-        assert sorted(self.manager.pool.allocate() for _ in range(NUM_BLOCKS)) == list(range(NUM_BLOCKS))
+        assert sorted(self.manager.pools[0].allocate() for _ in range(NUM_BLOCKS)) == list(range(NUM_BLOCKS))
 
 
 def test_no_leak_no_double_free_and_no_write_to_a_shared_block():

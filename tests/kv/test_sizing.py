@@ -3,33 +3,47 @@ from types import SimpleNamespace
 import pytest
 
 from kv import sizing
-from kv.layout import CacheLayout
-from kv.sizing import count_blocks, host_memory_available
-from model_executor.config import CacheConfig
+from kv.sizing import host_memory_available, size_pools
+from kv.specs import KeyValueFormat, StateLayout, StateSpec, TensorSpec
 
-LAYOUT = CacheLayout(
-    num_layers=5, num_kv_heads=1, head_dim=5, block_size=10, dtype="float16", heads_first=False
-)
+# A block of 10 tokens takes 1,000 bytes, and a sequence's recurrent state 400.
+PAGED = (KeyValueFormat(10, "float16", heads_first=False).spec(1, 5),) * 5
+RECURRENT = (StateSpec((TensorSpec((100,)),)),)
+
+
+def count_blocks(layers, budget, requested=None, num_blocks=None):
+    """For 5 sequences of 100 tokens."""
+    return [
+        pool.num_blocks for pool in size_pools(StateLayout(layers), budget, 5, 100, requested, num_blocks)
+    ]
 
 
 @pytest.mark.parametrize(
-    ("options", "budget", "expected"),
+    ("layers", "arguments", "expected"),
     [
-        ({}, 7999, 7),
-        ({}, 10**9, 50),
-        ({"kv_cache_memory_bytes": 99_500}, 0, 99),
-        ({"kv_cache_memory_bytes": 99_500, "num_gpu_blocks_override": 3}, 0, 3),
+        (PAGED, [7999], [7]),
+        (PAGED, [10**9], [50]),
+        (PAGED, [0, 99_500], [99]),
+        (PAGED, [0, 99_500, 3], [3]),
+        (PAGED, [-5, None, 3], [3]),
+        (PAGED + RECURRENT, [7999], [5, 5]),
+        (PAGED + RECURRENT, [2000], [1, 2]),
+        (PAGED + RECURRENT, [1400], [1, 1]),
+        (RECURRENT, [1700], [4]),
+        ((*PAGED, StateSpec((TensorSpec((4, 25)),), block_size=4)), [9000], [4, 10]),
     ],
 )
-def test_count_blocks(options, budget, expected):
-    assert count_blocks(CacheConfig(**options), LAYOUT, budget, most_useful_blocks=50) == expected
+def test_the_pools_fit_the_budget(layers, arguments, expected):
+    assert count_blocks(layers, *arguments) == expected
 
 
 def test_no_room_for_a_block_names_the_setting():
     with pytest.raises(ValueError, match="gpu_memory_utilization"):
-        count_blocks(CacheConfig(), LAYOUT, -5, 50)
+        count_blocks(PAGED, -5)
     with pytest.raises(ValueError, match=r"kv_cache_memory_bytes=999 .* at least 1000"):
-        count_blocks(CacheConfig(kv_cache_memory_bytes=999), LAYOUT, 10**9, 50)
+        count_blocks(PAGED, 10**9, 999)
+    with pytest.raises(ValueError, match="at least 1400"):
+        count_blocks(PAGED + RECURRENT, 10**9, 1399)
 
 
 def v2(group, limit, usage, cached=0):

@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 import torch
 
+from kv.specs import PoolSize
 from model_executor.runner.profiler import Profiler
 from model_executor.sampling import Sampler
 
@@ -28,6 +29,7 @@ def greedy_continuation(prompt, count, vocab_size, stop_ids=()):
 class FakeRunner:
     def __init__(self, num_blocks, block_size, vocab_size, overlaps=False, logprobs_mode="raw_logprobs"):
         self.num_blocks, self.block_size = num_blocks, block_size
+        self.pools = [PoolSize(num_blocks, block_size)]
         self.vocab_size, self.overlaps = vocab_size, overlaps
         # Replace it to script the model.
         self.logits_after = lambda context: logits_after(context, vocab_size)
@@ -47,7 +49,7 @@ class FakeRunner:
             assert self.overlaps or item.token_ids is not None
             token_ids = [self._last_sampled[item.sequence_id]] if item.token_ids is None else item.token_ids
             assert token_ids and all(0 <= token_id < self.vocab_size for token_id in token_ids)
-            assert all(0 <= block_id < self.num_blocks for block_id in item.block_ids)
+            assert all(0 <= block_id < self.num_blocks for block_id in item.block_tables[0])
             context = self._read(item)
             for token_id in token_ids:
                 context = (*context, token_id)
@@ -77,4 +79,4 @@ class FakeRunner:
         return context
 
     def _slot(self, item, position):
-        return item.block_ids[position // self.block_size], position % self.block_size
+        return item.block_tables[0][position // self.block_size], position % self.block_size

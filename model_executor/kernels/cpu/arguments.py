@@ -9,6 +9,7 @@ from compilation.native.launch import empty_strided
 
 # The codes of vec.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+SCALED_FLOAT16 = 4
 ACTIVATIONS = {"": 0, "silu": 1, "gelu_tanh": 2}
 
 

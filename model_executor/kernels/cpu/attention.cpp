@@ -22,7 +22,7 @@ struct Problem {
   const int32_t* block_tables;
   i64 table_stride;
   float* out;
-  i64 heads, kv_heads, head_dim, block_size, window;
+  i64 heads, kv_heads, head_dim, block_size, window, exponents;
   float scale, softcap;
 
   i64 group() const { return heads / kv_heads; }
@@ -40,7 +40,8 @@ struct Task {
 template <class T> struct Runs {
   const T *keys[RUNS + TILE_VECTORS], *values[RUNS + TILE_VECTORS];
   i64 first_key, count, key_stride, value_stride;
-  // Of int8 codes.
+  // Of int8 codes, and of float16 where any exponent is not 0.
+  bool scaled;
   Floats key_scales[RUNS], value_scales[RUNS];
 };
 
@@ -99,10 +100,10 @@ template <class T, size_t... I> constexpr auto tile_table(std::index_sequence<I.
 // Points at the keys first_key to end_key. Sizes that whole vectors do not divide go through a padded copy.
 template <class T> void find_runs(const Problem& p, const Task& task, i64 first_key, i64 end_key, Runs<T>& runs) {
   const int32_t* table = p.block_tables + task.sequence * p.table_stride;
-  const i64 dim = p.head_dim + SCALE_BYTES<T>;
-  auto head_of = [&](i64 key) { return (table[key / p.block_size] * p.kv_heads + task.kv_head) * p.block_size * dim; };
-  auto key_at = [&](i64 key) { return static_cast<const T*>(p.keys) + head_of(key) + key % p.block_size; };
-  auto value_at = [&](i64 key) { return static_cast<const T*>(p.values) + head_of(key) + key % p.block_size * dim; };
+  const i64 dim = p.head_dim + SCALE_BYTES<T>, key_dim = dim + p.exponents;
+  auto head_of = [&](i64 key) { return (table[key / p.block_size] * p.kv_heads + task.kv_head) * p.block_size; };
+  auto key_at = [&](i64 key) { return static_cast<const T*>(p.keys) + head_of(key) * key_dim + key % p.block_size; };
+  auto value_at = [&](i64 key) { return static_cast<const T*>(p.values) + (head_of(key) + key % p.block_size) * dim; };
   runs.first_key = first_key, runs.count = end_key - first_key, runs.key_stride = p.block_size, runs.value_stride = dim;
   const i64 used = ceil_div(runs.count, LANES);
   if (p.block_size % LANES == 0 && p.head_dim % LANES == 0) {
@@ -112,19 +113,33 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
     }
   } else {
     static thread_local Scratch scratch;
-    runs.key_stride = PARTITION, runs.value_stride = round_up(dim, LANES);
+    runs.key_stride = PARTITION, runs.value_stride = round_up(key_dim, LANES);
     T* keys = scratch.get<T>(2 * PARTITION * runs.value_stride);
     T* values = keys + PARTITION * runs.value_stride;
     std::fill_n(keys, 2 * PARTITION * runs.value_stride, T{});
     for (i64 i = 0; i < runs.count; i++) {
       const T* key = key_at(first_key + i);
-      for (i64 d = 0; d < dim; d++) keys[d * PARTITION + i] = key[d * p.block_size];
+      for (i64 d = 0; d < key_dim; d++) keys[d * PARTITION + i] = key[d * p.block_size];
       std::copy_n(value_at(first_key + i), dim, values + i * runs.value_stride);
     }
     for (i64 run = 0; run < used; run++) {
       runs.keys[run] = keys + run * LANES;
       runs.values[run] = values + run * LANES * runs.value_stride;
     }
+  }
+  runs.scaled = SCALE_BYTES<T> > 0;
+  if (p.exponents) {
+    Floats magnitudes = {};
+    auto power_at = [&](const T* at) {
+      const Floats exponents = load(at);
+      magnitudes += exponents * exponents;
+      return (Floats)(((Words)__builtin_convertvector(exponents, Ints) + 127) << 23);
+    };
+    for (i64 run = 0; run < used; run++) {
+      runs.key_scales[run] = power_at(runs.keys[run] + dim * runs.key_stride);
+      runs.value_scales[run] = power_at(runs.keys[run] + (dim + 1) * runs.key_stride);
+    }
+    runs.scaled = sum_of(magnitudes) != 0;
   }
   if constexpr (SCALE_BYTES<T> > 0)
     for (i64 run = 0; run < used; run++) {
@@ -178,10 +193,10 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, const f
     const i64 tile_rows = std::min<i64>(TILE_ROWS, rows - row);
     tiles[tile_rows - 1].first(query + row * dim, dim, p.head_dim, runs, scores);
     for (i64 r = 0; r < tile_rows; r++) {
-      if (SCALE_BYTES<T>) rescale(scores + r * PARTITION, runs.key_scales, runs.count);
+      if (runs.scaled) rescale(scores + r * PARTITION, runs.key_scales, runs.count);
       softmax(scores + r * PARTITION, runs.count, p.first_visible(position) - first_key, position - first_key, p.softcap,
               states + (row + r) * stride + dim);
-      if (SCALE_BYTES<T>) rescale(scores + r * PARTITION, runs.value_scales, runs.count);
+      if (runs.scaled) rescale(scores + r * PARTITION, runs.value_scales, runs.count);
       if (++head == group) head = 0, position++;
     }
     tiles[tile_rows - 1].second(scores, dim, runs, states + row * stride, stride);
@@ -236,7 +251,7 @@ extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_s
                                 i64 sequences, i64 heads, i64 kv_heads, i64 head_dim, i64 block_size, i64 window,
                                 i64 threads, float scale, float softcap) {
   const Problem p{query, token_stride, head_stride, keys,       values, block_tables, table_stride, out,
-                  heads, kv_heads,     head_dim,    block_size, window, scale,        softcap};
+                  heads, kv_heads,     head_dim,    block_size, window, exponent_features(dtype), scale, softcap};
   // Padding rows are zeroed: stale bytes there could be denormals, which slow every later matmul.
   auto zero_rows = [&](i64 first, i64 end) { std::fill(out + first * heads * head_dim, out + end * heads * head_dim, 0.f); };
   zero_rows(query_starts[sequences], tokens);

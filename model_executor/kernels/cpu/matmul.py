@@ -108,28 +108,6 @@ def fused_linear(
     return out
 
 
-@register_kernel("packed_gated_linear", "cpu", recordable=True)
-@register_kernel("packed_linear", "cpu", recordable=True)
-def packed_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, part_features: int, activation: str = ""
-) -> Tensor:
-    return fused_linear(x, weight, part_features, bias, activation=activation)
-
-
-@register_kernel("quantized_linear", "cpu", recordable=True)
-def quantized_linear(
-    x: Tensor,
-    weight: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    part_features: int,
-    bits: int,
-    group: int,
-    input_scales: Tensor | None = None,
-) -> Tensor:
-    return fused_linear(x, weight, part_features, bias, scales, bits, group, input_scales=input_scales)
-
-
 @register_kernel("quantize_activations", "cpu", recordable=True)
 def quantize_activations(x: Tensor) -> Tensor:
     out = result(x.shape[0], count_blocks(x.shape[1]), BLOCK + SCALE_BYTES, dtype=torch.int8)

@@ -6,18 +6,22 @@ import torch
 from torch import Tensor
 
 from compilation.ops import register_kernel
+from compilation.ops.cache import EXPONENT_FEATURES
 from compilation.ops.quantized import SCALE_BYTES
-from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, dense, result, strided
+from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, SCALED_FLOAT16, dense, result, strided
 from model_executor.kernels.cpu.library import kernels
 
 
 def _cache(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, int, int, int, int]:
-    _, block_size, kv_heads, dim = keys.shape
+    _, block_size, kv_heads, dim = values.shape
     # The stride of a dimension of size 1 means nothing.
     if block_size > 1 and (keys.stride(1), keys.stride(3), values.stride(1)) != (1, block_size, dim):
         raise ValueError("the CPU kernels need a cache in the heads-first layout")
+    is_scaled = keys.dtype == torch.float16 and keys.shape[3] == dim + EXPONENT_FEATURES
+    if keys.dtype != values.dtype or not (is_scaled or keys.shape == values.shape):
+        raise ValueError(f"keys {list(keys.shape)} do not go with values {list(values.shape)}")
     head_dim = dim - SCALE_BYTES if keys.dtype == torch.int8 else dim
-    return keys, values, DTYPES[keys.dtype], kv_heads, head_dim, block_size
+    return keys, values, SCALED_FLOAT16 if is_scaled else DTYPES[keys.dtype], kv_heads, head_dim, block_size
 
 
 @register_kernel("paged_attention", "cpu", recordable=True)

@@ -19,15 +19,19 @@ __attribute__((noinline, unused)) void normalise(const float* x, const float* we
     store(out + i, load(x + i, size - i) * scale * load(weight + i, size - i), size - i);
 }
 
-// Writes `size` codes, and returns their scale.
-INLINE float round_to_int8(const float* x, i64 size, int8_t* codes) {
-  // Compared as integers, NaN is the largest, and so reaches the scale.
+INLINE float largest_magnitude(const float* x, i64 size) {
+  // Compared as integers, NaN is the largest, and so reaches the result.
   Ints magnitudes = {};
   for (i64 i = 0; i < size; i += LANES) {
     const Ints bits = (Ints)load(x + i, size - i) & 0x7fffffff;
     magnitudes = bits > magnitudes ? bits : magnitudes;
   }
-  const float largest = reduce((Floats)magnitudes, [](auto a, auto b) { return (a > b) | (a != a) ? a : b; });
+  return reduce((Floats)magnitudes, [](auto a, auto b) { return (a > b) | (a != a) ? a : b; });
+}
+
+// Writes `size` codes, and returns their scale.
+INLINE float round_to_int8(const float* x, i64 size, int8_t* codes) {
+  const float largest = largest_magnitude(x, size);
   const float factor = largest > 1e-30f ? 1 / largest * 127 : 0;
   for (i64 i = 0; i < size; i += LANES) {
     constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits

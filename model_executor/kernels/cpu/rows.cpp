@@ -1,4 +1,6 @@
 // Kernels that work on one token's row at a time: norms, gating, rotation and the cache write.
+#include <cmath>
+
 #include "row_math.h"
 #include "team.h"
 
@@ -30,14 +32,29 @@ struct Cache {
   void write(i64 slot, i64 head, const float* key, const float* value) const {
     with_cache_dtype(dtype, [&](auto type) {
       using T = decltype(type);
-      const i64 dim = head_dim + SCALE_BYTES<T>, offset = slot % block_size;
-      const i64 start = (slot / block_size * kv_heads + head) * block_size * dim;
+      const i64 dim = head_dim + SCALE_BYTES<T>, key_dim = dim + exponent_features(dtype), offset = slot % block_size;
+      const i64 start = (slot / block_size * kv_heads + head) * block_size;
       static thread_local Scratch scratch;
-      T *narrow_key = scratch.get<T>(dim), *key_column = static_cast<T*>(keys) + start + offset;
-      narrow(key, narrow_key);
-      for (i64 d = 0; d < dim; d++) key_column[d * block_size] = narrow_key[d];
-      narrow(value, static_cast<T*>(values) + start + offset * dim);
+      T *narrow_key = scratch.get<T>(key_dim), *key_column = static_cast<T*>(keys) + start * key_dim + offset;
+      T* narrow_value = static_cast<T*>(values) + (start + offset) * dim;
+      if (dtype == SCALED_FLOAT16) {
+        Half* half_key = reinterpret_cast<Half*>(narrow_key);
+        store(half_key + dim, Floats{scale_down(key, half_key), scale_down(value, reinterpret_cast<Half*>(narrow_value))}, 2);
+      } else {
+        narrow(key, narrow_key), narrow(value, narrow_value);
+      }
+      for (i64 d = 0; d < key_dim; d++) key_column[d * block_size] = narrow_key[d];
     });
+  }
+
+  // Returns the exponent that compilation/ops/cache.py describes.
+  float scale_down(const float* x, Half* to) const {
+    const float most = largest_magnitude(x, head_dim);
+    const bool fits = (most >= 0x1p-12f && most <= largest(Half{})) || most == 0 || !std::isfinite(most);
+    const int exponent = fits ? 0 : std::max(std::ilogb(most) - 14, -126);
+    const float factor = fits ? 1 : std::ldexp(1.f, -exponent);
+    for (i64 d = 0; d < head_dim; d += LANES) store(to + d, load(x + d, head_dim - d) * factor, head_dim - d);
+    return exponent;
   }
 
   template <class T> void narrow(const float* x, T* to) const {

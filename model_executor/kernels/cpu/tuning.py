@@ -43,6 +43,8 @@ _PAIRS = 7
 def tune(matmuls: Sequence[Matmul]) -> Tuning:
     """`matmuls` are in the order of a step."""
     best, backend = Tuning(), LaunchListBackend()
+    if not matmuls:
+        return best
     for field, values, rows in _TRIALS:
         if field == "widen_rows" and all(matmul.bits for matmul in matmuls):  # they have no such choice
             continue

@@ -31,7 +31,7 @@ struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 
 // The codes that arguments.py has.
-enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16, INT8, SCALED_FLOAT16 };
 enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH };
 
 template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
@@ -42,8 +42,11 @@ template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
 
 template <class Body> INLINE void with_cache_dtype(i64 dtype, Body body) {
   if (dtype == INT8) body(int8_t{});
-  else with_dtype(dtype, body);
+  else with_dtype(dtype == SCALED_FLOAT16 ? FLOAT16 : dtype, body);
 }
+
+// In a scaled cache, a key is followed by its exponent and its value's, as if they were more features.
+constexpr i64 exponent_features(i64 dtype) { return dtype == SCALED_FLOAT16 ? 2 : 0; }
 
 // An int8 key or value is followed by the bytes of its scale, as if they were more features.
 template <class T> constexpr i64 SCALE_BYTES = sizeof(T) == 1 ? sizeof(float) : 0;

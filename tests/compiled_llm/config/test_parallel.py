@@ -6,7 +6,7 @@ import pytest
 from compiled_llm import CompiledLLM, EngineArgs
 from compiled_llm.cli.main import main
 from compiled_llm.config import environment
-from model_executor.distributed.config import ShardConfig
+from model_executor.config import ShardConfig
 from model_executor.platforms import CpuPlatform
 from model_executor.platforms.cores import divide_cores
 from tests.support.checkpoints import edited_copy

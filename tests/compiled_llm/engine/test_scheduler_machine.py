@@ -11,6 +11,7 @@ from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.engine.sequence import Sequence, Status, TokenRules
 from kv.block_manager import BlockManager
+from kv.specs import PoolSize
 from tests.support.fake_runner import FakeRunner, greedy_continuation
 
 VOCAB, BLOCK, STOP = 6, 2, 5
@@ -33,7 +34,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     )
     def start(self, num_blocks, seqs, budget, chunked):
         self.max_num_seqs, self.budget = seqs, budget
-        self.blocks = BlockManager(num_blocks, BLOCK)
+        self.blocks = BlockManager([PoolSize(num_blocks, BLOCK)])
         self.scheduler = Scheduler(self.blocks, Stats(), seqs, budget, chunked)
         self.runner = FakeRunner(num_blocks, BLOCK, VOCAB, self.overlaps)
 
@@ -92,9 +93,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert sum(item.num_tokens for item in step.sequences) <= self.budget
         assert len({item.sequence_id for item in step.sequences}) == len(step.sequences) <= self.max_num_seqs
         for item in step.sequences:
-            for block_id in item.block_ids[item.start // BLOCK :]:
-                assert self.blocks.pool.ref_count(block_id) == 1, "a write to a shared block"
-                assert block_id not in self.blocks.pool.prefix_cache, "a write to a cached block"
+            for block_id in item.block_tables[0][item.start // BLOCK :]:
+                assert self.blocks.pools[0].ref_count(block_id) == 1, "a write to a shared block"
+                assert block_id not in self.blocks.pools[0].prefix_cache, "a write to a cached block"
 
     def unfinished(self):
         return [sequence for sequence in self.sequences if sequence.status is not Status.FINISHED]
@@ -103,10 +104,10 @@ class SchedulerMachine(RuleBasedStateMachine):
     def references_match_the_tables(self):
         running = [sequence for sequence in self.sequences if sequence.status is Status.RUNNING]
         held = collections.Counter(
-            block_id for each in running for block_id in self.blocks.block_ids(each.sequence_id, 1000)
+            block_id for each in running for block_id in self.blocks.block_tables(each.sequence_id, 1000)[0]
         )
-        pool = self.blocks.pool
-        assert all(pool.ref_count(block_id) == held[block_id] for block_id in range(pool.num_blocks))
+        pool = self.blocks.pools[0]
+        assert all(pool.ref_count(block_id) == held[block_id] for block_id in range(pool.size.num_blocks))
         assert self.scheduler.num_waiting == len(self.unfinished()) - len(running)
 
     def teardown(self):
@@ -116,8 +117,10 @@ class SchedulerMachine(RuleBasedStateMachine):
             if self.unfinished():
                 self.step()
         assert not self.unfinished()
-        pool = self.blocks.pool
-        assert sorted(pool.allocate() for _ in range(pool.num_blocks)) == list(range(pool.num_blocks))
+        pool = self.blocks.pools[0]
+        assert sorted(pool.allocate() for _ in range(pool.size.num_blocks)) == list(
+            range(pool.size.num_blocks)
+        )
         for sequence in self.sequences:
             self.seen["hit"] += sequence.num_cached_tokens > 0
             prompt, rules = sequence.token_ids[: sequence.num_prompt_tokens], sequence.rules

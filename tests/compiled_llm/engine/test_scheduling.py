@@ -52,7 +52,7 @@ def test_output_ends_at_max_model_len(make_llm):
     llm = make_llm(max_model_len=64)
     completion = llm.generate(list(range(60)), greedy(20))[0].outputs[0]
     assert (completion.token_ids, completion.finish_reason) == (reference(range(60), 4), "length")
-    assert max(len(item.block_ids) for step in llm.runner.steps for item in step.sequences) == 16
+    assert max(len(item.block_tables[0]) for step in llm.runner.steps for item in step.sequences) == 16
     for length in (64, 65):
         with pytest.raises(RequestError, match=f"{length} tokens, but max_model_len is 64"):
             llm.generate(list(range(length)), greedy())
@@ -92,7 +92,7 @@ def test_n_outputs_share_the_prompts_blocks(make_llm, caching):
     llm, prompt = make_llm(enable_prefix_caching=caching), list(range(17))
     (output,) = llm.generate(prompt, SamplingParams(n=3, seed=5, max_tokens=4, ignore_eos=True))
     items = [item for step in llm.runner.steps for item in step.sequences]
-    assert len({tuple(item.block_ids[:4]) for item in items}) == 1
+    assert len({tuple(item.block_tables[0][:4]) for item in items}) == 1
     assert sum(item.num_tokens for item in items) == 16 + 3 * 4
     alone = [SamplingParams(seed=5 + index, max_tokens=4, ignore_eos=True) for index in range(3)]
     assert [each.token_ids for each in output.outputs] == tokens_of(llm.generate([prompt] * 3, alone))

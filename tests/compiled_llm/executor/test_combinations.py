@@ -9,6 +9,7 @@ from compiled_llm.cli.main import main
 from compiled_llm.requests.lora_request import LoRARequest
 from kv import host_share
 from kv.sizing import host_memory_available
+from model_executor.layers.context import state_layout
 from model_executor.runner import threads
 from tests.support import adapters
 from tests.support.engines import runner_of
@@ -34,12 +35,15 @@ def test_the_ranks_of_all_replicas_on_a_machine_divide_its_memory(tiny_llama, mo
     monkeypatch.setattr(host_share, "_pools", replicas)
     options = {"num_gpu_blocks_override": None, "max_num_seqs": 256, "max_num_batched_tokens": 256}
     with start(tiny_llama, ranks=1, **options) as llm:
-        blocks, block_bytes = runner_of(llm).num_blocks, runner_of(llm).layout.block_bytes
+        blocks, block_bytes = (
+            runner_of(llm).pools[0].num_blocks,
+            state_layout(runner_of(llm).model).block_bytes[0],
+        )
     # Wide, since the free memory changes meanwhile. A share that is left out would double these.
     assert blocks * block_bytes == pytest.approx(4 << 20, rel=0.4)
     with start(tiny_llama, **options) as llm:
         # A rank has half of a replica's bytes, for blocks of half the size.
-        assert runner_of(llm).num_blocks == pytest.approx(blocks, rel=0.4)
+        assert runner_of(llm).pools[0].num_blocks == pytest.approx(blocks, rel=0.4)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ def test_gpu_time_counts_once_for_each_op_and_generated_kernel():
 
 
 def test_an_unwritable_folder_fails_before_the_model_is_loaded(tiny_llama, monkeypatch, capsys):
-    monkeypatch.delattr("model_executor.runner.ModelRunner")
+    monkeypatch.delattr("model_executor.runner.startup.build_runner")
     with pytest.raises(ValueError, match="Cannot write to debug_dump_path /dev/null/dump"):
         CompiledLLM(tiny_llama, debug_dump_path="/dev/null/dump")
     for command, flag in [("explain", "--output"), ("compile", "--debug-dump-path")]:

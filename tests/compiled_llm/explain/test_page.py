@@ -65,7 +65,7 @@ def test_a_rewritten_node_leads_to_its_model_line_and_its_code(browser, explaine
         assert page.locator(".pipeline button").all_inner_texts() == ["0", "", "2", "", "2", "", "3"]
         section(page, "Passes")
         page.get_by_role("button", name="fuse_silu_mul").click()
-        assert "packed_gated_linear" in page.locator(".node.added").text_content()
+        assert "fused_linear" in page.locator(".node.added").text_content()
         page.locator(".node.removed", has_text="silu").click()
         assert "self.gate(self.gate_up_proj(x)" in page.locator("#source .marked").inner_text()
         line = page.locator("#generated .marked").inner_text()

@@ -68,7 +68,7 @@ def test_rejected_tokens_never_enter_the_prefix_cache(make_llm, method):
     (output,) = llm.generate("abcabcabd", greedy(100))
     accepted, drafted = counts(llm)
     assert accepted < drafted
-    cached = llm._engine._scheduler.blocks.pool.prefix_cache._block_of
+    cached = llm._engine._scheduler.blocks.pools[0].prefix_cache._block_of
     tokens = tuple(output.prompt_token_ids + output.outputs[0].token_ids)
     assert [llm.runner.slots[block, 0] for block in cached.values()] == [
         tokens[:end] for end in range(1, len(tokens))
@@ -99,10 +99,10 @@ def test_closing_a_stream_frees_the_blocks_of_both_models(make_llm, draft_folder
     llm = make_llm({"model": draft_folder})
     stream = llm.stream(PROMPTS, greedy(200))
     list(itertools.islice(stream, 20))
-    pool = llm._engine._scheduler._drafter._blocks.pool
-    assert pool.num_free < pool.num_blocks
+    pool = llm._engine._scheduler._drafter._blocks.pools[0]
+    assert pool.num_free < pool.size.num_blocks
     stream.close()
-    assert is_idle(llm) and pool.num_free == pool.num_blocks
+    assert is_idle(llm) and pool.num_free == pool.size.num_blocks
 
 
 def test_unseeded_samples_follow_the_targets_distribution(make_llm, method):

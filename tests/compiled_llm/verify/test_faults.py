@@ -48,8 +48,8 @@ def test_a_wrong_built_in_pass(tiny_llama, monkeypatch):
     def to_gelu(self, module, context):
         matches = fuse(self, module, context)
         for node in module.graph.nodes:
-            if op_name(node) == "compiled_llm::packed_gated_linear":
-                node.update_arg(4, "gelu_tanh")
+            if op_name(node) == "compiled_llm::fused_linear" and "silu" in node.args:
+                node.update_arg(node.args.index("silu"), "gelu_tanh")
         return matches
 
     monkeypatch.setattr(FuseSiluMul, "apply", to_gelu)

@@ -5,7 +5,7 @@ import torch
 
 from compilation.ops.quantized import scaled
 from model_executor.formats.rounding import input_scales, quantize
-from model_executor.formats.scheme import Scheme
+from model_executor.layers.context import state_layout
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.engines import runner_of, start
@@ -28,7 +28,7 @@ def rounded_copy(model, folder, bits):
         matrix = tensor.mT if ".c_" in name else tensor
         balanced = bits == 4 and any(part in name for part in (".q_proj", ".k_proj", "v_proj", "c_attn"))
         factors = input_scales(matrix) if balanced else 1
-        result = quantize((matrix / factors).flatten(0, -2), Scheme(width, group, "float16", False), group)
+        result = quantize((matrix / factors).flatten(0, -2), width, group, torch.float16)
         matrix = scaled(result.codes, result.scales, matrix.shape[-1], group).view(matrix.shape) * factors
         return (matrix.mT if ".c_" in name else matrix).contiguous()
 
@@ -104,7 +104,9 @@ def test_each_cache_type(tiny_llama, dtype, limit):
         with start(tiny_llama, kv_cache_dtype=dtype, dtype="auto", **options) as llm:
             runner, results = runner_of(llm), oracle.generate(llm, PROMPTS)
             assert runner.caches[0].dtype == getattr(torch, dtype)
-            assert sum(cache[0].nbytes for cache in runner.caches) == runner.layout.block_bytes
+            assert (
+                sum(cache[0].nbytes for cache in runner.caches) == state_layout(runner.model).block_bytes[0]
+            )
         expected = [oracle.expected_logprobs(tiny_llama, result) for result in results]
         assert oracle.mean_kl(expected, [result.logprobs for result in results]) < limit
 

@@ -4,12 +4,11 @@ import torch
 from compilation.ops.packing import packed_shape, unpack_weight, write_rows
 from compilation.ops.quantized import from_words, scaled, to_words
 from model_executor.formats.rounding import input_scales, quantize
-from model_executor.formats.scheme import Scheme
 from tests.support.kernel_cases import pack_weight
 
 
 def restored(matrix, bits, group):
-    result = quantize(matrix, Scheme(bits, group, "float16", False), group)
+    result = quantize(matrix, bits, group, torch.float16)
     assert -(2 ** (bits - 1)) <= int(result.codes.min()) <= int(result.codes.max()) < 2 ** (bits - 1)
     return scaled(result.codes, result.scales, matrix.shape[1], group)
 

@@ -69,33 +69,33 @@ def test_matmul_equals_torch_for_any_shape(dtype, features, depth):
     torch.manual_seed(0)
     weight, bias = (torch.randint(-64, 64, (2 * features, depth)) / 256).to(dtype), torch.randn(2 * features)
     whole, halves = packed(weight), packed(weight, 2)
-    linear, gated = find_kernel("packed_linear", "cpu"), find_kernel("packed_gated_linear", "cpu")
+    linear = find_kernel("fused_linear", "cpu")
     for rows in [*range(1, 15), 25, 97, 200]:
         x = (torch.randint(-8, 9, (rows, depth + 3)) / 8)[:, 3:]
         product = (x.double() @ weight.double().T).float()
-        assert torch.equal(linear(x, whole, None, 2 * features), product)
-        assert torch.equal(linear(x, halves, bias, features), product + bias)
+        assert torch.equal(linear(x, whole, 2 * features), product)
+        assert torch.equal(linear(x, halves, features, bias), product + bias)
         for activation in ("silu", "gelu_tanh"):
             expected = reference.gated_activation(product + bias, activation)
-            assert_result_matches(gated(x, halves, bias, features, activation), expected)
-    assert_result_matches(reference.packed_gated_linear(x, halves, bias, features, activation), expected)
+            assert_result_matches(linear(x, halves, features, bias, activation=activation), expected)
+    assert_result_matches(reference.fused_linear(x, halves, features, bias, activation=activation), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_widening_keeps_every_bit(dtype):
     weight = (torch.randn(70, 50) * torch.logspace(-7, 3, 50)).to(dtype)
     assert torch.equal(
-        find_kernel("packed_linear", "cpu")(torch.eye(50), packed(weight), None, 70), weight.float().T
+        find_kernel("fused_linear", "cpu")(torch.eye(50), packed(weight), 70), weight.float().T
     )
 
 
 def test_a_row_of_the_matmul_depends_on_neither_batch_nor_threads(set_threads):
     x, weight = torch.randn(130, 1500), packed(torch.randn(200, 1500).bfloat16())
-    linear = find_kernel("packed_linear", "cpu")
-    expected = linear(x, weight, None, 200)
+    linear = find_kernel("fused_linear", "cpu")
+    expected = linear(x, weight, 200)
     for threads, rows in [(1, 1), (2, 3), (3, 13), (5, 100)]:
         set_threads(threads)
-        assert torch.equal(linear(x[-rows:], weight, None, 200), expected[-rows:])
+        assert torch.equal(linear(x[-rows:], weight, 200), expected[-rows:])
 
 
 @pytest.mark.parametrize("window", [0, 150])
@@ -113,10 +113,10 @@ def test_a_row_of_attention_depends_on_neither_chunk_nor_threads(set_threads, wi
 
 
 def test_inputs_that_the_native_code_would_misread_are_refused():
-    linear, weight = find_kernel("packed_linear", "cpu"), packed(torch.randn(8, 16))
+    linear, weight = find_kernel("fused_linear", "cpu"), packed(torch.randn(8, 16))
     with pytest.raises(ValueError, match="not packed for 15 inputs"):
-        linear(torch.randn(2, 15), weight, None, 8)
+        linear(torch.randn(2, 15), weight, 8)
     with pytest.raises(ValueError, match="fp32"):
-        linear(torch.randn(2, 16).half(), weight, None, 8)
+        linear(torch.randn(2, 16).half(), weight, 8)
     x = torch.randn(16, 3).T
-    assert torch.equal(linear(x, weight, None, 8), linear(x.contiguous(), weight, None, 8))
+    assert torch.equal(linear(x, weight, 8), linear(x.contiguous(), weight, 8))

@@ -82,7 +82,7 @@ def test_matmul_is_exact_on_short_fractions(features, depth, group, bits, dtype)
         x = (torch.randint(-8, 9, (rows, depth + 3)) / 8)[:, 3:]
         expected = (x.double() @ matrix.T).float() + bias
         assert torch.equal(
-            find_kernel("quantized_linear", "cpu")(x, weight, scales, bias, features, bits, group), expected
+            find_kernel("fused_linear", "cpu")(x, weight, features, bias, scales, bits, group), expected
         )
     assert_matches(reference.quantized_linear(x, weight, scales, bias, features, bits, group), expected)
 
@@ -97,7 +97,7 @@ def test_integer_matmul_equals_the_product_of_what_the_codes_stand_for(features,
         rounded = find_kernel("quantize_activations", "cpu")(x)
         assert torch.equal(rounded, reference.quantize_activations(x))
         expected = (from_scaled_int8(rounded).flatten(1)[:, :depth].double() @ matrix.T).float()
-        apart = find_kernel("quantized_linear", "cpu")(rounded, weight, scales, None, features, bits, group)
+        apart = find_kernel("fused_linear", "cpu")(rounded, weight, features, None, scales, bits, group)
         assert_matches(apart, expected)
         fused = find_kernel("fused_linear", "cpu")(
             x, weight, features, None, scales, bits, group, quantize=True
@@ -197,10 +197,10 @@ def test_each_part_reads_its_own_scaled_rows(kind, rows):
 
 def test_a_weight_of_another_form_is_refused():
     weight, scales, _ = quantized(8, 64, 4, 32)
-    linear = find_kernel("quantized_linear", "cpu")
+    linear = find_kernel("fused_linear", "cpu")
     for depth, bits, group in [(96, 4, 32), (64, 8, 32), (64, 4, 64), (64, 4, 0), (64, 4, 33)]:
         with pytest.raises(ValueError, match=f"not packed for {depth} inputs"):
-            linear(torch.randn(2, depth), weight, scales, None, 8, bits, group)
+            linear(torch.randn(2, depth), weight, 8, None, scales, bits, group)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import importlib
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
@@ -103,7 +104,9 @@ def test_ties_go_to_the_first_experts_and_large_logits_do_not_overflow(target):
     assert_result_matches(mixture.run(x, logits), mixture.expected(x, logits))
 
 
-def test_a_row_depends_on_no_other_not_even_on_nan(target):
+def test_a_row_depends_on_no_other_not_even_on_nan(target, monkeypatch):
+    # Triton's interpreter multiplies with NumPy, whose BLAS may sum each row of a tile in another order.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("...ij,...jk", a, b).astype(dtype))
     mixture = Mixture(target)
     x, logits = mixture.inputs(40)
     clean = mixture.run(x, logits)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.formats.scheme import Scheme
+from model_executor.formats.integers import Scheme
 from model_executor.loader.compressed import checkpoint_schemes
 from model_executor.loader.weights import SafetensorsWeights
 from tests.support import oracle

@@ -89,7 +89,7 @@ def test_cpu_matmul_adds_adapters_to_the_bit_as_the_ops_apart_do(on_cpu, case, a
 
     rows = kernel("rms_norm")(x, options["norm"], 0.1) if extras else x
     apart = kernel("add_lora")(
-        kernel("packed_linear")(rows, weight, options.get("bias"), features), rows, *adapters
+        kernel("fused_linear")(rows, weight, features, options.get("bias")), rows, *adapters
     )
     apart = kernel("gated_activation")(apart, activation) if activation else apart
     apart = (apart + options["residual"]) * options["needed"][:, None] if extras else apart

@@ -16,15 +16,17 @@ from compilation.passes.selection import select_passes
 from compilation.program import StoredProgram
 from compilation.report import CompileReport
 from compiled_llm import EngineArgs
-from kv.layout import CacheLayout
+from kv.specs import KeyValueFormat
 from model_executor.attention.backends import AttentionBackend, register_attention_backend
 from model_executor.checkpoint import Checkpoint
-from model_executor.layers.context import BuildContext
+from model_executor.layers.context import BuildContext, state_layout
 from model_executor.loader.build import build_model
 from model_executor.models.registry import model_class, read_spec
-from model_executor.runner import memory
+from model_executor.runner import memory, startup
 from model_executor.runner.compiled_model import traceable
 from model_executor.runner.inputs import InputBuffers
+from model_executor.runner.signature import FlatModel, Signature
+from model_executor.runner.sleep import memory_of
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import GRAPH_MODES, SMALL, replayed, runner_of, start
@@ -143,8 +145,8 @@ def test_stand_in_catches_a_host_sync_and_the_error_names_the_remedy(model, host
 def test_a_moved_buffer_is_caught(model, check, message):
     with start(model, graphs("FULL", mode=0, cudagraph_check_addresses=check), **TRITON) as llm:
         runner = runner_of(llm)
-        runner._caches = [cache.clone() for cache in runner._caches]
-        del runner._memory  # the last that holds the old ones
+        runner.graphs.state = [cache.clone() for cache in runner.caches]
+        runner.memory = memory_of(runner.context, [], runner.caches)  # the last that holds the old ones
         with pytest.raises(RuntimeError, match=message):
             oracle.generate(llm, BATCHES[1], 2)
 
@@ -152,7 +154,7 @@ def test_a_moved_buffer_is_caught(model, check, message):
 def test_staged_copies_fill_the_buffers_as_direct_writes_do(model, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     with start(model, {"cudagraph_mode": "NONE"}, optimization_level=0, async_scheduling=True) as llm:
-        runner_of(llm)._inputs._arrays = None
+        runner_of(llm).graphs.inputs._arrays = {}
         oracle.assert_float32_promise(model, oracle.generate(llm, oracle.random_prompts([40, 3, 17])))
 
 
@@ -166,10 +168,13 @@ def test_profiling_run_sizes_the_pool_and_touches_no_slot(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     with start(model, graphs("FULL", mode=0), max_num_batched_tokens=6, max_num_seqs=4, **TRITON) as llm:
         runner = runner_of(llm)
-        budget = runner._profile(
-            memory.GpuBudget(0.75), CacheLayout(2, 2, 24, 16, "float32", heads_first=False)
+        states, allocate = [], startup.allocate_state
+        monkeypatch.setattr(
+            startup, "allocate_state", lambda *args: states.append(allocate(*args)) or states[-1]
         )
-        assert not any(cache.any() for cache in runner._caches)
+        parts = (runner.graphs, runner.head, state_layout(runner.model), llm.config.runner_config())
+        budget = startup.profile_memory(memory.GpuBudget(0.75), *parts)
+        assert not any(cache.any() for cache in states[0])
     assert 34.5 * gib < budget < 35 * gib  # 60 - 20 - 4 - 1, less the headroom
 
 
@@ -185,12 +190,17 @@ def test_model_is_traced_fused_and_split_on_fake_cuda_tensors(tiny_llama, tmp_pa
     spec = read_spec(Checkpoint(tiny_llama))
     with FakeTensorMode():
         context = BuildContext(
-            ops, cuda, dtype, dtype, 384, lambda shape, dtype: torch.empty(shape, dtype=dtype, device=cuda)
+            ops=ops,
+            device=cuda,
+            activation_dtype=dtype,
+            weight_dtype=dtype,
+            max_model_len=384,
+            kv_format=KeyValueFormat(16, "bfloat16", heads_first=False),
+            allocate=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=cuda),
         )
         model = build_model(model_class(spec.architecture), spec, context)
-        target = traceable(
-            model, runner_config, CacheLayout(3, 2, 24, 16, "bfloat16", heads_first=False), cuda
-        )
+        flat = FlatModel(model, Signature(state_layout(model), 384), None)
+        target = traceable(flat, runner_config.max_num_batched_tokens, cuda)
     passes = select_passes(config.compilation_config)
     ProgramBuilder(
         target,

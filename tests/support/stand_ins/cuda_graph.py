@@ -126,4 +126,4 @@ def install(monkeypatch):
         torch.cuda, "stream", lambda _: mock.patch.object(StrictGraph, "on_side_stream", True)
     )
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr("model_executor.runner.runner.graph_backend", lambda _: CudaGraphBackend())
+    monkeypatch.setattr("model_executor.runner.graphs.graph_backend", lambda _: CudaGraphBackend())

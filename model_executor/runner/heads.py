@@ -1,0 +1,47 @@
+"""What becomes of a step's hidden states."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from model_executor.config import RunnerConfig
+from model_executor.control import SubmittedStep
+from model_executor.models.base import CausalLM
+from model_executor.runner.inputs import InputBuffers
+from model_executor.sampling.sampler import Sampler
+from model_executor.step import Step
+
+# Gives what `Head.project` makes of some of the step's rows, in ascending order.
+RowsOf = Callable[[Sequence[int]], Tensor]
+
+
+class Head(Protocol):
+    def project(self, hidden: Tensor) -> Tensor:
+        """The work on each row that is read. A decode graph includes it, as all of its rows are."""
+
+    def feed(self, step: Step, inputs: InputBuffers) -> None:
+        """Completes a step's inputs with what the step before has left on the device."""
+
+    def run(self, step: Step, rows_of: RowsOf) -> SubmittedStep: ...
+
+
+class SamplingHead:
+    def __init__(self, model: CausalLM, config: RunnerConfig, sampler: Sampler) -> None:
+        self._model, self._sampler, self._overlaps = model, sampler, config.async_scheduling
+        # The previous step's tokens, and each sequence's index among them.
+        self._in_flight: tuple[Tensor, dict[int, int]] | None = None
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return self._model.logits(hidden)
+
+    def feed(self, step: Step, inputs: InputBuffers) -> None:
+        if self._in_flight is not None:
+            inputs.fill_in_flight(step.sequences, *self._in_flight)
+
+    def run(self, step: Step, rows_of: RowsOf) -> SubmittedStep:
+        sampled = self._sampler.run(step, rows_of)
+        if self._overlaps:
+            sampling = (sequence.sequence_id for sequence in step.sequences if sequence.samples)
+            self._in_flight = sampled.token_ids, {each: index for index, each in enumerate(sampling)}
+        return sampled
