@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, fx
-from tqdm import tqdm
 
 from compilation import torch_internals
 from compilation.cache.dependencies import find_dependencies
@@ -20,6 +19,7 @@ from compilation.passes import GraphPass, PassContext
 from compilation.passes.checking import run_pass
 from compilation.piece_code import PieceCode
 from compilation.program import InputName, StoredProgram, Variant
+from compilation.progress import progress
 from compilation.report import CompileReport
 from compilation.shapes import Dim, SymbolicSizes
 from compilation.splitting import Piece, SplitGraph, split_graph
@@ -107,8 +107,7 @@ class ProgramBuilder:
     ) -> Iterator[list[Variant]]:
         ranges = self._ranges()
         total = 0 if settings is None else len(ranges) * sum(not piece.is_split_op for piece in split.pieces)
-        quiet = not total or not logger.isEnabledFor(logging.INFO)
-        with tqdm(total=total, desc="Compiling pieces", unit="piece", disable=quiet) as progress:
+        with progress(None, "Compiling pieces", "piece", total=total, shown=None if total else False) as bar:
             for index, piece in enumerate(split.pieces):
                 if settings is None or piece.is_split_op:
                     source = f"{piece.source()}\n\ndef call(inputs):\n    return forward(None, *inputs)\n"
@@ -122,7 +121,7 @@ class ProgramBuilder:
                         if stages:
                             stages.add_code(index, piece, low, high, output.source, comments)
                         variants.append(Variant(low, high, collector.add(output, self.context.device)))
-                    progress.update()
+                    bar.update()
                 yield variants
 
     def _compile_range(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from torch import Tensor
-from tqdm import tqdm
 
 from compilation.config import CompilationConfig, CUDAGraphMode
 from compilation.errors import CompilationError
@@ -14,6 +13,7 @@ from compilation.graphs.backend import GraphBackend
 from compilation.graphs.captured import FullGraph, PiecewiseGraphs
 from compilation.profiling import label
 from compilation.program import Program
+from compilation.progress import progress
 from compilation.report import BucketReport, CompileReport
 
 logger = logging.getLogger(__name__)
@@ -71,9 +71,8 @@ class GraphDispatcher:
         padding_step: Callable[[Bucket], Sequence[Tensor]],
     ) -> None:
         """`padding_step` fills the persistent input buffers with a step that touches no live data."""
-        quiet = not logger.isEnabledFor(logging.INFO)
         with backend.capturing():
-            for bucket in tqdm(self.buckets, desc="Capturing graphs", unit="graph", disable=quiet):
+            for bucket in progress(self.buckets, "Capturing graphs", "graph"):
                 arguments = padding_step(bucket)
                 run = decode if bucket.kind == "full_decode" else forward
                 try:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sys
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -10,9 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
-from tqdm import tqdm
-
 from compilation.errors import suggest
+from compilation.progress import progress
 from compilation.report import CompileReport
 from compiled_llm.api.startup import start_engine
 from compiled_llm.chat.templates import Conversation, load_template, render_conversation
@@ -67,14 +65,8 @@ class CompiledLLM:
         stats = self._engine.stats
         start_time, start_tokens = time.monotonic(), stats.generation_tokens
         with (
-            tqdm(
-                desc="Generating",
-                total=len(requests),
-                unit="prompt",
-                miniters=0,
-                disable=not use_tqdm,
-                file=sys.stderr,
-                smoothing=0,
+            progress(
+                None, "Generating", "prompt", use_tqdm, total=len(requests), miniters=0, smoothing=0
             ) as bar,
             closing(self._run(requests, streams=False)) as steps,
         ):

@@ -3,13 +3,11 @@
 import json
 import random
 import statistics
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tqdm import tqdm
-
+from compilation.progress import progress
 from compiled_llm.bench.workloads import WARM_UP, WORKLOADS, Request, make_requests
 
 Contender = Callable[[list[Request]], float | None]
@@ -63,7 +61,7 @@ def time_rounds(
     timed: dict[str, Times] = {}
     for workload in workloads:
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        for number in tqdm(range(rounds), desc=workload, unit="round", file=sys.stderr):
+        for number in progress(range(rounds), workload, "round"):
             requests = make_requests(WORKLOADS[workload], vocab_size, rng)
             # Going first or last must favour nobody.
             for name in reversed(times) if number % 2 else times:

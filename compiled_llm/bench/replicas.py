@@ -5,14 +5,12 @@ import contextlib
 import copy
 import os
 import random
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-from tqdm import tqdm
-
 from compilation.options import config, option
+from compilation.progress import progress
 from compiled_llm.bench.alternation import print_rows, summarise
 from compiled_llm.bench.options import RoundOptions
 from compiled_llm.bench.serve import TOKEN_IDS, own_server
@@ -67,7 +65,7 @@ def run(namespace: argparse.Namespace) -> None:
             clients[name].wait_until_ready()
             _time(clients[name], make_requests(WARM_UP * size, len(TOKEN_IDS), rng))
         times: dict[str, list[float]] = {name: [] for name in clients}
-        for number in tqdm(range(rounds.rounds), desc="mixed", unit="round", file=sys.stderr):
+        for number in progress(range(rounds.rounds), "mixed", "round"):
             requests = make_requests(WORKLOADS["mixed"] * options.copies, len(TOKEN_IDS), rng)
             for name in reversed(times) if number % 2 else times:
                 times[name].append(_time(clients[name], requests))

@@ -5,14 +5,13 @@ The windows, and the tokens that count in each, are those of llama.cpp's llama-p
 
 import contextlib
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from compilation.progress import progress
 from compiled_llm.api.llm import CompiledLLM
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.runner.runner import ModelRunner
@@ -47,7 +46,7 @@ def score(engines: Sequence[CompiledLLM], windows: Sequence[list[int]]) -> list[
     totals = torch.zeros(len(engines), 3, dtype=torch.float64)
     with contextlib.ExitStack() as stack:
         runners = _lend_runners(engines, stack, max(map(max, windows)))
-        for window in tqdm(windows, desc="Scoring", unit="window", file=sys.stderr):
+        for window in progress(windows, "Scoring", "window"):
             for predictions in zip(*(_predict(runner, window, chunk) for runner in runners), strict=True):
                 reference, targets = predictions[0]
                 for total, (own, _) in zip(totals, predictions, strict=True):

@@ -4,14 +4,12 @@ import argparse
 import contextlib
 import json
 import random
-import sys
 import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Literal
 
-from tqdm import tqdm
-
 from compilation.options import config, option
+from compilation.progress import progress
 from compiled_llm.bench.alternation import summarise
 from compiled_llm.bench.options import RoundOptions
 from compiled_llm.bench.speculation_prompts import CHATS, EDITS
@@ -106,7 +104,7 @@ def _compare(
     times = {name: [0.0] * rounds for name in ("on", "off")}
     tokens: dict[str, list[list[int]]] = {name: [] for name in times}
     before, rng, order = _counts(engines["on"]), random.Random(0), list(times)
-    for number in tqdm(range(rounds), desc=workload, unit="round", file=sys.stderr):
+    for number in progress(range(rounds), workload, "round"):
         for prompts, params in _calls(engines["on"], workload, options, rng):
             order.reverse()  # Going first or last must favour neither.
             for name in order:

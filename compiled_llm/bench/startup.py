@@ -10,8 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from tqdm import tqdm
-
+from compilation.progress import progress
 from compiled_llm.bench.alternation import Row, print_rows, summarise
 
 _PROMPT = "The capital of France is"
@@ -74,7 +73,7 @@ def _time_starts(model: str, flags: Sequence[str], rounds: int, layers: int | No
     rows = []
     for name, group in groups.items():
         times: dict[str, list[float]] = {contender: [] for contender in group}
-        for _ in tqdm(range(rounds), desc=name, unit="round"):
+        for _ in progress(range(rounds), name, "round"):
             for contender, start in group.items():
                 times[contender].append(start())
         rows += summarise(name, times)

@@ -1,6 +1,7 @@
 """Makes requests from a user's input. The runner trusts every id and length, so all are checked here."""
 
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -20,7 +21,7 @@ from model_executor.step import SamplingSpec
 if TYPE_CHECKING:
     from compiled_llm.engine.grammar import GrammarCompiler
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 
 class RequestFactory:
@@ -60,12 +61,17 @@ class RequestFactory:
         if params.stop:
             self.tokenizer_for("stop")
         text, token_ids = self._read_prompt(prompt)
+        cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise RequestError(f"cache_salt must be a string that is not empty; got {cache_salt!r:.80}")
         rules = self._token_rules(params, len(token_ids))
         num_prompt_logprobs = self._count_logprobs("prompt_logprobs", params.prompt_logprobs)
 
         request_id = str(next(self._request_ids))
         if self._config.cache_config.enable_prefix_caching:
-            salt: bytes | None = b"" if adapter is None else repr(adapter.adapter).encode()
+            # Hashed, so that no salt can pass for the digest of another's block.
+            owner = repr((cache_salt, adapter and adapter.adapter))
+            salt: bytes | None = hashlib.sha256(owner.encode()).digest()
         else:
             # The outputs of one request share its prompt all the same.
             salt = request_id.encode() if params.n > 1 else None

@@ -17,12 +17,15 @@ class RequestError(ValueError):
 
 class TextPrompt(TypedDict):
     prompt: str
+    # Only prompts with the same salt share cached prefixes.
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     # Only handed back in the output.
     prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
 
 
 Prompt = str | TextPrompt | TokensPrompt | list[int]

@@ -1,12 +1,10 @@
 """Answers the lines of a batch file, a bounded number at a time."""
 
 import asyncio
-import sys
 from collections import Counter
 from collections.abc import Iterable
 
-from tqdm import tqdm
-
+from compilation.progress import progress
 from compiled_llm.requests.inputs import RequestError, is_integer
 from compiled_llm.server.batch_files import Line, Results
 from compiled_llm.server.errors import ApiError, as_api_error
@@ -36,7 +34,7 @@ async def run_batch(
     # Twice what a step can hold, so that the engine always has the next request at hand.
     num_workers = 2 * service.offer.max_num_seqs
     await service.start()
-    with tqdm(desc="Running", total=total, unit="line", file=sys.stderr) as bar:
+    with progress(None, "Running", "line", total=total) as bar:
         await asyncio.gather(*(work() for _ in range(num_workers)))
     return counts
 

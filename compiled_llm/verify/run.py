@@ -4,9 +4,9 @@ import logging
 import math
 
 import torch
-from tqdm import tqdm
 
 from compilation.config import CompilationMode
+from compilation.progress import progress
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.verify.bisection import Bisection
@@ -35,8 +35,7 @@ def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: 
         texts = with_adapters(texts, config.lora_config.max_loras)
     cases = list(make_cases(config.runner_config(), texts))
     comparison = Comparison(runner, texts)
-    quiet = not logger.isEnabledFor(logging.INFO)
-    steps = [comparison.check(case) for case in tqdm(cases, desc="Verifying", unit="step", disable=quiet)]
+    steps = [comparison.check(case) for case in progress(cases, "Verifying", "step")]
     # Worst first, as a step that barely fails might pass by chance once anything is changed.
     ranked = sorted(zip(cases, steps, strict=True), key=lambda pair: -_excess(pair[1]))
     failed = [case for case, step in ranked if not step.passed]

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from compilation.cache.store import CompileCache
+from compilation.progress import progress
 from model_executor.checkpoint import Checkpoint
 from model_executor.config import RunnerConfig
 from model_executor.formats.rounding import QuantizedMatrix
@@ -105,10 +105,7 @@ def load_weights(
     model: CausalLM, source: SafetensorsWeights | RandomWeights, abandoned: threading.Event
 ) -> None:
     renamed = _Renamed(model, source)
-    quiet = not logger.isEnabledFor(logging.INFO)
-    for name, layer in tqdm(
-        weighted_layers(model), desc="Loading weights", unit="layer", delay=2, disable=quiet
-    ):
+    for name, layer in progress(weighted_layers(model), "Loading weights", "layer", delay=2):
         if abandoned.is_set():
             return
         for target in layer.targets(name, renamed):

@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -188,8 +189,10 @@ def test_throughput_is_logged_unless_disabled(make_llm, monkeypatch, caplog, dis
     assert ("output tokens/s" in caplog.text) != disabled
 
 
-def test_progress_goes_to_stderr(make_llm, capsys):
+def test_progress_goes_to_stderr_and_only_to_a_terminal(make_llm, capsys, monkeypatch):
     llm = make_llm()
+    llm.generate([1], greedy())
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     llm.generate([1], greedy(), use_tqdm=False)
     assert "Generating" not in capsys.readouterr().err
     llm.generate([[1], [2]], greedy())
@@ -230,3 +233,12 @@ def test_chat_reads_a_template_file_and_prepares_messages_as_the_server_does(mak
         llm.chat([{"role": "usr", "content": "Hi"}])
     with pytest.raises(RequestError, match="cannot read"):
         llm.chat(CONVERSATION, chat_template=str(tmp_path / "absent.jinja"))
+
+
+def test_only_prompts_with_the_same_cache_salt_share_a_prefix(make_llm):
+    llm, prompt = make_llm(), {"prompt_token_ids": list(range(9))}
+    salts = [{"cache_salt": "a"}, {"cache_salt": "b"}, {}, {"cache_salt": "a"}, {}]
+    cached = [llm.generate(prompt | salt, greedy(), use_tqdm=False)[0].num_cached_tokens for salt in salts]
+    assert cached == [0, 0, 0, 8, 8]
+    with pytest.raises(RequestError, match="cache_salt must be a string"):
+        llm.generate(prompt | {"cache_salt": ""})
