@@ -17,17 +17,20 @@ def option(
     default: Any,
     help: str,
     *,
-    shapes_code: bool,
+    shapes_code: bool = True,
     minimum: int | None = None,
     maximum: int | None = None,
     aliases: tuple[str, ...] = (),
     normalize: Callable[[Any], Any] | None = None,
     secret: bool = False,
+    several: str | None = None,
 ) -> Any:
     """A field of a `@config` class.
 
-    `shapes_code` says whether the value belongs in the compile-cache key. `minimum` and `maximum` bound a
-    number, or each number of a list. `normalize` maps other spellings of a value before its type is checked.
+    In a config that the compile-cache key covers, a value is in the key unless `shapes_code` is false.
+    `minimum` and `maximum` bound a number, or each number of a list. `normalize` maps other spellings of a
+    value before its type is checked. `several` lets the flag of a list of strings take more than one value
+    at a time, and is what help calls each.
     """
     metadata = {
         "help": help,
@@ -37,9 +40,12 @@ def option(
         "aliases": aliases,
         "normalize": normalize,
         "secret": secret,
+        "several": several,
     }
     if isinstance(default, list | dict):
-        return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+        return dataclasses.field(
+            default_factory=lambda: copy.copy(default), metadata=metadata, repr=not secret
+        )
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 

@@ -110,6 +110,12 @@ class ModelConfig:
         "neutral ones, or a folder that holds such a file.",
         shapes_code=False,
     )
+    model_impl: Literal["auto", "vllm", "transformers"] = option(
+        "auto",
+        "vllm runs a built-in family, transformers imports Transformers' own code, and auto takes the "
+        "built-in one where that can run the checkpoint.",
+        shapes_code=False,
+    )
     enable_sleep_mode: bool = option(
         False, "For scripts that pass it. Every engine can sleep.", shapes_code=False
     )

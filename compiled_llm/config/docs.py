@@ -2,14 +2,17 @@
 
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from compilation.config import CompilationConfig
 from compilation.option_types import describe
+from compilation.options import options_of
 from compiled_llm.config import environment
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.flags import help_text, spellings
-from compiled_llm.config.schema import Field, Schema, leaves, optional_config
+from compiled_llm.config.schema import Field, Schema, is_config, leaves, optional_config
 from compiled_llm.config.server import FrontendConfig, ServerConfig
 
 MARKER = "<!-- Generated from here on: python -m compiled_llm.config.docs docs/configuration.md -->"
@@ -38,16 +41,24 @@ def updated(page: str) -> str:
 
 
 def _option_table(heading: str, options: list[tuple[list[str], Field]]) -> str:
+    in_key = set(_in_cache_key(EngineConfig))
     rows = [
         (
             ", ".join(f"`{name}`" for name in names),
             describe(field.type),
-            "yes" if field.metadata["shapes_code"] else "",
+            "yes" if field in in_key else "",
             help_text(field).replace("*", r"\*"),
         )
         for names, field in options
     ]
     return _table((heading, "Type", "Key", "Meaning"), rows)
+
+
+def _in_cache_key(config: Any) -> Iterator[Field]:
+    for field in options_of(config).values():
+        if field.metadata["shapes_code"]:
+            yield field
+            yield from _in_cache_key(field.type) if is_config(field) else ()
 
 
 def _table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:

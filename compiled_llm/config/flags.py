@@ -63,8 +63,8 @@ def _shape(field: Field) -> dict[str, Any]:
         return {"nargs": 0}
     if takes_json(field):
         return {"metavar": "JSON"}
-    if field.name == "lora_modules":
-        return {"nargs": "+", "metavar": "NAME=PATH"}
+    if each := field.metadata["several"]:
+        return {"nargs": "+", "metavar": each}
     if get_origin(kind) is list and get_args(kind) != (str,):
         return {"nargs": "+", "metavar": "N"}
     if names := choices(kind):
@@ -85,9 +85,12 @@ class _SetOption(argparse.Action):
         option_string: str | None = None,
     ) -> None:
         try:
-            setattr(namespace, self.dest, self._read(values, option_string, getattr(namespace, self.dest)))
+            value = self._read(values, option_string, getattr(namespace, self.dest))
         except ConfigError as error:
             raise argparse.ArgumentError(self, str(error)) from None
+        setattr(namespace, self.dest, value)
+        if self.field.metadata["several"] and len(values) > 1 and hasattr(namespace, "maybe_model"):
+            namespace.maybe_model = self.dest, len(value) - 1
 
     def _read(self, text: Any, spelling: str | None, earlier: Any) -> Any:
         field = self.field
@@ -95,7 +98,7 @@ class _SetOption(argparse.Action):
             return spelling not in [flag(name) for name in negations(field)]
         if takes_json(field):
             return merge(earlier, given_fields(field, text))
-        if field.name == "lora_modules":
+        if field.metadata["several"]:
             return [*(earlier or ()), *text]
         if self.nargs == "+":
             return check_value(field, to_items(",".join(text)) if "[" not in text[0] else " ".join(text))

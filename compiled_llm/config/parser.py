@@ -1,7 +1,10 @@
 """What the subcommands share: a parser with short errors, and the model and engine flags."""
 
 import argparse
+import os
+import re
 from collections.abc import Sequence
+from dataclasses import MISSING
 from typing import NoReturn, TypeVar
 
 from compilation.errors import suggest
@@ -31,6 +34,8 @@ class Parser(argparse.ArgumentParser):
 def add_engine_arguments(parser: argparse.ArgumentParser, args_class: type[EngineArgs] = EngineArgs) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="The same as --model MODEL.")
+    # Where a flag that takes several values put its last one, as in `--api-key KEY MODEL`.
+    parser.set_defaults(maybe_model=None)
     args_class.add_cli_args(parser)
 
 
@@ -40,6 +45,12 @@ def read_engine_arguments(namespace: argparse.Namespace, args_class: type[Args])
             raise ValueError(f"two models are given: {namespace.model_argument!r} and {namespace.model!r}")
         namespace.model = namespace.model_argument
     args = args_class.from_cli_args(namespace)
+    if namespace.model is None and namespace.maybe_model:
+        name, index = namespace.maybe_model
+        word, in_file = getattr(args, name)[index], args.explicit_settings()["model"]
+        # Beside a config file that names a model, only what looks like a model replaces it.
+        if in_file in (MISSING, word) or os.path.isdir(word) or re.fullmatch(r"[\w.-]+/[\w.-]+", word):
+            args.model = getattr(args, name).pop(index)
     if not args.explicit_settings().is_explicit("model"):
         raise ValueError("no model is given; name one on the Hugging Face hub, or a local folder")
     return args

@@ -17,7 +17,7 @@ class FrontendConfig:
     lora_modules: list[str] = option(
         [],
         "An adapter as NAME=PATH, which requests may then give as their model. Repeatable.",
-        shapes_code=False,
+        several="NAME=PATH",
     )
     chat_template: str | None = option(
         None, "A Jinja file, or Jinja text, that replaces the model's template.", shapes_code=False

@@ -6,7 +6,7 @@ _ENGINE = """
     enable_expert_parallel enable_prompt_embeds
     guided_decoding_backend hf_config_path ignore_patterns kv_events_config kv_transfer_config
     limit_mm_per_prompt logits_processors long_prefill_token_threshold max_cpu_loras
-    max_num_partial_prefills max_seq_len_to_capture mm_processor_kwargs model_impl model_loader_extra_config
+    max_num_partial_prefills max_seq_len_to_capture mm_processor_kwargs model_loader_extra_config
     otlp_traces_endpoint override_generation_config pooler_config prefix_caching_hash_algo
     runner scheduler_cls structured_outputs_config
     swap_space task tokenizer_mode tokenizer_revision use_tqdm_on_load worker_cls worker_extension_cls

@@ -30,9 +30,13 @@ def test_every_field_is_inside_or_outside_the_cache_key(root):
     assert [f.name for f in all_fields(root) if not isinstance(f.metadata.get("shapes_code"), bool)] == []
 
 
-def test_an_option_cannot_leave_the_cache_key_undecided():
-    with pytest.raises(TypeError, match="shapes_code"):
-        option(1, "Help.")
+def test_an_option_is_in_the_cache_key_unless_it_says_otherwise():
+    @config
+    class New:
+        unmarked: int = option(1, "Help.")
+        marked: int = option(2, "Help.", shapes_code=False)
+
+    assert code_shaping_values(New()) == {"unmarked": 1}
 
 
 def test_names_are_unique_have_help_and_are_not_listed_as_unsupported():
