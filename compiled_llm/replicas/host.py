@@ -59,8 +59,8 @@ class Host:
 
         try:
             if command.method == "respond":
-                path, body = command.arguments
-                await self._service.respond(path, body, send)
+                path, body, tenant = command.arguments
+                await self._service.respond(path, body, send, tenant)
             else:
                 value = await getattr(self._service, command.method)(*command.arguments)
                 outbox.put(Result(command.call, value, True))

@@ -53,16 +53,17 @@ class Pool:
                 while not all(link.alive for link in self._links):
                     await self._changed.wait()
 
-    async def respond(self, path: str, body: bytes, send: Send) -> None:
+    async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
         keys = []
         if path in self.offer.generating_paths:
-            keys = await asyncio.to_thread(_keys_of, body) if len(body) > LARGE_BODY else _keys_of(body)
+            is_large = len(body) > LARGE_BODY
+            keys = await asyncio.to_thread(_keys_of, body, tenant) if is_large else _keys_of(body, tenant)
         relay = _Relay(send)
         try:
             for attempt in range(MAX_ATTEMPTS):
                 link = await self._choose(keys, attempt)
                 with contextlib.suppress(ReplicaLostError):
-                    async with contextlib.aclosing(link.call("respond", path, body)) as messages:
+                    async with contextlib.aclosing(link.call("respond", path, body, tenant)) as messages:
                         async for message in messages:
                             await relay.send(message)
                     return
@@ -141,11 +142,12 @@ class _Relay:
         self.has_begun = False
         self.has_output = False
         self._send = send
-        self._start: Message = {}
+        # The start of this attempt's response and, unless it streams, the parts of its body so far.
+        self._held: list[Message] = []
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._start = message
+            self._held = [message]
             if self._streams() and not self.has_begun:
                 self.has_begun = True
                 await self._send(message)
@@ -156,16 +158,18 @@ class _Relay:
             # This attempt was refused, after an earlier one had begun the stream.
             await fail_events(json.loads(message["body"]), self._send)
         else:
-            await self._send(self._start)
-            await self._send(message)
+            self._held.append(message)
+            if not message.get("more_body"):
+                for each in self._held:
+                    await self._send(each)
 
     def _streams(self) -> bool:
-        return dict(self._start["headers"])[b"content-type"].startswith(b"text/event-stream")
+        return dict(self._held[0]["headers"])[b"content-type"].startswith(b"text/event-stream")
 
 
-def _keys_of(body: bytes) -> list[int]:
+def _keys_of(body: bytes, tenant: int) -> list[int]:
     try:
-        return prefix_keys(parse_object(body, "the body"))
+        return prefix_keys(parse_object(body, "the body"), tenant)
     except RequestError:
         return []  # The replica words the refusal.
 

@@ -17,7 +17,7 @@ _REMEMBERED_CHUNKS = 65536
 _SLACK = 3
 
 
-def prefix_keys(body: Mapping[str, Any]) -> list[int]:
+def prefix_keys(body: Mapping[str, Any], tenant: int = 0) -> list[int]:
     """A key for each whole chunk of the prompt, which stands for all up to its end.
 
     The body is not yet checked, and need not be: the keys affect only speed.
@@ -30,8 +30,8 @@ def prefix_keys(body: Mapping[str, Any]) -> list[int]:
     if not isinstance(prompt, str | list):
         return []
     size = _CHUNK_CHARACTERS if isinstance(prompt, str) else _CHUNK_TOKENS
-    # An adapter's blocks are its own.
-    running = xxhash.xxh3_64(repr(body.get("model")).encode())
+    # Blocks are shared only within an adapter, an API key and a salt.
+    running = xxhash.xxh3_64(repr((body.get("model"), tenant, body.get("cache_salt"))).encode())
     keys = []
     for start in range(0, size * min(len(prompt) // size, _MAX_CHUNKS), size):
         running.update(repr(prompt[start : start + size]).encode())

@@ -13,6 +13,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_BAD_WORDS = 1024
 MAX_TOOLS = 128
+MAX_SALT_LENGTH = 1024
 # Of a schema, a grammar or all the tools, written as JSON.
 MAX_SCHEMA_LENGTH = 256 * 1024
 

@@ -49,8 +49,11 @@ class Service(Protocol):
     async def start(self) -> None:
         """Called once, on the event loop that makes all other calls."""
 
-    async def respond(self, path: str, body: bytes, send: Send) -> None:
-        """Sends the response to a POST, or raises before it has sent anything. Cancelling it aborts."""
+    async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
+        """Sends the response to a POST, or raises before it has sent anything. Cancelling it aborts.
+
+        `tenant` is the number of the client's API key. Tenants share nothing of the prefix cache.
+        """
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
         """The outcome of a line of a batch. An EngineDeadError is raised, as the line is not at fault."""
@@ -68,10 +71,10 @@ class EngineService:
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend, self._llm = frontend, frontend.llm
-        self._handlers: dict[str, Callable[[Json], Reply | Json]] = {
+        self._handlers: dict[str, Callable[[Json, int], Reply | Json]] = {
             **frontend.generators,
-            "/tokenize": frontend.tokenize,
-            "/detokenize": frontend.detokenize,
+            "/tokenize": lambda values, _: frontend.tokenize(values),
+            "/detokenize": lambda values, _: frontend.detokenize(values),
         }
         config = self._llm.config
         card: Json = {"object": "model", "created": int(time.time()), "owned_by": "compiled-llm"}
@@ -92,11 +95,11 @@ class EngineService:
     async def start(self) -> None:
         """The engine runs already."""
 
-    async def respond(self, path: str, body: bytes, send: Send) -> None:
+    async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
         # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
         result = await asyncio.get_running_loop().run_in_executor(
             self._llm.huge_text_executor if len(body) > LARGE_BODY else None,
-            lambda: self._handlers[path](parse_object(body, "the body")),
+            lambda: self._handlers[path](parse_object(body, "the body"), tenant),
         )
         if not isinstance(result, Reply):
             await send_response(json_response(result), send)
@@ -107,7 +110,7 @@ class EngineService:
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
         try:
-            reply = await asyncio.to_thread(self._frontend.generators[path], body)
+            reply = await asyncio.to_thread(self._frontend.generators[path], body, 0)
             if reply.streams:
                 raise RequestError("stream must be false in a batch", "stream")
             return await self._frontend.answer(reply)

@@ -91,7 +91,7 @@ class Frontend:
             self._requests.check_ids("tokens", body.tokens)
         return {"prompt": self._requests.tokenizer_for("/detokenize").decode(body.tokens)}
 
-    def _completion(self, values: Json) -> Reply:
+    def _completion(self, values: Json, tenant: int) -> Reply:
         body = CompletionBody.read(values)
         model = self._model(body)
         form = "structured_outputs" if body.structured_outputs else "response_format"
@@ -111,14 +111,15 @@ class Frontend:
                 structured_outputs=body.structure(),
                 prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
             )
-            adapter = self._adapters.get(model)
+            adapter, salt = self._adapters.get(model), {"cache_salt": body.salt(tenant)}
+            prompts = (self._prompt(each, body) | salt for each in completion_prompts(body))
             requests = [
-                self._requests.create(self._encoded(prompt, body), params, body.priority, index, adapter)
-                for index, prompt in enumerate(completion_prompts(body))
+                self._requests.create(prompt, params, body.priority, index, adapter)
+                for index, prompt in enumerate(prompts)
             ]
         return CompletionReply(body, model, requests)
 
-    def _chat(self, values: Json) -> Reply:
+    def _chat(self, values: Json, tenant: int) -> Reply:
         body = ChatBody.read(values)
         model = self._model(body)
         form = (
@@ -152,6 +153,7 @@ class Frontend:
             # Some tokenizers count the tags that the parser looks for as special.
             if (functions or reasoning) and body.skip_special_tokens is None:
                 params.skip_special_tokens = False
+            prompt["cache_salt"] = body.salt(tenant)
             request = self._requests.create(prompt, params, body.priority, adapter=self._adapters.get(model))
         max_calls = 0 if not functions else math.inf if body.parallel_tool_calls else 1
         return ChatReply(body, model, request, lambda: ReplyParser(reasoning, max_calls))
@@ -162,9 +164,11 @@ class Frontend:
             raise ApiError(404, f"the model {body.model!r:.200} is not served here; use {served}", "model")
         return body.model or self.model_names[0]
 
-    def _encoded(self, prompt: Any, body: CompletionBody) -> Any:
-        if body.add_special_tokens or not isinstance(prompt, str):
-            return prompt
+    def _prompt(self, prompt: str | list[int], body: CompletionBody) -> Any:
+        if isinstance(prompt, list):
+            return {"prompt_token_ids": prompt}
+        if body.add_special_tokens:
+            return {"prompt": prompt}
         token_ids = self._requests.tokenizer_for("a text prompt").encode(prompt, add_special_tokens=False)
         return TokensPrompt(prompt_token_ids=token_ids, prompt=prompt)
 

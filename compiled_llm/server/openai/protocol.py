@@ -122,9 +122,14 @@ class GenerationBody(Body, _Sampling):
     structured_outputs: Json | None = None
     priority: int = 0
     return_token_ids: bool = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_LENGTH)
     # Labels of the client's own, which change no result.
     user: str | None = None
     metadata: Json | None = None
+
+    def salt(self, tenant: int) -> str:
+        """The engine's cache_salt. The number ends at the first colon, so no client can write another's."""
+        return f"{tenant}:{self.cache_salt or ''}"
 
     def sampling_params(self, defaults: SamplingParams, **others: Any) -> SamplingParams:
         given = {name: value for name in _Sampling.model_fields if (value := getattr(self, name)) is not None}
