@@ -32,6 +32,14 @@ class Grammar:
         """A quiet copy does not log its failure."""
         return Grammar(self._matcher.deep_copy(), self.mask, quiet)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._matcher.is_error()
+
+    def is_ready(self, at_least: float = 0.0) -> bool:
+        """Whether the mask for the next token is known."""
+        return True
+
     def advance(self, token_id: int) -> bool:
         """False if the grammar cannot go on, as when it proves too complex halfway."""
         if self._matcher.consume_token(token_id):

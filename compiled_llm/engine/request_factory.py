@@ -92,6 +92,13 @@ class RequestFactory:
         completions = [Completion(index, each, params, tokenizer) for index, each in enumerate(sequences)]
         return Request(request_id, prompt_index, text, token_ids, completions, tokenizer, adapter)
 
+    def prepare(self, params: SamplingParams) -> SamplingParams:
+        """What `create` takes in place of parameters that many prompts share."""
+        return params
+
+    def close(self) -> None:
+        self.__dict__.pop("grammars", None)
+
     @cached_property
     def grammars(self) -> "GrammarCompiler":
         from compiled_llm.engine.grammar import GrammarCompiler
