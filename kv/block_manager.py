@@ -96,6 +96,13 @@ class BlockManager:
                 table.pool.prefix_cache.add(key, table.block_ids[table.num_hashed])
                 table.parent, table.num_hashed = key.digest(), table.num_hashed + 1
 
+    def withdraw(self, sequence_id: int) -> None:
+        """Takes the sequence's blocks out of the prefix cache."""
+        for table in self._tables[sequence_id]:
+            for block_id in table.block_ids:
+                if block_id in table.pool.prefix_cache:
+                    table.pool.prefix_cache.remove(block_id)
+
     def free(self, sequence_id: int) -> None:
         for table in self._tables.pop(sequence_id):
             # The tail goes first and so is evicted first: a block is of no use without those before it.

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass, field
 
+# In a result, these stand in place of a token. The model's logits held NaN or +inf, or were all -inf:
+NOT_FINITE = -1
+# They were sound until the sequence's own masks and penalties were applied:
+RULED_OUT = -2
+
 
 @dataclass(frozen=True, slots=True)
 class Penalties:
@@ -110,7 +115,7 @@ class TokenLogprobs:
 
 @dataclass(slots=True)
 class StepResult:
-    # For each sequence of the step, in order: zero or more new tokens.
+    # For each sequence of the step, in order: zero or more new tokens, or NOT_FINITE or RULED_OUT alone.
     token_ids: list[list[int]]
     # By sequence id, for those that asked: an entry for each new token, and for each scored prompt token.
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from compiled_llm.chat.templates import Conversation, load_template, render_conv
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.engine.adapters import Adapters
+from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
 from compiled_llm.engine.request import Request
@@ -47,6 +48,11 @@ class CompiledLLM:
     @property
     def config(self) -> EngineConfig:
         return self._engine.config
+
+    @property
+    def engine(self) -> Engine:
+        """For tools that measure it."""
+        return self._engine
 
     def generate(
         self,

@@ -214,7 +214,9 @@ class Engine:
         if due is not None:
             step, result = due[0], due[1].result()
             with label("update"):
-                self._outputs.process(self._scheduler.update(step, result), result, self._scheduler)
+                advanced = self._scheduler.update(step, result)
+            with label("detokenize"):
+                self._outputs.process(advanced, result, self._scheduler)
         if not self.config.observability_config.disable_log_stats:
             self.stats.log_if_due(self._load())
 

@@ -50,6 +50,8 @@ class OutputProcessor:
             if sequence_id in result.prompt_logprobs:
                 request.add_prompt_logprobs(result.prompt_logprobs[sequence_id])
             if completion.num_tokens == sequence.num_output_tokens:
+                if sequence.finish_reason is not None:
+                    self._publish(opened, [completion], now)
                 continue
             self._record_times(request, completion, now)
             num_before = completion.num_tokens

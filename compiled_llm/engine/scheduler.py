@@ -6,13 +6,16 @@ as its budget allows. `schedule` may run one step ahead of `update`.
 
 import bisect
 import heapq
+import logging
 import time
 
 from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.sequence import Sequence, Status
-from compiled_llm.requests.outputs import FinishReason
+from compiled_llm.requests.outputs import LOGITS_NOT_FINITE, NO_TOKEN_LEFT, FinishReason
 from kv.block_manager import BlockManager
-from model_executor.step import ScheduledSequence, Step, StepResult
+from model_executor.step import NOT_FINITE, ScheduledSequence, Step, StepResult
+
+logger = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -75,6 +78,9 @@ class Scheduler:
             if sequence is None:
                 continue
             updated.append(sequence)
+            if token_ids and token_ids[0] < 0:
+                self._fail(sequence, token_ids[0])
+                continue
             # One that was preempted while the step ran keeps its token, but the blocks are no longer its own.
             if sequence.status is Status.RUNNING:
                 self.blocks.confirm(item.sequence_id, sequence.token_ids, item.start + item.num_tokens)
@@ -101,6 +107,13 @@ class Scheduler:
         sequence.status = Status.FINISHED
         self._unfinished.pop(sequence.sequence_id, None)
         self._release_followers(sequence)
+
+    def _fail(self, sequence: Sequence, code: int) -> None:
+        if code == NOT_FINITE:
+            logger.warning("A request ends in an error, as %s.", LOGITS_NOT_FINITE)
+            if sequence.status is Status.RUNNING:  # The fault may lie in any of its blocks.
+                self.blocks.withdraw(sequence.sequence_id)
+        self.finish(sequence, "error", LOGITS_NOT_FINITE if code == NOT_FINITE else NO_TOKEN_LEFT)
 
     def _free(self, sequence: Sequence) -> None:
         self.blocks.free(sequence.sequence_id)

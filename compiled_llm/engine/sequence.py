@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from compiled_llm.requests.outputs import FinishReason
+from compiled_llm.requests.outputs import GRAMMAR_FAILED, FinishReason
 from model_executor.step import Adapter, Penalties, PromptLogprobsSpec, SamplingSpec
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class Sequence:
         elif self.num_output_tokens >= self.rules.max_tokens:
             self.finish_reason = "length"
         elif self.grammar is not None and not self.grammar.advance(token_id):
-            self.finish_reason = "error"
+            self.finish_reason, self.stop_reason = "error", GRAMMAR_FAILED
 
     def fork(self) -> "Sequence":
         """A copy to try tokens on, with none in flight."""

@@ -7,6 +7,11 @@ from compiled_llm.requests.lora_request import LoRARequest
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
+# The `stop_reason` of an output that ends in "error". The first is the model's fault, the rest the request's.
+LOGITS_NOT_FINITE = "the model's logits are not finite"
+NO_TOKEN_LEFT = "the request's penalties and masks overflow the logits, or leave no token to choose"
+GRAMMAR_FAILED = "the grammar is too complex to follow any further"
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -25,7 +30,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
-    # The stop string or stop token id that ended it. None for end-of-sequence.
+    # The stop string or stop token id that ended it, or what the error was. None for end-of-sequence.
     stop_reason: str | int | None
 
     def finished(self) -> bool:

@@ -74,8 +74,9 @@ class ModelRunner:
     ) -> RowsOf:
         """Valid until the next step. Without `all_rows`, it has only the rows that are sampled or scored."""
         buffers = self.graphs.inputs
-        buffers.mark_needed_rows(step.sequences, all_rows)
-        inputs = buffers.fill(step.sequences, bucket)
+        with label("inputs"):
+            buffers.mark_needed_rows(step.sequences, all_rows)
+            inputs = buffers.fill(step.sequences, bucket)
         self.head.feed(step, buffers)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))

@@ -18,6 +18,8 @@ def adjust_logits(logits: Tensor, specs: Sequence[SamplingSpec]) -> None:
     allowed = {row: spec.allowed_token_ids for row, spec in enumerate(specs) if spec.allowed_token_ids}
     banned = {row: spec.banned_token_ids for row, spec in enumerate(specs) if spec.banned_token_ids}
     masks = {row: spec.token_mask for row, spec in enumerate(specs) if spec.token_mask}
+    # NaN for a row that is not finite, and otherwise 0.
+    faults = logits.amax(dim=1) * 0
     if biases:
         entries = _entries({row: list(bias) for row, bias in biases.items()}, logits.device)
         amounts = [amount for bias in biases.values() for amount in bias.values()]
@@ -34,6 +36,7 @@ def adjust_logits(logits: Tensor, specs: Sequence[SamplingSpec]) -> None:
         logits[entries] = logits.new_full((1,), -torch.inf)
     if masks:
         _mask(logits, masks)
+    logits[:, 0].add_(faults)  # so that no mask hides a fault of the model
 
 
 def _mask(logits: Tensor, masks: dict[int, bytes]) -> None:

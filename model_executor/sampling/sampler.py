@@ -1,5 +1,6 @@
 """The end of a step: picks each sequence's next token, and scores the tokens that were asked about."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compilation.profiling import label
 from model_executor.sampling.adjustments import adjust_logits
 from model_executor.sampling.device_draw import draw_on_device, processed_logits
 from model_executor.sampling.host_draw import draw_on_host
 from model_executor.sampling.logprobs import PendingLogprobs, ScoredRow
 from model_executor.sampling.transfer import mark_queue, start_download, upload
-from model_executor.step import ScheduledSequence, Step, StepResult, TokenLogprobs
+from model_executor.step import NOT_FINITE, RULED_OUT, ScheduledSequence, Step, StepResult, TokenLogprobs
 
 # Gives fp32 logits [len(rows), vocab] for token rows of the step. They may be overwritten, and are valid
 # until the next call.
@@ -42,23 +44,32 @@ class Sampled:
 
     @property
     def token_ids(self) -> Tensor:
-        """On the device: one id for each sequence that samples, in order."""
-        return torch.as_tensor(self._token_ids, dtype=torch.int64)
+        """On the device: one id for each sequence that samples, in order. One that has failed gets 0."""
+        return torch.as_tensor(self._token_ids, dtype=torch.int64).clamp(min=0)
 
     def result(self) -> StepResult:
         """Waits for this step, but not for a later one."""
         token_ids = iter(self._read_token_ids())
-        return StepResult(
+        result = StepResult(
             [[next(token_ids)] if sequence.samples else [] for sequence in self._step.sequences],
             _by_sequence(self._logprobs),
             _by_sequence(self._prompt_logprobs),
         )
+        unscored = {sequence_id for rows in self._prompt_logprobs for sequence_id in rows.not_finite()}
+        for sequence, new in zip(self._step.sequences, result.token_ids, strict=True):
+            if sequence.sequence_id in unscored or (
+                new == [RULED_OUT] and not sequence.sampling.adjusts_logits
+            ):
+                new[:] = [NOT_FINITE]
+                result.prompt_logprobs.pop(sequence.sequence_id, None)
+        return result
 
     def _read_token_ids(self) -> list[int]:
         if self._download is None:
             return cast(list[int], self._token_ids)
         token_ids, wait = self._download
-        wait()
+        with label("wait"):
+            wait()
         return token_ids.tolist()
 
 
@@ -119,27 +130,33 @@ class Sampler:
             reported = logits[rows]
             adjust_logits(logits, specs)
         token_ids = self._choose(logits, sequences)
-        chosen = torch.as_tensor(token_ids)[rows]
+        chosen = torch.as_tensor(token_ids)[rows].clamp_(min=0)
         return token_ids, [PendingLogprobs(self._scores(reported), chosen, list(scored.values()))]
 
     def _choose(self, logits: Tensor, sequences: list[ScheduledSequence]) -> Tensor | list[int]:
         """On the CPU no tensor is made: the model has just emptied the caches, so each torch call is slow."""
         if self._on_host:
             return [
-                draw_on_host(row, sequence.sampling, self._rng_for(sequence))
-                if sequence.sampling.temperature
-                else int(row.argmax())
+                self._choose_on_host(row, sequence)
                 for row, sequence in zip(self._array_of(logits), sequences, strict=True)
             ]
 
-        chosen = logits.argmax(dim=1)
+        best, chosen = logits.max(dim=1)
         drawing = {row: sequence for row, sequence in enumerate(sequences) if sequence.sampling.temperature}
         if drawing:
             rows = upload(list(drawing), np.int64, self._device)
             specs = [sequence.sampling for sequence in drawing.values()]
             uniforms = [self._rng_for(sequence).random() for sequence in drawing.values()]
             chosen[rows] = draw_on_device(logits[rows], specs, uniforms)
-        return chosen
+        return chosen.masked_fill_(best.isinf(), RULED_OUT).masked_fill_(best.isnan(), NOT_FINITE)
+
+    def _choose_on_host(self, row: np.ndarray, sequence: ScheduledSequence) -> int:
+        """NaN counts as the greatest value, so the chosen logit alone tells whether the row is sound."""
+        spec = sequence.sampling
+        token_id = draw_on_host(row, spec, self._rng_for(sequence)) if spec.temperature else int(row.argmax())
+        if math.isfinite(logit := row[token_id]):
+            return token_id
+        return NOT_FINITE if math.isnan(logit) else RULED_OUT
 
     def _array_of(self, logits: Tensor) -> np.ndarray:
         """A decode graph returns the same tensor at every step."""

@@ -34,7 +34,7 @@ def test_each_part_of_a_step_is_labelled(tiny_llama, tmp_path, prompt, graphs):
         path = llm.stop_profile()
     assert during[0].outputs == before[0].outputs
     assert list((tmp_path / "new").iterdir()) == [path]
-    each_step = dict.fromkeys(["schedule", "forward", "sample", "update"], 3)
+    each_step = dict.fromkeys(["schedule", "forward", "inputs", "sample", "update", "detokenize"], 3)
     prefill = {"piece_0": 1, "piece_1": 3, "piece_2": 2, "piece_3": 1, "logits": 1, **graphs}
     assert labels(path) == each_step | prefill | {"full_decode graph 1": 2}
 

@@ -48,6 +48,24 @@ def test_every_sampling_option(make_llm, method, options):
     assert is_idle(llm)
 
 
+def test_logits_that_are_not_finite_count_only_where_the_output_leads(make_llm, method):
+    llm = make_llm(method)
+    (expected,) = tokens_of(make_llm().generate(PROMPTS[0], greedy(40)))
+    target = getattr(llm.runner, "target", llm.runner)
+    model, start = target.logits_after, len(PROMPTS[0])
+
+    def broken_off_the_path(context):
+        output = list(context[start:])
+        return model(context) * (1 if output == expected[: len(output)] and len(output) < count else np.nan)
+
+    target.logits_after = broken_off_the_path
+    for count in range(30, 35):
+        (completion,) = llm.generate(PROMPTS[0], greedy(40))[0].outputs
+        assert (completion.token_ids, completion.finish_reason) == (expected[:count], "error")
+    accepted, drafted = counts(llm)
+    assert 0 < accepted < drafted and is_idle(llm)
+
+
 @pytest.mark.parametrize("budget", [7, 64])
 def test_preemption_chunks_and_prefix_hits(make_llm, method, budget):
     prompts = [f"abcabcab{letter}" for letter in "abcdefgh"]

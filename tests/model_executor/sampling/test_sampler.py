@@ -6,7 +6,15 @@ import torch
 from model_executor.sampling import Sampler, logprobs
 from model_executor.sampling import sampler as sampler_module
 from model_executor.sampling.adjustments import adjust_logits
-from model_executor.step import Penalties, PromptLogprobsSpec, SamplingSpec, ScheduledSequence, Step
+from model_executor.step import (
+    NOT_FINITE,
+    RULED_OUT,
+    Penalties,
+    PromptLogprobsSpec,
+    SamplingSpec,
+    ScheduledSequence,
+    Step,
+)
 
 VOCAB = 50
 LOGITS = torch.randn(40, VOCAB, generator=torch.Generator().manual_seed(0))
@@ -111,3 +119,16 @@ def test_off_the_cpu_no_value_is_read_before_the_result(monkeypatch, mode):
     sampler = Sampler(VOCAB, "meta", 0, mode)
     token_ids = sampler.run(step, lambda rows: torch.empty(len(rows), VOCAB, device="meta")).token_ids
     assert (token_ids.shape, token_ids.dtype, token_ids.is_meta) == ((2,), torch.int64, True)
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_that_is_not_finite_gives_no_token(on_host, temperature):
+    logits = torch.tensor([[0, math.nan, 1], [0, math.inf, 1], [-math.inf] * 3, [-math.inf, -math.inf, 1]])
+    sampler = Sampler(3, "cpu", 0, "raw_logprobs")
+    sampler._on_host = on_host
+    for banned, last in ((None, 2), ([1], 2), ([2], RULED_OUT)):
+        step = decodes([SamplingSpec(temperature, top_k=2, num_logprobs=1, banned_token_ids=banned)] * 4)
+        sampled = sampler.run(step, lambda rows: logits[rows])
+        assert sampled.result().token_ids == [[NOT_FINITE]] * 3 + [[last]]
+        assert sampled.token_ids.tolist() == [0, 0, 0, max(last, 0)]  # which the next step embeds
