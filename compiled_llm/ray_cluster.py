@@ -1,4 +1,8 @@
-"""Finds or starts the Ray cluster that ranks and replicas run on. Ray's private names are used here only."""
+"""Finds or starts the Ray cluster that ranks and replicas run on.
+
+Ray's private names are used here only. None is optional: without its patch Ray would leave loopback, so a
+name that is gone raises an AttributeError.
+"""
 
 import contextlib
 import importlib.util
@@ -135,9 +139,10 @@ def _agents_end_with_node() -> contextlib.AbstractContextManager[Any]:
     """When a node is killed, its agent would spend a minute trying to report that to the dead head."""
     from ray._private import services
 
-    name = "_build_python_executable_command_memory_profileable"
-    if sys.platform != "linux" or (build := getattr(services, name, None)) is None:
+    if sys.platform != "linux":
         return contextlib.nullcontext()
+    name = "_build_python_executable_command_memory_profileable"
+    build = getattr(services, name)
     prefix = [sys.executable, "-I", "-S", "-c", _END_WITH_PARENT]
     return mock.patch.object(services, name, lambda *given, **named: [*prefix, *build(*given, **named)])
 
@@ -148,8 +153,8 @@ def confine_serve_replica() -> None:
     from ray.serve._private import replica
 
     address = ipaddress.ip_address(ray.util.get_node_ip_address())
-    # Older versions of Ray open no such port.
-    if address.is_loopback and (add_port := getattr(replica, "add_port_to_grpc_server", None)):
+    if address.is_loopback:
+        add_port = replica.add_port_to_grpc_server
         host = f"[{address}]" if address.version == 6 else address
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{host}:0")
 
