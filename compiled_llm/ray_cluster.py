@@ -7,6 +7,7 @@ name that is gone raises an AttributeError.
 import contextlib
 import importlib.util
 import ipaddress
+import itertools
 import logging
 import os
 import sys
@@ -98,11 +99,27 @@ def node_resources(*, free: bool) -> list[dict[str, float]]:
     return [available.get(node["NodeID"], {}) if free else node["Resources"] for node in alive]
 
 
+def in_actor() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())
+
+
+def take_number(queue: str) -> int:
+    """0 for the first actor of this job that names the queue, 1 for the next, and so on."""
+    import ray
+    from ray.experimental.internal_kv import _internal_kv_put as was_taken
+
+    prefix = f"compiled-llm/{ray.get_runtime_context().get_job_id()}/{queue}"
+    return next(n for n in itertools.count() if not was_taken(f"{prefix}/{n}", b"taken", overwrite=False))
+
+
 def actors_like_this_on_node() -> int:
     """How many actors with this one's CPUs its node has room for. Outside an actor, 1."""
-    ray = sys.modules.get("ray")
-    if not (ray and ray.is_initialized() and (context := ray.get_runtime_context()).get_actor_id()):
+    if not in_actor():
         return 1
+    import ray
+
+    context = ray.get_runtime_context()
     node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
     own = context.get_assigned_resources().get("CPU") or 1
     return max(1, int(node["Resources"].get("CPU", 0) / own))
