@@ -1,7 +1,11 @@
 """Compiles one piece with Inductor."""
 
 import copy
+import logging
+import os
 import pkgutil
+import re
+import sysconfig
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,16 +13,23 @@ import torch
 from torch import fx
 
 from compilation import torch_internals
+from compilation.cache.temporary_root import claim, temporary_root
 from compilation.config import CompilationConfig
-from compilation.errors import CompilationError, suggest
+from compilation.errors import CompilationError, ToolchainError, suggest
 from compilation.native.build import compiler_version
 from compilation.shapes import SymbolicSizes
 from compilation.splitting import Piece
+
+logger = logging.getLogger(__name__)
+
+# Inductor joins paths into a command line without quoting them, and then splits it as a shell would.
+_BREAKS_COMMAND = re.compile(r"""[ \t\r\n'"\\]""")
 
 
 def inductor_settings(config: CompilationConfig, device: torch.device) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if device.type == "cpu":
+        settings |= _avoid_unquotable_paths()
         if compiler_version() >= 12:
             # It knows every vector extension, so Inductor need not spend 6 s on a trial build for each.
             settings["cpp.vec_isa_ok"] = True
@@ -31,6 +42,29 @@ def inductor_settings(config: CompilationConfig, device: torch.device) -> dict[s
     hooks = {hook: import_object(path, "inductor_passes") for hook, path in config.inductor_passes.items()}
     hooks = {hook: found() if isinstance(found, type) else found for hook, found in hooks.items()}
     return {**settings, **config.inductor_compile_config, **hooks}
+
+
+def _avoid_unquotable_paths() -> dict[str, Any]:
+    """Inductor's own folders can move. The libraries that it links with cannot."""
+    cause = "Inductor cannot build C++ with a space, a quote or a backslash in the path"
+    for path in (*torch.__path__, sysconfig.get_config_var("LIBDIR") or ""):
+        if _BREAKS_COMMAND.search(path):
+            raise ToolchainError(
+                f"{cause} {path!r}. Install Python and its environment in a folder without one; "
+                "-O0 (optimization_level=0) runs as it is."
+            )
+    kernels, headers = torch_internals.inductor_folders()
+    if _BREAKS_COMMAND.search(kernels):
+        root = temporary_root("/tmp")
+        try:
+            claim(root)
+        except OSError as error:
+            raise ToolchainError(
+                f"{cause} {kernels!r}, nor in {root}: {error}. Name another in TORCHINDUCTOR_CACHE_DIR."
+            ) from error
+        logger.info("%s %r, so it builds in %s.", cause, kernels, root)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(root / "inductor")
+    return {"cpp_cache_precompile_headers": False} if _BREAKS_COMMAND.search(headers) else {}
 
 
 def import_object(path: str, option: str) -> Any:

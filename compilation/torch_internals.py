@@ -214,6 +214,13 @@ def inductor_options() -> set[str]:
     return set(list_options())
 
 
+def inductor_folders() -> tuple[str, str]:
+    """Where it builds kernels, and where it precompiles headers whatever the first is set to."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    return cache_dir(), default_cache_dir()
+
+
 def compile_with_inductor(
     module: fx.GraphModule, inputs: Sequence[Any], fake_mode: Any, options: Mapping[str, Any]
 ) -> InductorOutput:

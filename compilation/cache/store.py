@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from compilation.cache.entry import Entry, UnusableEntryError, checksum
-from compilation.config import CompilationConfig
+from compilation.cache.temporary_root import claim, temporary_root
+from compilation.config import CompilationConfig, CompilationMode
 from compilation.errors import CompilationError, ToolchainError
 
 logger = logging.getLogger(__name__)
@@ -25,13 +26,16 @@ _ENTRY_NAME = re.compile(r"(program|kernels|launcher|limits)-[0-9a-f]{32}(\.part
 
 
 class CompileCache:
-    def __init__(self, config: CompilationConfig) -> None:
+    def __init__(self, config: CompilationConfig, announce: bool = True) -> None:
+        """With `announce`, the first miss tells the user why this start takes long."""
         self.root = Path(config.cache_dir).expanduser() if config.enable_cache and config.cache_dir else None
         self.max_bytes = config.cache_max_bytes
         # Why each kind of entry that this engine needed had to be built.
         self.misses: dict[str, str] = {}
         # The kinds that were built but could not be kept.
         self.unstored: set[str] = set()
+        self._announce = announce
+        self._contents = "the model" if config.mode is CompilationMode.VLLM_COMPILE else "the kernels"
 
     def fetch(
         self, kind: str, factors: Mapping[str, Any], build: Callable[[Path], None], load: Callable[[Path], T]
@@ -54,6 +58,14 @@ class CompileCache:
             try:
                 return _load_entry(entry, flat, load)  # another process may have built it meanwhile
             except UnusableEntryError as problem:
+                if writable and self._announce:
+                    self._announce = False
+                    logger.info(
+                        "This first start compiles %s, which takes a while. Later starts will not: "
+                        "they load the result from %s.",
+                        self._contents,
+                        self.root,
+                    )
                 self._explain_miss(entry, flat, problem)
             with _marked_unfinished(entry), _built(build) as folder:
                 loaded = load(folder)
@@ -87,14 +99,16 @@ class CompileCache:
     def _entry(self, kind: str, factors: Mapping[str, str]) -> Entry | None:
         if self.root is None:
             return None
-        with contextlib.suppress(OSError):
-            if self.root.stat().st_mode & stat.S_IWOTH:
-                logger.warning(
-                    "Not using the compile cache %s: it holds executable code, and every user can write "
-                    "to it. Run chmod o-w on it, or set another cache_dir.",
-                    self.root,
-                )
-                return None
+        try:
+            _check_safe(self.root)
+        except OSError as error:
+            logger.warning(
+                "Not using the compile cache %s, which holds executable code: %s. Mend that, or set "
+                "another cache_dir.",
+                self.root,
+                error,
+            )
+            return None
         return Entry(self.root / f"{kind}-{checksum(json.dumps(factors, sort_keys=True).encode())}")
 
     def _explain_miss(self, entry: Entry, factors: Mapping[str, str], problem: UnusableEntryError) -> None:
@@ -104,11 +118,10 @@ class CompileCache:
             return
         others = [other.factors() for other in self.entries() if other.kind == entry.kind]
         nearest = min((_differences(factors, other) for other in others if other), key=len, default=None)
-        reason = (
-            f"the nearest entry differs in {', '.join(nearest[:8])}" if nearest else "there is no entry yet"
-        )
-        self.misses[entry.kind] = reason
-        logger.info("Compile cache miss for the %s: %s.", entry.kind, reason)
+        self.misses[entry.kind] = "there is no entry yet"
+        if nearest:
+            self.misses[entry.kind] = reason = f"the nearest entry differs in {', '.join(nearest[:8])}"
+            logger.info("Compile cache miss for the %s: %s.", entry.kind, reason)
 
     def _store(self, entry: Entry, built: Path, factors: Mapping[str, str]) -> bool:
         try:
@@ -118,6 +131,14 @@ class CompileCache:
             _warn_unwritable(entry, error)
             return False
         return True
+
+
+def _check_safe(root: Path) -> None:
+    """A folder that the user chose may be another's. Ours in a temporary directory must not be."""
+    if root == temporary_root(root.parent):
+        claim(root)
+    elif os.path.exists(root) and root.stat().st_mode & stat.S_IWOTH:
+        raise PermissionError("every user can write to it (chmod o-w stops that)")
 
 
 def _load_entry(entry: Entry, factors: Mapping[str, str], load: Callable[[Path], T]) -> T:

@@ -1,11 +1,14 @@
 """The environment variables that the engine reads."""
 
+import contextlib
 import logging
 import os
-import sys
 from pathlib import Path
 from typing import Any, Literal
 
+import platformdirs
+
+from compilation.cache.temporary_root import temporary_root
 from compilation.errors import ConfigError, suggest
 from compilation.option_types import Mismatch, convert, describe
 
@@ -53,10 +56,17 @@ def default_cache_dir() -> str:
     """The folder of the compile cache when `cache_dir` is unset."""
     if root := read("COMPILED_LLM_CACHE_ROOT", str):
         return os.path.expanduser(root)
-    user_cache = read("XDG_CACHE_HOME", str) or (
-        "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    )
-    return os.path.expanduser(Path(user_cache, "compiled-llm"))
+    with contextlib.suppress(RuntimeError):  # the user has no home
+        folder = platformdirs.user_cache_path("compiled-llm")
+        # One that exists may be read-only, as in an image that was built with it.
+        if folder.is_absolute() and (os.path.isdir(folder) or _can_be_made(folder)):
+            return str(folder)
+    return str(temporary_root(os.environ.get("TMPDIR") or "/tmp"))
+
+
+def _can_be_made(folder: Path) -> bool:
+    nearest = next(filter(os.path.exists, folder.parents))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def validate(*, fail: bool) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from compilation.cache import factors
 from compilation.cache.store import CompileCache
+from compilation.cache.temporary_root import temporary_root
 from compilation.config import CompilationConfig
 from compilation.errors import ToolchainError
 from compilation.native.launch import Launcher
@@ -123,7 +124,7 @@ def test_a_full_temporary_folder_names_the_remedy(shelf):
 def test_an_unwritable_folder_costs_a_warning(tmp_path, log):
     (tmp_path / "file").touch()
     Shelf(tmp_path / "file" / "cache").fetch(size=1)
-    assert "Cannot store" in log.text
+    assert "Cannot store" in log.text and "Later starts" not in log.text
 
 
 def test_a_moved_read_only_cache_hits(shelf, tmp_path, monkeypatch):
@@ -212,3 +213,40 @@ def test_editing_a_users_source_recompiles(tmp_path, monkeypatch):
     assert run(1, 10) == (11, True)
     assert run(2, 10) == (12, False)
     assert run(2, 20) == (22, False)
+
+
+def test_a_first_start_says_once_that_it_compiles(tmp_path, log):
+    def start():
+        cache = Shelf(tmp_path, mode=3).cache
+        for kind in ("kernels", "program", "launcher"):
+            cache.fetch(kind, {}, lambda folder: None, lambda folder: None)
+        return cache.misses
+
+    assert start()["program"] == "there is no entry yet"
+    assert start() == {}
+    (message,) = log.messages
+    assert message.startswith("This first start compiles the model") and "Later starts will not" in message
+
+
+def test_the_cache_in_a_temporary_directory_is_private(tmp_path):
+    shelf = Shelf(temporary_root(tmp_path))
+    shelf.fetch(size=1)
+    shelf.fetch(size=1)
+    assert shelf.builds == 1 and shelf.root.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("fault", ["a link", "another user", "can write", "sticky bit"])
+def test_a_temporary_cache_that_others_control_is_not_loaded(tmp_path, log, monkeypatch, fault):
+    if fault == "another user":
+        monkeypatch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+    planted = Shelf(tmp_path / "planted")
+    planted.fetch(size=1)
+    shelf = Shelf(temporary_root(tmp_path))
+    if fault == "a link":
+        shelf.root.symlink_to(planted.root)
+    else:
+        planted.root.rename(shelf.root)
+    shelf.root.chmod(0o770 if fault == "can write" else 0o700)
+    tmp_path.chmod(0o777 if fault == "sticky bit" else 0o1777)
+    shelf.fetch(size=1)
+    assert shelf.builds == 1 and fault in log.messages[-1]
