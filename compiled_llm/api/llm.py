@@ -51,7 +51,7 @@ class CompiledLLM:
 
     @property
     def engine(self) -> Engine:
-        """For tools that measure it."""
+        """For the commands, and tools that measure it."""
         return self._engine
 
     def generate(
@@ -237,12 +237,14 @@ class CompiledLLM:
         all_params = _one_each("sampling_params", params, self._engine.default_params, len(prompts))
         priorities = _one_each("priority", priority, 0, len(prompts))
         loras = _one_each("lora_request", lora_request, None, len(prompts))
-        # By identity, so that an adapter which many prompts share is looked at once.
+        # By identity, so that an adapter or parameters which many prompts share are looked at once.
         held = {key: self._adapters.hold(lora) for key, lora in {id(lora): lora for lora in loras}.items()}
-        requests = []
+        prepared, requests = {}, []
         for index, prompt in enumerate(prompts):
             try:
-                options = (all_params[index], priorities[index], index, held[id(loras[index])])
+                if (key := id(all_params[index])) not in prepared:
+                    prepared[key] = self._engine.requests.prepare(all_params[index])
+                options = (prepared[key], priorities[index], index, held[id(loras[index])])
                 requests.append(self._engine.requests.create(prompt, *options))
             except RequestError as error:
                 if len(prompts) == 1:

@@ -1,6 +1,7 @@
 """The text and log-probabilities of one sequence's output."""
 
 from collections.abc import Iterable
+from typing import cast
 
 from compiled_llm.engine.detokenizer import Detokenizer
 from compiled_llm.engine.sequence import Sequence
@@ -21,7 +22,7 @@ class Completion:
         self.num_tokens = 0
         self.last_token_time: float | None = None
         self._params = params
-        self._stops = list(params.stop or ())
+        self._stops = cast(list[str], params.stop or [])
         self._tokenizer = tokenizer
         self._detokenizer = (
             Detokenizer(tokenizer, sequence.token_ids, params.skip_special_tokens) if tokenizer else None

@@ -176,6 +176,7 @@ class Engine:
                     self.stop_profile()
                 elif self._profiler_config.profiler and not self._has_profiled:
                     logger.warning("No profile was written: call start_profile(), or set profile_from_start.")
+                self.requests.close()
                 self.runner.close()
 
     def _require_open(self) -> None:

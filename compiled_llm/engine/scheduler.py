@@ -17,6 +17,9 @@ from model_executor.step import NOT_FINITE, ScheduledSequence, Step, StepResult
 
 logger = logging.getLogger(__name__)
 
+# With nothing to run, a step waits so long for a grammar's mask rather than spin.
+_MASK_WAIT_SECONDS = 0.005
+
 
 class Scheduler:
     def __init__(
@@ -61,13 +64,15 @@ class Scheduler:
         for sequence in self._running[:]:
             if budget == 0 or sequence.status is not Status.RUNNING:
                 break
-            if not sequence.awaits_token and self._make_room(sequence):
+            if not (sequence.awaits_token or sequence.awaits_mask) and self._make_room(sequence):
                 budget -= self._extend(step, sequence, budget)
 
         # After a preemption, the next in line is the victim or would only share its fate.
         if len(self._running) == num_running:
             while budget and (admitted := self._admit_next(budget)):
                 budget -= self._extend(step, admitted, budget)
+        if not step.sequences and self._running and (grammar := self._running[0].grammar):
+            grammar.is_ready(at_least=_MASK_WAIT_SECONDS)
         return step
 
     def update(self, step: Step, result: StepResult) -> list[Sequence]:
@@ -104,7 +109,7 @@ class Scheduler:
         if sequence.status is Status.RUNNING:
             self._running.remove(sequence)
             self._free(sequence)
-        sequence.status = Status.FINISHED
+        sequence.status, sequence.grammar = Status.FINISHED, None
         self._unfinished.pop(sequence.sequence_id, None)
         self._release_followers(sequence)
 
@@ -136,6 +141,8 @@ class Scheduler:
         if not self._waiting or len(self._running) == self._max_num_seqs:
             return None
         sequence = self._waiting[0]
+        if sequence.awaits_mask:
+            return None
         if sequence.adapter is not None:
             others = {other.adapter for other in self._running} - {None, sequence.adapter}
             if len(others) == self._max_adapters:

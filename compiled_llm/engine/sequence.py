@@ -98,6 +98,11 @@ class Sequence:
         )
 
     @property
+    def awaits_mask(self) -> bool:
+        """Whether the grammar is still working out which tokens may come next."""
+        return self.grammar is not None and not self.grammar.is_ready()
+
+    @property
     def max_cached_tokens(self) -> int:
         """A cached token yields no logits. The last token must, and so must those that score the prompt."""
         if self.num_prompt_logprobs is not None and self.num_scored < self.num_prompt_tokens - 1:
@@ -107,20 +112,22 @@ class Sequence:
     def append(self, token_id: int) -> None:
         """Adds an output token, and sets `finish_reason` if it is the last."""
         self.token_ids.append(token_id)
-        if token_id in self.rules.eos_token_ids:
+        if self.grammar is not None and self.grammar.has_failed:
+            self.finish_reason, self.stop_reason = "error", GRAMMAR_FAILED
+        elif token_id in self.rules.eos_token_ids:
             self.finish_reason = "stop"
         elif token_id in self.rules.stop_token_ids:
             self.finish_reason, self.stop_reason = "stop", token_id
         elif self.num_output_tokens >= self.rules.max_tokens:
             self.finish_reason = "length"
-        elif self.grammar is not None and not self.grammar.advance(token_id):
-            self.finish_reason, self.stop_reason = "error", GRAMMAR_FAILED
+        elif self.grammar is not None:
+            self.grammar.advance(token_id)
 
     def fork(self) -> "Sequence":
         """A copy to try tokens on, with none in flight."""
         fork = copy.copy(self)
         fork.token_ids, fork.num_in_flight = self.token_ids[:], 0
-        fork.grammar = self.grammar and self.grammar.copy(quiet=True)
+        fork.grammar = self.grammar and self.grammar.copy()
         return fork
 
     def next_sampling(self) -> SamplingSpec:

@@ -31,7 +31,7 @@ class Draft:
         imagined = self._imagined = self._imagined or self.sequence.fork()
         imagined.append(token_id)
         sequence_id, length = imagined.sequence_id, imagined.length
-        if imagined.finish_reason is not None or not blocks.grow(sequence_id, length):
+        if imagined.finish_reason is not None or imagined.awaits_mask or not blocks.grow(sequence_id, length):
             return False
         self.sampling = imagined.next_sampling()
         tables = blocks.block_tables(sequence_id, length)
