@@ -10,17 +10,8 @@ from typing import Any, Literal
 
 from compilation.errors import ConfigError
 from compilation.option_types import Mismatch, expand_home, to_items, to_mapping
-from compilation.options import code_shaping_values, config, option
-
-__all__ = [
-    "ATTENTION_OP",
-    "CUSTOM_OPS",
-    "CUDAGraphMode",
-    "CompilationConfig",
-    "CompilationMode",
-    "PassConfig",
-    "code_shaping_values",
-]
+from compilation.options import code_shaping_values as code_shaping_values
+from compilation.options import config, option, runtime_option
 
 ATTENTION_OP = "compiled_llm::paged_attention"
 CUSTOM_OPS = ("rms_norm", "silu_and_mul", "gelu_and_mul", "rotary_embedding")
@@ -57,39 +48,32 @@ class CUDAGraphMode(enum.Enum):
 class PassConfig:
     """The graph passes of mode 3. A fusion that is left unset is on from -O2."""
 
-    eliminate_noops: bool = option(True, "Remove reshapes and slices that change nothing.", shapes_code=True)
-    fuse_add_rms_norm: bool | None = option(None, "Fuse the residual add into RMSNorm.", shapes_code=True)
-    fuse_silu_mul: bool | None = option(None, "Fuse SiLU gating into one op.", shapes_code=True)
-    fuse_gelu_mul: bool | None = option(None, "Fuse GELU gating into one op.", shapes_code=True)
-    fuse_rope_kvcache: bool | None = option(None, "Fuse RoPE with the cache write.", shapes_code=True)
+    eliminate_noops: bool = option(True, "Remove reshapes and slices that change nothing.")
+    fuse_add_rms_norm: bool | None = option(None, "Fuse the residual add into RMSNorm.")
+    fuse_silu_mul: bool | None = option(None, "Fuse SiLU gating into one op.")
+    fuse_gelu_mul: bool | None = option(None, "Fuse GELU gating into one op.")
+    fuse_rope_kvcache: bool | None = option(None, "Fuse RoPE with the cache write.")
     fuse_qk_norm_rope_kvcache: bool | None = option(
         None,
         "Fuse the query and key norms with RoPE and the cache write.",
-        shapes_code=True,
         aliases=("enable_qk_norm_rope_fusion",),
     )
     fuse_lora_matmul: bool | None = option(
-        None, "On CPU, add each row's LoRA adapter in the matmul that it adapts.", shapes_code=True
+        None, "On CPU, add each row's LoRA adapter in the matmul that it adapts."
     )
-    fuse_residual_matmul: bool | None = option(
-        None, "On CPU, add the residual in the matmul before it.", shapes_code=True
-    )
-    fuse_norm_matmul: bool | None = option(
-        None, "On CPU, apply RMSNorm in the matmul after it.", shapes_code=True
-    )
+    fuse_residual_matmul: bool | None = option(None, "On CPU, add the residual in the matmul before it.")
+    fuse_norm_matmul: bool | None = option(None, "On CPU, apply RMSNorm in the matmul after it.")
     fuse_norm_quant: bool | None = option(
-        None, "On CPU, apply RMSNorm and round to int8 in the quantized matmul after them.", shapes_code=True
+        None, "On CPU, apply RMSNorm and round to int8 in the quantized matmul after them."
     )
     fuse_act_quant: bool | None = option(
-        None, "On CPU, round other activations to int8 in the quantized matmul after them.", shapes_code=True
+        None, "On CPU, round other activations to int8 in the quantized matmul after them."
     )
     drop_unsampled_rows: bool | None = option(
-        None,
-        "On CPU, skip the matmuls after the last attention for rows that are not read.",
-        shapes_code=True,
+        None, "On CPU, skip the matmuls after the last attention for rows that are not read."
     )
     tune_kernels: bool | None = option(
-        None, "On CPU, time the matmul's tiles and kernels and keep the best. On at -O3.", shapes_code=True
+        None, "On CPU, time the matmul's tiles and kernels and keep the best. On at -O3."
     )
 
 
@@ -139,97 +123,81 @@ class CompilationConfig:
         None,
         "0 runs eagerly, 1 is plain torch.compile, 2 traces once and drops the guards, 3 adds the passes, "
         "splitting and the compile cache. Default: 0 at -O0, else 3.",
-        shapes_code=True,
     )
     backend: str = option(
         "inductor",
         "In mode 3, inductor or eager. In modes 1 and 2, any torch.compile backend or its import path.",
-        shapes_code=True,
         normalize=lambda name: name or "inductor",
     )
     custom_ops: list[str] = option(
         [],
         f"Layers that call their kernel instead of plain PyTorch: all or none, then +name or -name, of "
         f"{', '.join(CUSTOM_OPS)}. Default: none under Inductor or with the reference kernels, else all.",
-        shapes_code=True,
     )
     splitting_ops: list[str] | None = option(
         None,
         "Ops, as namespace::name, at which mode 3 splits the graph; [] keeps it whole. vLLM's names for "
         f"attention and the cache write work too. Default: {ATTENTION_OP}.",
-        shapes_code=True,
         normalize=_our_op_names,
     )
     compile_sizes: list[int | Literal["cudagraph_capture_sizes"]] | None = option(
         None,
         "Sizes also compiled with static shapes. Default: none; at -O3 the buckets among 1, 2, 4, 8.",
-        shapes_code=True,
         minimum=1,
     )
     compile_ranges_endpoints: list[int] | None = option(
         None,
         "Upper ends of size ranges that are compiled separately: [8, 64] gives 1-8, 9-64 and 65 to "
         "max_num_batched_tokens. Default: one range.",
-        shapes_code=True,
         minimum=1,
     )
     inductor_compile_config: dict[str, Any] = option(
-        {}, "Inductor options, by name.", shapes_code=True, normalize=_dotted_names
+        {}, "Inductor options, by name.", normalize=_dotted_names
     )
     inductor_passes: dict[str, str] = option(
-        {}, "Import paths of passes, by the name of the Inductor hook that runs them.", shapes_code=True
+        {}, "Import paths of passes, by the name of the Inductor hook that runs them."
     )
-    pass_config: PassConfig = option(PassConfig(), "Which built-in passes run.", shapes_code=True)
+    pass_config: PassConfig = option(PassConfig(), "Which built-in passes run.")
     custom_passes: list[str] = option(
         [],
         "More passes over the whole graph, run after our fusions and before those into matmuls: import "
         "paths (module:Name or module.Name), or in Python the classes themselves.",
-        shapes_code=True,
         normalize=_import_paths,
     )
-    debug_dump_path: str | None = option(
+    debug_dump_path: str | None = runtime_option(
         None,
         "Folder for dumps of graphs and generated code. COMPILED_LLM_DEBUG_DUMP_PATH overrides it.",
-        shapes_code=False,
         normalize=expand_home,
     )
-    cudagraph_mode: CUDAGraphMode | None = option(
+    cudagraph_mode: CUDAGraphMode | None = runtime_option(
         None,
         "Which steps replay captured graphs (launch lists on CPU). Default: NONE at -O0, PIECEWISE at -O1, "
         "else FULL_AND_PIECEWISE.",
-        shapes_code=False,
     )
-    cudagraph_capture_sizes: list[int] | None = option(
+    cudagraph_capture_sizes: list[int] | None = runtime_option(
         None,
         "The buckets; a step is padded to the next one. The default ones cover every decode batch.",
-        shapes_code=False,
         minimum=1,
     )
-    max_cudagraph_capture_size: int | None = option(
-        None, "The largest bucket. Default: by device and max_num_seqs.", shapes_code=False, minimum=0
+    max_cudagraph_capture_size: int | None = runtime_option(
+        None, "The largest bucket. Default: by device and max_num_seqs.", minimum=0
     )
-    cudagraph_num_of_warmups: int | None = option(
-        None,
-        "Ungraphed runs before each capture. Default: 1 on CUDA, 0 on CPU.",
-        shapes_code=False,
-        minimum=0,
+    cudagraph_num_of_warmups: int | None = runtime_option(
+        None, "Ungraphed runs before each capture. Default: 1 on CUDA, 0 on CPU.", minimum=0
     )
-    cudagraph_check_addresses: bool = option(
-        False, "At each replay, check that the inputs are where they were at capture.", shapes_code=False
+    cudagraph_check_addresses: bool = runtime_option(
+        False, "At each replay, check that the inputs are where they were at capture."
     )
-    cache_dir: str | None = option(
+    cache_dir: str | None = runtime_option(
         None,
         "Folder of the compile cache. Default: COMPILED_LLM_CACHE_ROOT, else compiled-llm in the user's "
         "cache directory.",
-        shapes_code=False,
         normalize=expand_home,
     )
-    enable_cache: bool = option(
-        True,
-        "Store and reuse compiled code. COMPILED_LLM_DISABLE_COMPILE_CACHE=1 turns it off.",
-        shapes_code=False,
+    enable_cache: bool = runtime_option(
+        True, "Store and reuse compiled code. COMPILED_LLM_DISABLE_COMPILE_CACHE=1 turns it off."
     )
-    cache_max_bytes: int = option(5 << 30, "Size limit of the compile cache.", shapes_code=False, minimum=1)
+    cache_max_bytes: int = runtime_option(5 << 30, "Size limit of the compile cache.", minimum=1)
 
     def __post_init__(self) -> None:
         self._check_custom_ops()

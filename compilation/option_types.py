@@ -4,27 +4,32 @@ import contextlib
 import dataclasses
 import enum
 import json
-import math
 import numbers
 import os
 import re
 import types
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin
+
+if TYPE_CHECKING:
+    from pydantic_core import CoreSchema
+
+MASK = "***"
 
 
-class Mismatch(Exception):
+class Mismatch(ValueError):
     """The value is not of the type. The caller knows the option's name and words the message."""
+
+
+class OutOfRange(ValueError):
+    """Holds a number that is beyond its bounds."""
 
 
 class Text(str):
     """Text from a flag or a file. Where no type is declared, it is read as what it looks like."""
 
 
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
 _MULTIPLES = {
     suffix: base**power
     for base, suffixes in ((1000, "kmgt"), (1024, "KMGT"))
@@ -61,16 +66,47 @@ def _describe_one(kind: Any) -> str:
     return _SCALAR_NAMES.get(kind, "a JSON object")
 
 
-def convert(kind: Any, value: Any) -> Any:
+def convert(kind: Any, value: Any, minimum: int | None = None, maximum: int | None = None) -> Any:
+    # Imported only once there is a value, to keep --help quick. Pydantic's core alone loads in under a
+    # third of the time that its dataclasses and type adapters need.
+    from pydantic_core import SchemaValidator, ValidationError
+
+    try:
+        return SchemaValidator(_schema(kind, minimum, maximum)).validate_python(value)
+    except ValidationError as error:
+        problems = error.errors()
+    for problem in problems:
+        if problem["type"] in ("greater_than_equal", "less_than_equal"):
+            raise OutOfRange(problem["input"])
+    raise problems[-1].get("ctx", {}).get("error") or Mismatch
+
+
+def _schema(kind: Any, low: int | None, high: int | None) -> "CoreSchema":
+    """Pydantic's rules for a type, behind the spellings that it lacks."""
+    from pydantic_core import core_schema as schemas
+
+    read, before = schemas.no_info_plain_validator_function, schemas.no_info_before_validator_function
+    if alternatives(kind) != (kind,):
+        members = [_schema(member, low, high) for member in alternatives(kind)]
+        either = schemas.union_schema([*members], mode="left_to_right")
+        return schemas.nullable_schema(either) if type(None) in get_args(kind) else either
+    if choices(kind):
+        return read(lambda value: _to_choice(kind, value))
+    if get_origin(kind) is list:
+        return before(to_items, schemas.list_schema(_schema(get_args(kind)[0], low, high)))
+    if get_origin(kind) is dict:
+        return before(to_mapping, schemas.dict_schema(read(_to_str), _schema(get_args(kind)[1], None, None)))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return read(lambda value: value if isinstance(value, kind) else kind(**to_mapping(value)))
     if kind is Any:
-        return _guess(value)
-    if value is None and type(None) in get_args(kind):
-        return None
-    *others, last = alternatives(kind)
-    for member in others:
-        with contextlib.suppress(Mismatch):
-            return _convert_one(member, value)
-    return _convert_one(last, value)
+        return read(_guess)
+    # Going through text keeps true from passing for a number.
+    return {
+        bool: before(lambda value: str(value).strip(), schemas.bool_schema()),
+        float: before(str, schemas.float_schema(ge=low, le=high, allow_inf_nan=False)),
+        int: before(_to_int, schemas.int_schema(ge=low, le=high)),
+        str: read(_to_str),
+    }[kind]
 
 
 def _guess(value: Any) -> Any:
@@ -82,28 +118,8 @@ def _guess(value: Any) -> Any:
         return value
     with contextlib.suppress(ValueError):
         return json.loads(value)
-    for read in (_to_int, _to_float, _to_bool):
-        with contextlib.suppress(Mismatch):
-            return read(value)
-    return str(value)
-
-
-def _convert_one(kind: Any, value: Any) -> Any:
-    if choices(kind):
-        return _to_choice(kind, value)
-    if get_origin(kind) is list:
-        return [convert(get_args(kind)[0], item) for item in to_items(value)]
-    if get_origin(kind) is dict:
-        return {_to_str(key): convert(get_args(kind)[1], item) for key, item in to_mapping(value).items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return value if isinstance(value, kind) else kind(**to_mapping(value))
-    return {bool: _to_bool, int: _to_int, float: _to_float, str: _to_str}[kind](value)
-
-
-def _to_bool(value: Any) -> bool:
-    if (word := str(value).strip().lower()) in _BOOLEANS:
-        return _BOOLEANS[word]
-    raise Mismatch
+    # Pydantic would take the letters y, n, t and f for booleans.
+    return convert(int | float | bool | str if len(value) > 1 else str, value)
 
 
 def _to_int(value: Any) -> int:
@@ -117,13 +133,6 @@ def _to_int(value: Any) -> int:
         number = Fraction(match[1]) * _MULTIPLES.get(match[2], 1)
         if number.denominator == 1:
             return int(number)
-    raise Mismatch
-
-
-def _to_float(value: Any) -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        if not isinstance(value, bool) and math.isfinite(float(value)):
-            return float(value)
     raise Mismatch
 
 
@@ -180,9 +189,11 @@ def expand_home(path: Any) -> Any:
 
 
 def to_json(value: Any) -> Any:
-    """The value as plain data: enums by name, configs as dicts."""
+    """The value as plain data: enums by name, and configs as dicts with their secrets masked."""
     if dataclasses.is_dataclass(value):
-        return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        secrets = [field.name for field in dataclasses.fields(value) if field.metadata.get("secret")]
+        values = {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return values | {name: MASK for name in secrets if values[name] is not None}
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, Mapping):

@@ -1,16 +1,16 @@
 """Declares an option once. Validation, flags, YAML keys, docs and the compile-cache key derive from that."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, dataclass_transform
 
 from compilation.errors import ConfigError, suggest
-from compilation.option_types import Mismatch, convert, describe, to_json
+from compilation.option_types import MASK as MASK
+from compilation.option_types import Mismatch, OutOfRange, convert, describe, to_json
 
 T = TypeVar("T")
-MASK = "***"
+Field = dataclasses.Field[Any]
 
 
 def option(
@@ -32,21 +32,13 @@ def option(
     value before its type is checked. `several` lets the flag of a list of strings take more than one value
     at a time, and is what help calls each.
     """
-    metadata = {
-        "help": help,
-        "shapes_code": shapes_code,
-        "minimum": minimum,
-        "maximum": maximum,
-        "aliases": aliases,
-        "normalize": normalize,
-        "secret": secret,
-        "several": several,
-    }
-    if isinstance(default, list | dict):
-        return dataclasses.field(
-            default_factory=lambda: copy.copy(default), metadata=metadata, repr=not secret
-        )
-    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
+    # A field's metadata is these arguments, by name.
+    field = functools.partial(dataclasses.field, metadata=dict(locals()), repr=not secret)
+    return field(default_factory=default.copy) if isinstance(default, list | dict) else field(default=default)
+
+
+# For an option that compiled code does not depend on.
+runtime_option = functools.partial(option, shapes_code=False)
 
 
 @dataclass_transform(frozen_default=True)
@@ -65,62 +57,45 @@ def config(cls: type[T]) -> type[T]:
     return made
 
 
-def options_of(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+def options_of(cls: Any) -> dict[str, Field]:
     return {field.name: field for field in dataclasses.fields(cls)}
 
 
-def default_of(field: dataclasses.Field[Any]) -> Any:
+def default_of(field: Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _find_option(
-    fields: Mapping[str, dataclasses.Field[Any]], name: str, what: str
-) -> dataclasses.Field[Any]:
-    """Finds an option by name or alias, written with dashes or underscores."""
-    for field in fields.values():
-        if name.replace("-", "_") in (field.name, *field.metadata.get("aliases", ())):
-            return field
-    raise ConfigError(f"unknown {what} {name!r}{suggest(name, fields)}")
-
-
-def check_values(
-    fields: Mapping[str, dataclasses.Field[Any]], values: Mapping[str, Any], what: str
-) -> dict[str, Any]:
+def check_values(fields: Mapping[str, Field], values: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """A key is an option's name or alias, written with dashes or underscores."""
+    by_key = {key: each for each in fields.values() for key in (each.name, *each.metadata.get("aliases", ()))}
     checked: dict[str, Any] = {}
     for name, value in values.items():
-        field = _find_option(fields, name, what)
+        if (field := by_key.get(name.replace("-", "_"))) is None:
+            raise ConfigError(f"unknown {what} {name!r}{suggest(name, fields)}")
         if field.name in checked:
             raise ConfigError(f"{field.name} is given twice, the second time as {name!r}")
         checked[field.name] = check_value(field, value)
     return checked
 
 
-def check_value(field: dataclasses.Field[Any], value: Any) -> Any:
+def check_value(field: Field, value: Any) -> Any:
     """The value as the field's type, or a ConfigError that says what the field takes."""
-    normalize = field.metadata.get("normalize")
+    normalize, low, high = map(field.metadata.get, ("normalize", "minimum", "maximum"))
     try:
-        converted = convert(field.type, normalize(value) if normalize and value is not None else value)
+        return convert(field.type, normalize(value) if normalize and value is not None else value, low, high)
     except Mismatch as mismatch:
         shown = MASK if field.metadata.get("secret") else repr(value)
         reason = f" ({mismatch})" if mismatch.args else ""
         raise ConfigError(f"{field.name} must be {describe(field.type)}; got {shown}{reason}") from None
-    low, high = field.metadata.get("minimum"), field.metadata.get("maximum")
-    for number in converted if isinstance(converted, list) else [converted]:
-        if not isinstance(number, int | float):
-            continue
-        if (low is not None and number < low) or (high is not None and number > high):
-            allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-            raise ConfigError(f"{field.name} must be {allowed}; got {number}")
-    return converted
+    except OutOfRange as number:
+        one_sided = f"at least {low}" if high is None else f"at most {high}"
+        allowed = one_sided if None in (low, high) else f"from {low} to {high}"
+        raise ConfigError(f"{field.name} must be {allowed}; got {number}") from None
 
 
-def code_shaping_values(config: Any) -> dict[str, Any]:
+def code_shaping_values(config: Any) -> Any:
     """The values of a config, and of those inside it, that belong in the compile-cache key."""
-    values = {}
-    for field in dataclasses.fields(config):
-        if field.metadata["shapes_code"]:
-            value = getattr(config, field.name)
-            values[field.name] = (
-                code_shaping_values(value) if dataclasses.is_dataclass(value) else to_json(value)
-            )
-    return values
+    if not dataclasses.is_dataclass(config):
+        return to_json(config)
+    names = [name for name, field in options_of(config).items() if field.metadata["shapes_code"]]
+    return {name: code_shaping_values(getattr(config, name)) for name in names}

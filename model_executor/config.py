@@ -6,7 +6,7 @@ from typing import Any, Literal
 from compilation.config import CompilationConfig
 from compilation.errors import ConfigError
 from compilation.option_types import expand_home
-from compilation.options import config, option
+from compilation.options import config, option, runtime_option
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -26,101 +26,82 @@ def _dtype_name(dtype: Any) -> str:
 class ModelConfig:
     """The model and its tokenizer."""
 
-    model: str = option(
-        MISSING, "A Hugging Face model name or a local folder.", shapes_code=False, normalize=expand_home
+    model: str = runtime_option(
+        MISSING, "A Hugging Face model name or a local folder.", normalize=expand_home
     )
-    tokenizer: str | None = option(
-        None,
-        "Name or folder of the tokenizer. Default: the model's.",
-        shapes_code=False,
-        normalize=expand_home,
+    tokenizer: str | None = runtime_option(
+        None, "Name or folder of the tokenizer. Default: the model's.", normalize=expand_home
     )
-    revision: str | None = option(None, "Branch, tag or commit of the model on the hub.", shapes_code=False)
+    revision: str | None = runtime_option(None, "Branch, tag or commit of the model on the hub.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = option(
         "auto",
         "Precision. auto follows the checkpoint; half means float16 and float means float32.",
-        shapes_code=True,
         normalize=_dtype_name,
     )
     weight_dtype: Literal["auto", "float32"] = option(
         "auto",
         "float32 stores a 16-bit checkpoint's weights in fp32, so that update_weights need not round.",
-        shapes_code=True,
         normalize=_dtype_name,
     )
     quantization: str | None = option(
         None,
         "int8, int4 or a plugin's format converts the weights while loading. compressed-tensors is detected.",
-        shapes_code=True,
         normalize=lambda name: name.strip().lower() if isinstance(name, str) else name,
     )
     quantization_group_size: int | None = option(
-        None,
-        "Inputs that share a scale, a multiple of 32. Default: 128 for int8, 32 for int4.",
-        shapes_code=True,
-        minimum=32,
+        None, "Inputs that share a scale, a multiple of 32. Default: 128 for int8, 32 for int4.", minimum=32
     )
     quantize_activations: bool | None = option(
-        None,
-        "Round the inputs of quantized matmuls to int8. Default: on CPU, where that is faster.",
-        shapes_code=True,
+        None, "Round the inputs of quantized matmuls to int8. Default: on CPU, where that is faster."
     )
     max_model_len: int | None = option(
         None,
         "Most tokens in a sequence, prompt and output together. Default, also auto or -1: the model's limit.",
-        shapes_code=True,
         minimum=1,
         normalize=lambda length: None if str(length).lower() in ("auto", "-1") else length,
     )
-    seed: int = option(
-        0, "Seed for requests that bring none.", shapes_code=False, minimum=0, maximum=2**63 - 1
+    seed: int = runtime_option(
+        0,
+        "Seed for requests that bring none. Without it, generate, chat, serve, run-batch and replicas draw "
+        "one and log it.",
+        minimum=0,
+        maximum=2**63 - 1,
     )
-    hf_overrides: dict[str, Any] = option(
-        {}, "Entries that replace those of the model's config.json.", shapes_code=False
+    hf_overrides: dict[str, Any] = runtime_option(
+        {}, "Entries that replace those of the model's config.json."
     )
-    trust_remote_code: bool = option(
-        False,
-        "For scripts that pass it with a built-in architecture. A checkpoint's own code is never run.",
-        shapes_code=False,
+    trust_remote_code: bool = runtime_option(
+        False, "For scripts that pass it with a built-in architecture. A checkpoint's own code is never run."
     )
-    hf_token: str | None = option(
+    hf_token: str | None = runtime_option(
         None,
         "Token for the Hugging Face hub. Default: the one that you are logged in with.",
-        shapes_code=False,
         secret=True,
         normalize=lambda token: None if token is True else token,
     )
-    max_logprobs: int = option(
-        20,
-        "Most log-probabilities a request may ask for per token; -1 for no limit.",
-        shapes_code=False,
-        minimum=-1,
+    max_logprobs: int = runtime_option(
+        20, "Most log-probabilities a request may ask for per token; -1 for no limit.", minimum=-1
     )
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = option(
-        "raw_logprobs",
-        "Report values from before (raw) or after (processed) penalties, temperature and truncation.",
-        shapes_code=False,
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = (
+        runtime_option(
+            "raw_logprobs",
+            "Report values from before (raw) or after (processed) penalties, temperature and truncation.",
+        )
     )
-    skip_tokenizer_init: bool = option(
-        False, "Load no tokenizer: prompts and outputs are token ids.", shapes_code=False
-    )
-    generation_config: str = option(
+    skip_tokenizer_init: bool = runtime_option(False, "Load no tokenizer: prompts and outputs are token ids.")
+    generation_config: str = runtime_option(
         "auto",
         "Where default sampling parameters come from: auto for the model's generation_config.json, vllm for "
         "neutral ones, or a folder that holds such a file.",
-        shapes_code=False,
     )
-    model_impl: Literal["auto", "vllm", "transformers"] = option(
+    model_impl: Literal["auto", "vllm", "transformers"] = runtime_option(
         "auto",
         "vllm runs a built-in family, transformers imports Transformers' own code, and auto takes the "
         "built-in one where that can run the checkpoint.",
-        shapes_code=False,
     )
-    enable_sleep_mode: bool = option(
-        False, "For scripts that pass it. Every engine can sleep.", shapes_code=False
-    )
-    enforce_eager: bool = option(
-        False, "Compile nothing and capture no graphs, whatever else is set.", shapes_code=False
+    enable_sleep_mode: bool = runtime_option(False, "For scripts that pass it. Every engine can sleep.")
+    enforce_eager: bool = runtime_option(
+        False, "Compile nothing and capture no graphs, whatever else is set."
     )
 
 
@@ -129,13 +110,10 @@ class LoadConfig:
     """Where the weights come from."""
 
     load_format: Literal["auto", "safetensors", "dummy"] = option(
-        "auto", "auto and safetensors read the checkpoint; dummy makes random weights.", shapes_code=False
+        "auto", "auto and safetensors read the checkpoint; dummy makes random weights."
     )
     download_dir: str | None = option(
-        None,
-        "Folder for downloads. Default: the Hugging Face cache.",
-        shapes_code=False,
-        normalize=expand_home,
+        None, "Folder for downloads. Default: the Hugging Face cache.", normalize=expand_home
     )
 
 
@@ -143,9 +121,7 @@ class LoadConfig:
 class DeviceConfig:
     """The device that runs the model."""
 
-    device: Literal["auto", "cpu", "cuda"] = option(
-        "auto", "auto takes CUDA if there is a GPU.", shapes_code=True
-    )
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes CUDA if there is a GPU.")
 
 
 @config
@@ -156,7 +132,6 @@ class AttentionConfig:
         None,
         "reference, cpu, triton, flash_attn or a plugin's. Default: reference at -O0, else by device.",
         aliases=("backend",),
-        shapes_code=True,
     )
 
 
@@ -165,9 +140,7 @@ class KernelConfig:
     """The kernels of everything but attention."""
 
     kernel_backend: Literal["reference", "cpu", "triton"] | None = option(
-        None,
-        "reference is plain PyTorch. Default: reference at -O0, else the device's own.",
-        shapes_code=True,
+        None, "reference is plain PyTorch. Default: reference at -O0, else the device's own."
     )
 
 
@@ -176,29 +149,23 @@ class CacheConfig:
     """The paged KV cache."""
 
     block_size: int | None = option(
-        None,
-        "Tokens in a block. Default: the attention backend's, 16 or for flash_attn 256.",
-        shapes_code=True,
-        minimum=1,
+        None, "Tokens in a block. Default: the attention backend's, 16 or for flash_attn 256.", minimum=1
     )
     kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = option(
-        "auto",
-        "Type of keys and values; int8 has a scale for each token and head. auto follows dtype.",
-        shapes_code=True,
+        "auto", "Type of keys and values; int8 has a scale for each token and head. auto follows dtype."
     )
-    enable_prefix_caching: bool = option(
-        True, "Reuse the blocks of a prompt's prefix across requests.", shapes_code=False
+    enable_prefix_caching: bool = runtime_option(
+        True, "Reuse the blocks of a prompt's prefix across requests."
     )
-    kv_cache_memory_bytes: int | None = option(
-        None, "Size of the pool in bytes. Default: from free memory.", shapes_code=False, minimum=1
+    kv_cache_memory_bytes: int | None = runtime_option(
+        None, "Size of the pool in bytes. Default: from free memory.", minimum=1
     )
-    num_gpu_blocks_override: int | None = option(
-        None, "Size of the pool in blocks, on any device.", shapes_code=False, minimum=1
+    num_gpu_blocks_override: int | None = runtime_option(
+        None, "Size of the pool in blocks, on any device.", minimum=1
     )
-    gpu_memory_utilization: float = option(
+    gpu_memory_utilization: float = runtime_option(
         0.92,
         "Share of the GPU's memory for weights, activations, graphs and pool together.",
-        shapes_code=False,
         minimum=0,
         maximum=1,
     )
@@ -212,9 +179,9 @@ class CacheConfig:
 class LoRAConfig:
     """LoRA adapters, chosen for each request."""
 
-    enable_lora: bool = option(False, "Let requests name an adapter.", shapes_code=True)
-    max_loras: int = option(1, "Most adapters in one step.", shapes_code=True, minimum=1)
-    max_lora_rank: int = option(16, "Highest rank of an adapter.", shapes_code=True, minimum=1)
+    enable_lora: bool = option(False, "Let requests name an adapter.")
+    max_loras: int = option(1, "Most adapters in one step.", minimum=1)
+    max_lora_rank: int = option(16, "Highest rank of an adapter.", minimum=1)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 from compilation.config import CompilationConfig
 from compilation.option_types import describe
-from compilation.options import options_of
+from compilation.options import Field, options_of
 from compiled_llm.config import environment
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.flags import help_text, spellings
-from compiled_llm.config.schema import Field, Schema, is_config, leaves, optional_config
+from compiled_llm.config.schema import Schema, is_config, leaves, optional_config
 from compiled_llm.config.server import FrontendConfig, ServerConfig
 
 MARKER = "<!-- Generated from here on: python -m compiled_llm.config.docs docs/configuration.md -->"

@@ -4,31 +4,16 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_origin
+from typing import Any, get_origin
 
 from compilation.errors import ConfigError
 from compilation.option_types import Mismatch, Text, to_items
-from compiled_llm.config.schema import (
-    Field,
-    Schema,
-    is_config,
-    merge,
-    negations,
-    nest,
-    optional_config,
-    short_names,
-)
+from compilation.options import Field
+from compiled_llm.config.schema import Schema, is_config, merge, negations, nest, optional_config, short_names
 
 _FLAG = re.compile(
     r"(?P<dashes>--?)(?P<name>[\w-]+)(?P<keys>(?:\.[\w-]+)*)(?P<plus>\+?)(?P<value>=.*)?", re.S
 )
-
-
-class _DottedFlag(NamedTuple):
-    field: Field
-    keys: list[str]
-    text: str
-    append: bool
 
 
 def takes_json(field: Field) -> bool:
@@ -44,8 +29,8 @@ def accept_dotted_flags(parser: argparse.ArgumentParser, schema: Schema) -> None
             plain, dotted = _separate(sys.argv[1:] if args is None else args, schema)
             namespace, unknown = parse_plain(plain, namespace)
             # Applied last, so that a dotted key wins over the JSON on either side of it.
-            for flag in dotted:
-                setattr(namespace, flag.field.name, _apply(flag, getattr(namespace, flag.field.name)))
+            for field, flag, text in dotted:
+                setattr(namespace, field.name, _apply(field, flag, text, getattr(namespace, field.name)))
         except ConfigError as error:
             parser.error(str(error))
         return namespace, unknown
@@ -53,7 +38,10 @@ def accept_dotted_flags(parser: argparse.ArgumentParser, schema: Schema) -> None
     parser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]
 
 
-def _separate(args: Sequence[str], schema: Schema) -> tuple[list[str], list[_DottedFlag]]:
+def _separate(
+    args: Sequence[str], schema: Schema
+) -> tuple[list[str], list[tuple[Field, re.Match[str], str]]]:
+    """The arguments for argparse, and each dotted flag with its option and value."""
     by_name = {
         name: field
         for field in schema.flags.values()
@@ -74,21 +62,19 @@ def _separate(args: Sequence[str], schema: Schema) -> tuple[list[str], list[_Dot
             text = match["value"][1:] if match["value"] else next(remaining, None)
             if text is None or (text.startswith("--") and not match["value"]):
                 raise ConfigError(f"{arg} needs a value, as in {arg}=true")
-            dotted.append(_DottedFlag(field, match["keys"][1:].split("."), text, bool(match["plus"])))
+            dotted.append((field, match, text))
     return plain, dotted
 
 
-def _apply(flag: _DottedFlag, given: dict[str, Any] | None) -> dict[str, Any]:
-    keys = flag.keys if get_origin(flag.field.type) is dict else [key.replace("-", "_") for key in flag.keys]
-    value: Any = None if flag.text == "null" else Text(flag.text)
-    if flag.append:
+def _apply(field: Field, flag: re.Match[str], text: str, given: dict[str, Any] | None) -> dict[str, Any]:
+    path = flag["keys"][1:] if get_origin(field.type) is dict else flag["keys"][1:].replace("-", "_")
+    value: Any = None if text == "null" else Text(text)
+    if flag["plus"]:
         earlier: Any = given
-        for key in keys:
+        for key in path.split("."):
             earlier = earlier.get(key) if isinstance(earlier, dict) else None
         try:
-            value = to_items(earlier or []) + to_items(flag.text)
+            value = to_items(earlier or []) + to_items(text)
         except Mismatch:
-            raise ConfigError(
-                f"cannot append {flag.text!r} to {'.'.join(keys)}: both must be lists"
-            ) from None
-    return merge(given, nest(keys, value))
+            raise ConfigError(f"cannot append {text!r} to {path}: both must be lists") from None
+    return merge(given, nest(path.split("."), value))

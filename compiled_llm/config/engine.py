@@ -6,7 +6,7 @@ from typing import Any, Literal
 from compilation.config import CompilationConfig
 from compilation.errors import ConfigError
 from compilation.option_types import expand_home, to_json
-from compilation.options import MASK, config, option, options_of
+from compilation.options import config, option, runtime_option
 from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.config.speculative import SpeculativeConfig
 from model_executor.config import (
@@ -29,23 +29,18 @@ _ROWS_FOR_DRAFTS = 64
 class SchedulerConfig:
     """How requests are batched into steps."""
 
-    max_num_seqs: int | None = option(
-        None,
-        "Most sequences in a step. Default: 128 on CPU, 256 or 1024 by GPU.",
-        shapes_code=False,
-        minimum=1,
+    max_num_seqs: int | None = runtime_option(
+        None, "Most sequences in a step. Default: 128 on CPU, 256 or 1024 by GPU.", minimum=1
     )
     max_num_batched_tokens: int | None = option(
-        None, "Most tokens in a step. Default: 2048 on CPU, up to 16384 by GPU.", shapes_code=True, minimum=1
+        None, "Most tokens in a step. Default: 2048 on CPU, up to 16384 by GPU.", minimum=1
     )
-    enable_chunked_prefill: bool = option(True, "Spread a long prompt over several steps.", shapes_code=False)
-    scheduling_policy: Literal["fcfs", "priority"] = option(
-        "fcfs", "Serve requests in order of arrival, or lowest priority value first.", shapes_code=False
+    enable_chunked_prefill: bool = runtime_option(True, "Spread a long prompt over several steps.")
+    scheduling_policy: Literal["fcfs", "priority"] = runtime_option(
+        "fcfs", "Serve requests in order of arrival, or lowest priority value first."
     )
-    async_scheduling: bool | None = option(
-        None,
-        "Prepare the next step while the device runs this one. Default: on for CUDA, off for CPU.",
-        shapes_code=False,
+    async_scheduling: bool | None = runtime_option(
+        None, "Prepare the next step while the device runs this one. Default: on for CUDA, off for CPU."
     )
 
 
@@ -53,12 +48,10 @@ class SchedulerConfig:
 class ProfilerConfig:
     """Where `start_profile` records to."""
 
-    profiler: Literal["torch"] | None = option(None, "torch allows profiling.", shapes_code=False)
-    torch_profiler_dir: str | None = option(
-        None, "Folder for the traces.", shapes_code=False, normalize=expand_home
-    )
+    profiler: Literal["torch"] | None = option(None, "torch allows profiling.")
+    torch_profiler_dir: str | None = option(None, "Folder for the traces.", normalize=expand_home)
     profile_from_start: bool = option(
-        False, "Record from the end of start-up, without a call of start_profile.", shapes_code=False
+        False, "Record from the end of start-up, without a call of start_profile."
     )
 
     def __post_init__(self) -> None:
@@ -71,15 +64,14 @@ class ProfilerConfig:
 class ObservabilityConfig:
     """What the engine reports."""
 
-    disable_log_stats: bool = option(False, "Do not log throughput and cache use.", shapes_code=False)
+    disable_log_stats: bool = option(False, "Do not log throughput and cache use.")
     fail_on_environ_validation: bool = option(
-        False, "Make an unknown COMPILED_LLM_* variable an error instead of a warning.", shapes_code=False
+        False, "Make an unknown COMPILED_LLM_* variable an error instead of a warning."
     )
     profiler_config: ProfilerConfig = option(
         ProfilerConfig(),
         f"{PROFILER_EXAMPLE} lets start_profile and stop_profile write a torch.profiler trace. With "
         '"profile_from_start": true, it covers all steps until the engine closes.',
-        shapes_code=False,
     )
 
 
@@ -87,44 +79,40 @@ class ObservabilityConfig:
 class EngineConfig:
     """Presets that fill in the options left unset."""
 
-    model_config: ModelConfig = option(MISSING, "The model and its tokenizer.", shapes_code=True)
-    cache_config: CacheConfig = option(CacheConfig(), "The paged KV cache.", shapes_code=True)
-    scheduler_config: SchedulerConfig = option(SchedulerConfig(), "Batching.", shapes_code=True)
-    parallel_config: ParallelConfig = option(ParallelConfig(), "Parallelism.", shapes_code=True)
-    device_config: DeviceConfig = option(DeviceConfig(), "The device.", shapes_code=True)
-    load_config: LoadConfig = option(LoadConfig(), "Weight loading.", shapes_code=False)
-    attention_config: AttentionConfig = option(AttentionConfig(), "The attention kernel.", shapes_code=True)
-    kernel_config: KernelConfig = option(KernelConfig(), "The other kernels.", shapes_code=True)
-    lora_config: LoRAConfig = option(LoRAConfig(), "Adapters.", shapes_code=True)
+    model_config: ModelConfig = option(MISSING, "The model and its tokenizer.")
+    cache_config: CacheConfig = option(CacheConfig(), "The paged KV cache.")
+    scheduler_config: SchedulerConfig = option(SchedulerConfig(), "Batching.")
+    parallel_config: ParallelConfig = option(ParallelConfig(), "Parallelism.")
+    device_config: DeviceConfig = option(DeviceConfig(), "The device.")
+    load_config: LoadConfig = runtime_option(LoadConfig(), "Weight loading.")
+    attention_config: AttentionConfig = option(AttentionConfig(), "The attention kernel.")
+    kernel_config: KernelConfig = option(KernelConfig(), "The other kernels.")
+    lora_config: LoRAConfig = option(LoRAConfig(), "Adapters.")
     compilation_config: CompilationConfig = option(
         CompilationConfig(),
         "A JSON object, or a mode alone. Dotted flags merge into it, as in "
         "-cc.pass_config.fuse_silu_mul=false.",
-        shapes_code=True,
         aliases=("cc",),
     )
-    observability_config: ObservabilityConfig = option(ObservabilityConfig(), "Logging.", shapes_code=False)
-    optimization_level: int = option(
+    observability_config: ObservabilityConfig = runtime_option(ObservabilityConfig(), "Logging.")
+    optimization_level: int = runtime_option(
         2,
         "0 is eager PyTorch; 1 compiles, with tuned kernels and piecewise graphs; 2 adds the fusions and "
         "full graphs for decode; 3 specialises the small buckets and tunes the kernels to this machine.",
-        shapes_code=False,
         minimum=0,
         maximum=3,
         aliases=("O",),
     )
-    performance_mode: Literal["balanced", "interactivity", "throughput"] = option(
+    performance_mode: Literal["balanced", "interactivity", "throughput"] = runtime_option(
         "balanced",
         "interactivity adds a bucket for every size up to 32; throughput doubles the default max_num_seqs "
         "and max_num_batched_tokens.",
-        shapes_code=False,
     )
 
-    speculative_config: SpeculativeConfig | None = option(
+    speculative_config: SpeculativeConfig | None = runtime_option(
         None,
         'Speculative decoding, as {"method": "ngram"} or {"model": "DRAFT"}. Dotted flags merge into it, as '
         "in -sc.num_speculative_tokens=4.",
-        shapes_code=False,
         aliases=("sc",),
     )
 
@@ -153,10 +141,4 @@ class EngineConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with secrets masked, fit for logs."""
-        values = to_json(self)
-        for section, fields in values.items():
-            if isinstance(fields, dict):
-                for name, field in options_of(getattr(self, section)).items():
-                    if field.metadata.get("secret") and fields[name] is not None:
-                        fields[name] = MASK
-        return values
+        return to_json(self)

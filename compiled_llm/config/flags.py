@@ -9,9 +9,9 @@ from typing import Any, get_args, get_origin
 from compilation.config import CompilationConfig
 from compilation.errors import ConfigError
 from compilation.option_types import alternatives, choices, to_items, to_json
-from compilation.options import check_value, default_of
+from compilation.options import Field, check_value, default_of
 from compiled_llm.config.dotted_flags import accept_dotted_flags, takes_json
-from compiled_llm.config.schema import Field, Schema, is_switch, leaves, merge, negations, short_names
+from compiled_llm.config.schema import Schema, is_switch, leaves, merge, negations, short_names
 from compiled_llm.config.settings import given_fields
 
 _METAVARS = {int: "N", float: "X"}

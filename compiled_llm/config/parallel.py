@@ -3,7 +3,7 @@
 from typing import Literal
 
 from compilation.errors import ConfigError
-from compilation.options import config, option
+from compilation.options import config, option, runtime_option
 
 
 @config
@@ -11,33 +11,23 @@ class ParallelConfig:
     """Ranks share one copy of the model; replicas hold a copy each."""
 
     tensor_parallel_size: int = option(
-        1,
-        "Ranks that share each layer, with a GPU or a part of the cores each.",
-        shapes_code=True,
-        minimum=1,
-        aliases=("tp",),
+        1, "Ranks that share each layer, with a GPU or a part of the cores each.", minimum=1, aliases=("tp",)
     )
     pipeline_parallel_size: int = option(
-        1, "Must be 1: layers are not divided into stages.", shapes_code=True, minimum=1, aliases=("pp",)
+        1, "Must be 1: layers are not divided into stages.", minimum=1, aliases=("pp",)
     )
-    data_parallel_size: int = option(
-        1,
-        "Replicas of the model on Ray, for `serve` and `run-batch`.",
-        shapes_code=False,
-        minimum=1,
-        aliases=("dp",),
+    data_parallel_size: int = runtime_option(
+        1, "Replicas of the model on Ray, for `serve` and `run-batch`.", minimum=1, aliases=("dp",)
     )
-    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
+    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = runtime_option(
         None,
         "Where the ranks run: uni in the engine's process, mp in processes on its machine, ray on a Ray "
         "cluster. Default: ray for one replica with a ray_address, else uni for one rank and mp for more.",
-        shapes_code=False,
     )
-    ray_address: str | None = option(
+    ray_address: str | None = runtime_option(
         None,
         "HOST:PORT of a Ray cluster's head, or auto for the cluster that this machine has joined. "
         "Default: a local Ray that stops with the engine.",
-        shapes_code=False,
     )
 
     @property

@@ -7,12 +7,10 @@ from typing import Any
 from compilation.config import CompilationConfig
 from compilation.errors import ConfigError, suggest
 from compilation.option_types import alternatives
-from compilation.options import options_of
+from compilation.options import Field, options_of
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.server import FrontendConfig, ServerConfig
 from compiled_llm.config.vllm_options import UNSUPPORTED
-
-Field = dataclasses.Field[Any]
 
 # The rest of CompilationConfig is reached only through compilation_config.
 _COMPILATION_SHORTCUTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "debug_dump_path")
@@ -58,18 +56,15 @@ class Schema:
     """Names are unique across all configs, so a name alone identifies an option."""
 
     def __init__(self, extra_configs: Iterable[type] = ()) -> None:
-        sections = {name: field for name, field in options_of(EngineConfig).items() if is_config(field)}
+        own = options_of(EngineConfig)
+        sections = {name: field for name, field in own.items() if is_config(field)}
         # The options that have a keyword and a flag of their own, by the config that declares them.
-        self.groups: dict[Any, list[Field]] = {}
-        for section in sections.values():
-            own = options_of(section.type)
-            if section.type is CompilationConfig:
-                self.groups[section.type] = [section, *(own[name] for name in _COMPILATION_SHORTCUTS)]
-            else:
-                self.groups[section.type] = list(own.values())
-        self.groups[EngineConfig] = [
-            field for field in options_of(EngineConfig).values() if not is_config(field)
-        ]
+        self.groups: dict[Any, list[Field]] = {
+            section.type: list(options_of(section.type).values()) for section in sections.values()
+        }
+        shortcuts = [options_of(CompilationConfig)[name] for name in _COMPILATION_SHORTCUTS]
+        self.groups[CompilationConfig] = [sections["compilation_config"], *shortcuts]
+        self.groups[EngineConfig] = [field for name, field in own.items() if name not in sections]
 
         self.options = {field.name: field for _, field in leaves(EngineConfig)}
         for extra in extra_configs:
@@ -114,11 +109,9 @@ def explain_missing(name: str) -> str | None:
     return None
 
 
-def nest(keys: Iterable[str], value: Any) -> Any:
+def nest(keys: list[str], value: Any) -> Any:
     """{"a": {"b": value}} for the keys a, b."""
-    for key in reversed(list(keys)):
-        value = {key: value}
-    return value
+    return {keys[0]: nest(keys[1:], value)} if keys else value
 
 
 def merge(below: Any, above: Any) -> Any:

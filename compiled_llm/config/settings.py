@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 from compilation.config import CompilationConfig
 from compilation.errors import ConfigError
 from compilation.option_types import Mismatch, to_mapping
-from compilation.options import check_value, check_values, default_of, options_of
-from compiled_llm.config.schema import Field, Schema, is_config, merge, nest, optional_config
+from compilation.options import Field, check_value, check_values, default_of, options_of
+from compiled_llm.config.schema import Schema, is_config, merge, nest, optional_config
 
 T = TypeVar("T")
 

@@ -9,15 +9,8 @@ from compilation.options import config, option
 _DEFAULT_TOKENS = {"ngram": 16, "draft_model": 8}
 _DEFAULT_LOOKUP_MIN, _DEFAULT_LOOKUP_MAX = 2, 5
 _KEYS_OF_METHOD = {
-    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
-    "draft_model": (
-        "model",
-        "revision",
-        "quantization",
-        "max_model_len",
-        "enforce_eager",
-        "draft_tensor_parallel_size",
-    ),
+    "ngram": "prompt_lookup_min prompt_lookup_max",
+    "draft_model": "model revision quantization max_model_len enforce_eager draft_tensor_parallel_size",
 }
 
 
@@ -26,43 +19,31 @@ class SpeculativeConfig:
     """Where drafts come from, and how long they may be."""
 
     method: Literal["ngram", "draft_model"] | None = option(
-        None,
-        "ngram looks the context up in itself. Default: draft_model, if model is given.",
-        shapes_code=False,
+        None, "ngram looks the context up in itself. Default: draft_model, if model is given."
     )
-    model: str | None = option(
-        None, "The draft model, with the target's vocabulary.", shapes_code=False, normalize=expand_home
-    )
+    model: str | None = option(None, "The draft model, with the target's vocabulary.", normalize=expand_home)
     num_speculative_tokens: int | None = option(
         None,
         "Most tokens in a draft; fewer are drafted where more would not pay. Default: 16 for ngram, else 8.",
-        shapes_code=False,
         minimum=1,
     )
-    prompt_lookup_min: int | None = option(
-        None, "Fewest last tokens that must match. Default: 2.", shapes_code=False, minimum=1
-    )
+    prompt_lookup_min: int | None = option(None, "Fewest last tokens that must match. Default: 2.", minimum=1)
     prompt_lookup_max: int | None = option(
-        None, "Most last tokens that are looked up. Default: 5.", shapes_code=False, minimum=1, maximum=64
+        None, "Most last tokens that are looked up. Default: 5.", minimum=1, maximum=64
     )
     disable_by_batch_size: int | None = option(
-        None, "Draft nothing while this many sequences run, or more.", shapes_code=False, minimum=2
+        None, "Draft nothing while this many sequences run, or more.", minimum=2
     )
-    revision: str | None = option(None, "Branch, tag or commit of the draft model.", shapes_code=False)
-    quantization: str | None = option(
-        None, "Of the draft model, which does not take the target's.", shapes_code=False
-    )
+    revision: str | None = option(None, "Branch, tag or commit of the draft model.")
+    quantization: str | None = option(None, "Of the draft model, which does not take the target's.")
     max_model_len: int | None = option(
         None,
         "Longer sequences go on without drafts. Default: the shorter limit of the two models.",
-        shapes_code=False,
         minimum=1,
     )
-    enforce_eager: bool | None = option(
-        None, "Do not compile the draft model. Default: as the target.", shapes_code=False
-    )
+    enforce_eager: bool | None = option(None, "Do not compile the draft model. Default: as the target.")
     draft_tensor_parallel_size: int | None = option(
-        None, "The draft model runs on one device, so this must be 1.", shapes_code=False, minimum=1
+        None, "The draft model runs on one device, so this must be 1.", minimum=1
     )
 
     def __post_init__(self) -> None:
@@ -72,7 +53,7 @@ class SpeculativeConfig:
             raise ConfigError('speculative_config needs {"method": "ngram"}, or a draft as {"model": "NAME"}')
         method = self.method or "draft_model"
         for owner, keys in _KEYS_OF_METHOD.items():
-            for key in keys:
+            for key in keys.split():
                 if owner != method and getattr(self, key) is not None:
                     raise ConfigError(f"speculative_config: {key} is for the method {owner}, not {method}")
         if (size := self.draft_tensor_parallel_size) not in (None, 1):

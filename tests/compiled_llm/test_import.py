@@ -37,3 +37,16 @@ def test_a_users_file_that_shadows_a_package_is_named(tmp_path, file):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).touch()
     assert f"ImportError: {tmp_path / file} shadows" in run_script(tmp_path, "import compiled_llm").stderr
+
+
+def test_help_waits_for_no_validator(tmp_path, monkeypatch):
+    monkeypatch.delenv("COMPILED_LLM_LOGGING_LEVEL", raising=False)
+    result = run_script(
+        tmp_path,
+        "import contextlib, sys\n"
+        "from compiled_llm.cli.main import main\n"
+        "with contextlib.suppress(SystemExit):\n"
+        "    main(['serve', '--help'])\n"
+        "print({'pydantic', 'pydantic_core'} & set(sys.modules))\n",
+    )
+    assert result.stdout.endswith("set()\n"), result.stderr
