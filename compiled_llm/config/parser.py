@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import MISSING
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from compilation.errors import suggest
 from compiled_llm.config.engine_args import EngineArgs
@@ -17,6 +17,10 @@ Args = TypeVar("Args", bound=EngineArgs)
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
+
+    def print_help(self, file: Any = None) -> None:
+        # argparse's own would hide a full disk.
+        print(self.format_help(), end="", file=file, flush=True)
 
     def parse_strictly(self, args: Sequence[str]) -> argparse.Namespace:
         namespace, unknown = self.parse_known_args(args)
@@ -45,11 +49,12 @@ def read_engine_arguments(namespace: argparse.Namespace, args_class: type[Args])
             raise ValueError(f"two models are given: {namespace.model_argument!r} and {namespace.model!r}")
         namespace.model = namespace.model_argument
     args = args_class.from_cli_args(namespace)
-    if namespace.model is None and namespace.maybe_model:
+    if namespace.model_argument is None and namespace.maybe_model:
         name, index = namespace.maybe_model
-        word, in_file = getattr(args, name)[index], args.explicit_settings()["model"]
-        # Beside a config file that names a model, only what looks like a model replaces it.
-        if in_file in (MISSING, word) or os.path.isdir(word) or re.fullmatch(r"[\w.-]+/[\w.-]+", word):
+        word, named = getattr(args, name)[index], args.explicit_settings()["model"]
+        # Only what looks like a model replaces the one that a config file names.
+        plausible = os.path.isdir(word) or re.fullmatch(r"[\w.-]+/[\w.-]+", word)
+        if named in (MISSING, word) or (plausible and namespace.model is None):
             args.model = getattr(args, name).pop(index)
     if not args.explicit_settings().is_explicit("model"):
         raise ValueError("no model is given; name one on the Hugging Face hub, or a local folder")

@@ -1,3 +1,6 @@
+import errno
+from unittest import mock
+
 import pytest
 
 from compilation.options import config, option
@@ -19,6 +22,8 @@ class Args(EngineArgs):
     [
         ("m --keys a b", "m", ["a", "b"]),
         ("--keys a b --model m", "m", ["a", "b"]),
+        ("--model m --keys a m", "m", ["a"]),
+        ("--model m --keys a b/c", "m", ["a", "b/c"]),
         ("--keys a m", "m", ["a"]),
         ("--keys a,b m", "m", ["a,b"]),
         ("--keys m a m --keys b", "m", ["m", "a", "b"]),
@@ -40,3 +45,9 @@ def test_a_flag_with_several_values_leaves_the_model_out(yaml_file, flags, model
 
 def test_a_secret_list_is_masked():
     assert "hunter2" not in repr([Keys(["hunter2"]), Args(keys=["hunter2"])])
+
+
+def test_help_does_not_hide_a_full_disk():
+    full = mock.Mock(**{"write.side_effect": OSError(errno.ENOSPC, "No space left on device")})
+    with pytest.raises(OSError, match="No space"):
+        Parser().print_help(full)
