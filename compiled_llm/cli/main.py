@@ -1,11 +1,13 @@
 """Picks the subcommand, and turns a user's mistake into one message and exit status 2."""
 
+import contextlib
+import errno
 import importlib
 import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from compilation.errors import suggest
 from compiled_llm.config.logs import configure_logging
@@ -29,6 +31,7 @@ COMMANDS = {
     "cache": "List, prune or clear the compile cache.",
     "bench": "Time the engine: against its peers, level by level, at start-up, or as a server.",
 }
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,21 +39,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A model may write any character, whatever the locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        configure_logging()
-        status = _run(sys.argv[1:] if argv is None else argv)
-        sys.stdout.flush()
+        with _flushing_stdout():
+            configure_logging()
+            return _run(sys.argv[1:] if argv is None else argv)
     except ValueError as error:
-        logger.debug("the error was raised here", exc_info=True)
-        print(f"{PROGRAM}: error: {error}", file=sys.stderr)
-        return 2
+        return _fail(str(error))
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has gone, as `head` does.
         return 141
-    return status
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        return _fail(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+
+
+def _fail(message: str) -> int:
+    logger.debug("the error was raised here", exc_info=True)
+    print(f"{PROGRAM}: error: {message}", file=sys.stderr)
+    return 2
+
+
+@contextlib.contextmanager
+def _flushing_stdout() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            # Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def _run(argv: Sequence[str]) -> int:

@@ -69,7 +69,8 @@ def _read_records(lines: dict[str, str]) -> list[PromptLine]:
 
 def _parse(location: str, line: str) -> dict[str, Any]:
     try:
-        record = json.loads(line)
+        # As bytes, a line may start with a byte order mark, as it does where files were joined.
+        record = json.loads(line.encode())
     except json.JSONDecodeError as error:
         raise ValueError(
             f"{location}: not valid JSON at column {error.colno} ({error.msg}); write one object a line"

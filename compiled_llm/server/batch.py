@@ -1,19 +1,22 @@
 """Answers the lines of a batch file, a bounded number at a time."""
 
 import asyncio
+import json
 from collections import Counter
 from collections.abc import Iterable
 
 from compilation.progress import progress
+from compiled_llm.config.seeds import derived_seed
 from compiled_llm.requests.inputs import RequestError, is_integer
-from compiled_llm.server.batch_files import Line, Results
+from compiled_llm.server.batch_files import Line
+from compiled_llm.server.batch_results import Results
 from compiled_llm.server.errors import ApiError, as_api_error
 from compiled_llm.server.openai.protocol import Json
 from compiled_llm.server.service import Service
 
 
 async def run_batch(
-    service: Service, lines: Iterable[Line], results: Results, total: int | None
+    service: Service, lines: Iterable[Line], results: Results, total: int | None, seed: int
 ) -> Counter[str]:
     """Returns how many lines were "answered", "failed", or "skipped" as already answered."""
     counts: Counter[str] = Counter()
@@ -25,7 +28,7 @@ async def run_batch(
             if results.has(line):
                 counts["skipped"] += 1
             else:
-                outcome = await _answer(service, line, first_use)
+                outcome = await _answer(service, line, first_use, seed)
                 results.write(line, outcome)
                 counts["failed" if isinstance(outcome, ApiError) else "answered"] += 1
             bar.set_postfix(counts, refresh=False)
@@ -39,7 +42,7 @@ async def run_batch(
     return counts
 
 
-async def _answer(service: Service, line: Line, first_use: int) -> Json | ApiError:
+async def _answer(service: Service, line: Line, first_use: int, seed: int) -> Json | ApiError:
     if isinstance(line.record, RequestError):
         return as_api_error(line.record)
     url, body, urls = line.record.get("url"), line.record.get("body"), service.offer.generating_paths
@@ -52,4 +55,14 @@ async def _answer(service: Service, line: Line, first_use: int) -> Json | ApiErr
     ):
         if not is_valid:
             return ApiError(400, f"{key} must be {expected}; got {line.record.get(key)!r:.80}", key)
-    return await service.answer(line.record["url"], line.record["body"])
+    return await service.answer(line.record["url"], _seeded(line.record["body"], line.custom_id, seed))
+
+
+def _seeded(body: Json, custom_id: str | int, seed: int) -> Json:
+    """A seed of its own makes a line's samples the same whenever, and on whichever replica, it runs."""
+    prompt = body.get("prompt")
+    # The prompts of one request would share its seed, and equal ones would get equal samples.
+    has_several = isinstance(prompt, list) and len(prompt) > 1 and not is_integer(prompt[0])
+    if has_several or body.get("seed") not in (None, -1):
+        return body
+    return body | {"seed": derived_seed(seed, json.dumps(custom_id))}
