@@ -10,6 +10,7 @@ from compilation.options import config, option
 from compiled_llm.cli.sampling import SamplingOptions
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.config.seeds import ensure_seed
 from compiled_llm.requests.inputs import Prompt, RequestError
 from compiled_llm.requests.sampling_params import SamplingParams
 
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
 class ChatOptions:
     """Each line is a message. /reset forgets the conversation, Ctrl-C stops a reply, /exit or Ctrl-D ends."""
 
-    system_prompt: str | None = option(None, "A system message to start with.", shapes_code=False)
+    system_prompt: str | None = option(None, "A system message to start with.")
     chat_template: str | None = option(
-        None, "A Jinja file, or Jinja text, that replaces the model's template.", shapes_code=False
+        None, "A Jinja file, or Jinja text, that replaces the model's template."
     )
 
 
@@ -44,6 +45,7 @@ def run(namespace: argparse.Namespace) -> None:
     options, sampling = args.build(ChatOptions), args.build(SamplingOptions)
     template = load_template(options.chat_template)
     opening = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
+    ensure_seed(args)
     with CompiledLLM.from_engine_args(args) as llm:
         params = sampling.over(llm.get_default_sampling_params(), max_tokens=None)
         history = opening

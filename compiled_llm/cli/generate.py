@@ -1,19 +1,21 @@
 """compiled-llm generate"""
 
 import argparse
+import contextlib
 import json
-import re
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from compilation.options import config, option
+from compiled_llm.cli.in_order import print_in_order
 from compiled_llm.cli.prompt_file import PromptLine, read_prompts
 from compiled_llm.cli.sampling import SamplingOptions, as_list
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.config.seeds import ensure_seed
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.outputs import RequestOutput
-from compiled_llm.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from compiled_llm.api.llm import CompiledLLM
@@ -23,14 +25,14 @@ if TYPE_CHECKING:
 class GenerateOptions:
     """Prompts and output. With neither --prompt nor --prompt-file, the prompts are read from stdin."""
 
-    prompt: list[str] = option([], "Text to continue. Repeatable.", shapes_code=False, normalize=as_list)
+    prompt: list[str] = option([], "Text to continue. Repeatable.", normalize=as_list)
     prompt_file: str | None = option(
         None,
         "One prompt a line: text, or a JSON object with prompt, prompt_token_ids or messages; - is stdin.",
-        shapes_code=False,
     )
-    n: int = option(1, "Outputs for each prompt.", shapes_code=False, minimum=1, aliases=("n",))
-    json: bool = option(False, "Print one JSON object for each prompt.", shapes_code=False)
+    chat: bool = option(False, "Send each text prompt as a user's message, through the chat template.")
+    n: int = option(1, "Outputs for each prompt.", minimum=1, aliases=("n",))
+    json: bool = option(False, "Print one JSON object for each prompt.")
 
 
 class GenerateArgs(EngineArgs):
@@ -48,13 +50,23 @@ def run(namespace: argparse.Namespace) -> None:
     silence_stats(args)
     options, sampling = args.build(GenerateOptions), args.build(SamplingOptions)
     lines = _gather_prompts(options)
+    ensure_seed(args)
     with CompiledLLM.from_engine_args(args) as llm:
         params = sampling.over(llm.get_default_sampling_params(), max_tokens=128, n=options.n)
-        prompts = [_as_prompt(llm, line) for line in lines]
-        try:
-            _generate(llm, prompts, params, options.json)
-        except RequestError as error:
-            raise RequestError(_locate(str(error), lines)) from None
+        if len(lines) == 1 and params.n == 1 and not options.json:
+            with _naming(lines[0]):
+                deltas = llm.stream(_as_prompt(llm, lines[0], options.chat), params)
+            for delta in deltas:
+                print(delta.outputs[0].text, end="", flush=True)
+            print()
+            return
+        requests = []
+        for index, line in enumerate(lines):
+            with _naming(line):
+                prompt = _as_prompt(llm, line, options.chat)
+                requests.append(llm.engine.requests.create(prompt, params, prompt_index=index))
+        show = _as_json if options.json else lambda output: _as_text(output, lines[output.prompt_index])
+        print_in_order(llm.engine, requests, show)
 
 
 def _gather_prompts(options: GenerateOptions) -> list[PromptLine]:
@@ -68,40 +80,32 @@ def _gather_prompts(options: GenerateOptions) -> list[PromptLine]:
     return lines or read_prompts("-")
 
 
-def _as_prompt(llm: "CompiledLLM", line: PromptLine) -> Any:
-    if "messages" not in line.record:
-        return line.record
+def _as_prompt(llm: "CompiledLLM", line: PromptLine, chat: bool) -> Any:
+    messages = line.record.get("messages")
+    if chat and "prompt" in line.record:
+        messages = [{"role": "user", "content": line.record["prompt"]}]
+    return llm.render_chat([messages])[0] if messages else line.record
+
+
+@contextlib.contextmanager
+def _naming(line: PromptLine) -> Iterator[None]:
     try:
-        return llm.render_chat([line.record["messages"]])[0]
+        yield
     except RequestError as error:
         raise RequestError(f"{line.location}: {error}") from None
 
 
-def _locate(message: str, lines: list[PromptLine]) -> str:
-    """Names the line of a refused prompt, which the engine knows only by its index."""
-    if match := re.match(r"prompts\[(\d+)\]", message):
-        return lines[int(match[1])].location + message[match.end() :]
-    return f"{lines[0].location}: {message}" if len(lines) == 1 else message
+def _as_text(output: RequestOutput, line: PromptLine) -> str:
+    # With --chat, the user's words say more than the start of the template does.
+    prompt = line.record.get("prompt") or output.prompt or output.prompt_token_ids
+    return "\n".join(f"--- {prompt!r:.100}\n{completion.text}" for completion in output.outputs)
 
 
-def _generate(llm: "CompiledLLM", prompts: list[Any], params: SamplingParams, as_json: bool) -> None:
-    if as_json:
-        for output in llm.generate(prompts, params):
-            print(json.dumps(_as_record(output)))
-    elif len(prompts) == 1 and params.n == 1:
-        for delta in llm.stream(prompts, params):
-            print(delta.outputs[0].text, end="", flush=True)
-        print()
-    else:
-        for output in llm.generate(prompts, params):
-            for completion in output.outputs:
-                print(f"--- {output.prompt or output.prompt_token_ids!r:.100}\n{completion.text}")
-
-
-def _as_record(output: RequestOutput) -> dict[str, Any]:
+def _as_json(output: RequestOutput) -> str:
     keys = ("text", "token_ids", "finish_reason", "stop_reason")
-    return {
+    record = {
         "prompt": output.prompt,
         "prompt_token_ids": output.prompt_token_ids,
         "outputs": [{key: getattr(completion, key) for key in keys} for completion in output.outputs],
     }
+    return json.dumps(record)

@@ -4,6 +4,7 @@ import argparse
 
 from compiled_llm.config.engine_args import AsyncEngineArgs
 from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments
+from compiled_llm.config.seeds import ensure_seed
 from compiled_llm.config.server import ServerConfig
 
 
@@ -19,4 +20,5 @@ def run(namespace: argparse.Namespace) -> None:
     options = args.build(ServerConfig)
     # The port comes first, so that a busy one shows before the model is compiled.
     with listen(options.host, options.port) as listener:
+        ensure_seed(args)
         serve(options, running_service(args), listener)

@@ -1,10 +1,16 @@
 import io
 import json
+import os
+import re
+import signal
+import sys
 
 import pytest
 
 from compiled_llm import CompiledLLM, SamplingParams
+from compiled_llm.api import startup
 from compiled_llm.cli.main import main
+from tests.support.scripted_cli import scripted_runner
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 FLAGS = ["-O0", "--temperature", "0", "--max-tokens", "6"]
@@ -27,6 +33,11 @@ def run(tiny_llama, capsys, monkeypatch):
         return capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    monkeypatch.setattr(startup, "start_runner", scripted_runner)
 
 
 def complete(llm, prompt):
@@ -138,3 +149,68 @@ def test_ctrl_c_stops_a_reply_in_a_terminal_and_the_command_elsewhere(run, llm, 
     calls.clear()
     run("chat", *FLAGS, stdin="Hi\nAgain\n", status=130)
     assert len(calls) == 1
+
+
+def test_the_chat_flag_sends_a_text_prompt_as_a_message(run, llm):
+    one, two = (reply(llm, ("user", text)) for text in ("One", "Two"))
+    assert run("generate", "--chat", "--prompt", "One", *FLAGS).out == one + "\n"
+    assert run("generate", "--chat", *FLAGS, stdin="One\nTwo").out == f"--- 'One'\n{one}\n--- 'Two'\n{two}\n"
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_each_run_samples_anew_unless_given_the_logged_seed(run, tmp_path, caplog, command):
+    def sample(*flags):
+        return run(
+            command, "-O0", "--temperature=2", "--max-tokens=16", "--ignore-eos", *flags, stdin="Hi"
+        ).out
+
+    first = sample()
+    (seed,) = re.findall(r"--seed (\d+)", caplog.text)
+    (tmp_path / "seed.yaml").write_text(f"seed: {seed}")
+    assert sample("--seed", seed) == sample("--config", tmp_path / "seed.yaml") == first != sample()
+    assert sample("--seed", 0) == sample("--seed", 0)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_outputs_come_in_order_as_they_finish_and_a_signal_loses_none(run, monkeypatch, caplog, stop):
+    prompts, early = ["SAYlong|", "SAYa|", "endless", "SAYb|"], []
+
+    def stopped_at_step_20(config):
+        runner = scripted_runner(config)
+        submit, steps = runner.submit, iter(range(1000))
+
+        def counted(step):
+            if next(steps) == 20:
+                early.extend(records(sys.stdout.getvalue()))
+                signal.raise_signal(stop)
+            return submit(step)
+
+        runner.submit = counted
+        return runner
+
+    monkeypatch.setattr(startup, "start_runner", stopped_at_step_20)
+    # By default SIGTERM would end pytest.
+    before = signal.signal(stop, signal.default_int_handler)
+    try:
+        out = run("generate", "-O0", "--json", "--temperature=0", stdin="\n".join(prompts), status=130).out
+    finally:
+        assert signal.signal(stop, before) is signal.default_int_handler
+    assert [record["prompt"] for record in early] == prompts[:2]
+    assert [record["outputs"][0]["text"] for record in records(out)] == ["long", "a", "b"]
+    assert "3 of 4 outputs written. The first that is missing is number 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "command", [["generate"], ["generate", "--json"], ["chat"], ["config"], ["serve", "-h"]]
+)
+@pytest.mark.parametrize("is_pipe", [False, True], ids=["full-disk", "closed-pipe"])
+def test_an_output_that_fails_costs_at_most_one_message(run, scripted, monkeypatch, command, is_pipe):
+    reader, writer = os.pipe()
+    os.close(reader)
+    # Closing them flushes, as Python does at exit.
+    with open(writer, "w") as pipe, open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe if is_pipe else full)
+        err = run(*command, "-O0", stdin="SAYa|", status=141 if is_pipe else 2).err
+    assert err == (
+        "" if is_pipe else "compiled-llm: error: cannot write the output: No space left on device\n"
+    )
