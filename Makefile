@@ -6,15 +6,22 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 OTHER_TORCH := 2.11 2.14
 
-.PHONY: demo lint test test-full test-gpu smoke peers
+.PHONY: demo lint test test-quick test-full test-gpu smoke peers
 
+# What it takes to run the engine.
+$(VENV)/runnable: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+# That, and the tools to develop it.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	touch $@
+	touch $@ $(VENV)/runnable
 
-demo: $(VENV)/installed
-	$(BIN)/compiled-llm generate $(MODEL) --prompt 'The capital of France is' --max-tokens 32 --temperature 0
+demo: $(VENV)/runnable
+	$(BIN)/compiled-llm generate $(MODEL) --chat --temperature 0 --prompt 'What is the capital of France?'
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -24,6 +31,10 @@ lint: $(VENV)/installed
 
 test: lint
 	$(PYTEST)
+
+# Only the tests that compile nothing.
+test-quick: $(VENV)/installed
+	$(PYTEST) -m 'not slow and not gpu and not compiles'
 
 test-full: lint smoke
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[eval]'
