@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,9 @@ import numpy as np
 from compiled_llm.api.async_llm import AsyncLLM
 from compiled_llm.chat.templates import load_template, render_conversation
 from compiled_llm.config.engine_args import EngineArgs
-from compiled_llm.ray_cluster import actors_like_this_on_node
+from compiled_llm.config.logs import configure_logging
+from compiled_llm.config.seeds import SEED_LIMIT, ensure_seed
+from compiled_llm.ray_cluster import actors_like_this_on_node, in_actor, take_number
 from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt
 from compiled_llm.requests.sampling_params import RequestOutputKind, SamplingParams
 from kv.host_share import share_host
@@ -42,12 +43,10 @@ class GenerationStage:
         **options: Any,
     ) -> None:
         args = EngineArgs(model, **options)
-        settings = args.explicit_settings()
-        if settings["data_parallel_size"] > 1:
+        if args.explicit_settings()["data_parallel_size"] > 1:
             raise RequestError("a stage's replicas are its actors; set their number in map_batches")
-        # With one seed, actors would give a repeated prompt the same samples. It also makes dummy weights.
-        if not settings.is_explicit("seed") and settings["load_format"] != "dummy":
-            args.seed = random.getrandbits(31)
+        configure_logging()
+        args.seed = _own_seed(ensure_seed(args))
         self._chat_options = {"chat_template": load_template(chat_template), "add_generation_prompt": True}
         self._chat_options.update(chat_template_kwargs or {})
         share_host(actors_like_this_on_node())
@@ -99,6 +98,16 @@ class GenerationStage:
             tokenizer = self._llm.requests.tokenizer_for("chat")
             return render_conversation(tokenizer, row["messages"], **self._chat_options)
         return row["prompt"] if "prompt" in row else TokensPrompt(prompt_token_ids=row["prompt_token_ids"])
+
+
+def _own_seed(seed: int) -> int:
+    """The actors of one run count up from the seed, or they would give a repeated prompt the same samples."""
+    if not in_actor():
+        return seed
+    from ray.data import DataContext
+
+    run = DataContext.get_current().dataset_logger_id
+    return (seed + take_number(f"{run}/{seed}")) % SEED_LIMIT
 
 
 def _changed(params: SamplingParams, changes: Any) -> SamplingParams:

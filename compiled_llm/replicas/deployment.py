@@ -15,6 +15,7 @@ from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.config.schema import leaves
+from compiled_llm.config.seeds import SEED_LIMIT
 from compiled_llm.config.server import FrontendConfig
 from compiled_llm.ray_cluster import masked, node_resources, ray_cluster, require_ray
 from compiled_llm.replicas.pool import Pool
@@ -142,9 +143,8 @@ def replica_args(args: EngineArgs, number: int, device: str, backend: str) -> En
     for name in ("data_parallel_size", "ray_address", "api_key"):
         values.pop(name, None)
     values |= {"device": device, "distributed_executor_backend": backend}
-    # With one seed, replicas would give a repeated request the same samples. It also makes dummy weights.
-    if settings["load_format"] != "dummy":
-        values["seed"] = settings["seed"] + number
+    # With one seed, replicas would give a repeated request the same samples.
+    values["seed"] = (settings["seed"] + number) % SEED_LIMIT
     configs = (*settings.schema.groups, EngineConfig)
     paths = {field.name: path for config in configs for path, field in leaves(config)}
     return type(args)(**{paths[name]: value for name, value in values.items()})

@@ -15,7 +15,8 @@ from ray import serve
 from compilation.errors import ConfigError
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.logs import configure_logging
-from compiled_llm.ray_cluster import confine_serve_replica
+from compiled_llm.config.seeds import derived_seed
+from compiled_llm.ray_cluster import confine_serve_replica, take_number
 from compiled_llm.replicas.calls import Command, Result
 from compiled_llm.replicas.host import Host
 from compiled_llm.server.service import EngineService, Offer, start_engine_service
@@ -48,6 +49,9 @@ class Replica:
         self._failure: Exception | None = None
         try:
             _adopt_surroundings(setup)
+            # A replacement must not repeat the samples of the replicas that went before it.
+            if restarts := take_number(serve.get_replica_context().app_name):
+                setup.args.seed = derived_seed(setup.args.seed, f"restart {restarts}")
             self._service = start_engine_service(setup.args)
         except Exception as error:
             # Serve would try again and again, and bury the message in a traceback.
@@ -60,7 +64,8 @@ class Replica:
         # A full collection over all of torch's objects would stall every stream.
         gc.freeze()
         address = ray.util.get_node_ip_address()
-        logger.info("Replica %d is ready: process %d on %s.", setup.number, os.getpid(), address)
+        message = "Replica %d is ready: process %d on %s, with the seed %d."
+        logger.info(message, setup.number, os.getpid(), address, setup.args.seed)
 
     async def offer(self) -> Offer | Exception:
         """Or why the replica has not started."""

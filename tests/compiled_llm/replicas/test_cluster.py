@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -159,6 +160,10 @@ class TestServing:
         for prompt in prompts[:2]:
             assert ask(prompt) == expected(prompt)
         assert server.metric("generation_tokens_total", engine="0") == 8
+        log = server.log.read_text()
+        (drawn,) = map(int, re.findall(r"--seed (\d+)", log))
+        *first, replacement = map(int, re.findall(r"is ready: .* with the seed (\d+)", log))
+        assert sorted(first) == [drawn, drawn + 1] and replacement not in first
 
 
 def test_a_batch_loses_and_repeats_no_row_when_a_replica_is_killed(address, tiny_llama, tmp_path, expected):
@@ -256,3 +261,24 @@ def test_a_dataset_loses_and_repeats_no_row_when_an_actor_is_killed(address, tin
     found = sorted((row["id"], row["generated_text"]) for row in answered.take_all())
     assert mark.exists()
     assert found == [(row["id"], expected(row["prompt"])) for row in rows]
+
+
+@pytest.mark.slow
+def test_the_actors_of_each_run_count_up_from_the_seed(address, tiny_llama):
+    class Telling(GenerationStage):
+        def __call__(self, batch):
+            return {"seed": [self._llm.config.model_config.seed]}
+
+    def seeds(size):
+        options = {"model": tiny_llama, "optimization_level": 0, "device": "cpu", "seed": 5}
+        pool = ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1)
+        rows = ray.data.from_items(range(8), override_num_blocks=8)
+        told = rows.map_batches(
+            Telling, fn_constructor_kwargs=options, compute=pool, num_cpus=1, batch_size=1
+        )
+        return {row["seed"] for row in told.take_all()}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ray.data.DataContext.get_current(), "wait_for_min_actors_s", 300)
+        assert seeds(2) == {5, 6}
+        assert seeds(1) == {5}

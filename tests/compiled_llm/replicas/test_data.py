@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -36,6 +38,19 @@ def test_each_kind_of_row_is_answered_in_order(stage):
     assert answered["finish_reason"] == ["stop", "length", "length"]
     assert (answered["num_input_tokens"][2], answered["num_generated_tokens"][2]) == (3, 16)
     assert answered["error"] == ["", "", ""]
+
+
+def test_a_stage_logs_the_seed_that_it_draws(tiny_llama, monkeypatch, caplog):
+    seeds = []
+    monkeypatch.setattr(
+        startup,
+        "start_runner",
+        lambda config: seeds.append(config.model_config.seed) or scripted_runner(config),
+    )
+    for options in ({}, {}, {"seed": 0}):
+        GenerationStage(tiny_llama, optimization_level=0, load_format="dummy", **options).close()
+    assert [*map(int, re.findall(r"--seed (\d+)", caplog.text)), 0] == seeds
+    assert len(set(seeds)) == 3
 
 
 def test_a_bad_row_spoils_only_itself(stage):
