@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -19,7 +19,7 @@ from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.server import FrontendConfig
 from compiled_llm.engine.adapters import Adapters
 from compiled_llm.engine.metrics import Metric
-from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
+from compiled_llm.engine.readiness import Mode, NamedTensors, as_level, as_source, as_tags, as_weights, waits
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.requests.inputs import Prompt, RequestError
@@ -27,7 +27,17 @@ from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.requests.outputs import CompletionOutput, RequestOutput
 from compiled_llm.requests.sampling_params import RequestOutputKind, SamplingParams
 from compiled_llm.tokenizer import HUGE_TEXT
-from model_executor.step import Adapter
+from model_executor.control import (
+    Command,
+    GetCompileReport,
+    ReloadWeights,
+    Sleep,
+    StartProfile,
+    StopProfile,
+    T,
+    UpdateWeights,
+    WakeUp,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +58,7 @@ class AsyncLLM:
         self._logs_requests = has_frontend and args.build(FrontendConfig).enable_log_requests
         self._thread = StepThread(lambda: start_engine(args))
         self._engine = self._thread.engine
-        self.adapters = Adapters(self._engine.config, self._check_adapter)
+        self.adapters = Adapters(self._engine.config, self._control_at_once)
         self._calls: dict[str, _Call] = {}
         self._arrivals = Arrivals()
         # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
@@ -74,7 +84,7 @@ class AsyncLLM:
 
     @property
     def errored(self) -> bool:
-        return self._thread.failed or self._rank_failure() is not None
+        return self._thread.failed or self._engine.runner.failure is not None
 
     async def generate(
         self,
@@ -135,14 +145,8 @@ class AsyncLLM:
         return self._thread.submit(requests, streams)
 
     async def check_health(self) -> None:
-        if self._thread.end is not None:
-            raise EngineDeadError(self._thread.end)
-        if (failure := self._rank_failure()) is not None:
-            raise EngineDeadError(str(failure))
-
-    def _rank_failure(self) -> object:
-        """A rank may die while no step is running to notice."""
-        return getattr(self._engine.runner, "failure", None)
+        if (reason := self._thread.end or self._engine.runner.failure) is not None:
+            raise EngineDeadError(reason)
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._engine.default_params.clone()
@@ -151,38 +155,44 @@ class AsyncLLM:
         return self._engine.metrics()
 
     def compile_report(self) -> CompileReport:
-        return self._engine.runner.compile_report()
+        return self._engine.runner.control(GetCompileReport())
+
+    async def control(self, command: Command[T], mode: Mode = "abort") -> T:
+        """Runs a command of `model_executor.control` in its turn. With "wait", earlier requests end first."""
+        when_idle = waits(mode)
+        with self._arrivals.arriving(is_change=True) as its_turn:
+            await its_turn()
+            answer = self._thread.call_in_turn(lambda: self._engine.control(command), when_idle)
+        return await asyncio.wrap_future(answer)
 
     async def start_profile(self) -> None:
         """Records the steps from here on. It needs `profiler_config`."""
-        await asyncio.wrap_future(self._thread.call(self._engine.start_profile))
+        await self.control(StartProfile(self._engine.profile_folder))
 
     async def stop_profile(self) -> Path:
         """Writes the trace, and returns its file. No step runs meanwhile."""
-        return await asyncio.wrap_future(self._thread.call(self._engine.stop_profile))
+        return await self.control(StopProfile())
 
     async def update_weights(self, named_tensors: NamedTensors, *, mode: Mode = "wait") -> None:
         """Replaces all weights or some, by Transformers' names, and clears the prefix cache.
 
         `mode` says whether unfinished requests finish first or are aborted. Later ones get the new weights.
         """
-        tensors = as_weights(named_tensors)
-        await self._in_turn(lambda: self._engine.update_weights(tensors), waits(mode))
+        await self.control(UpdateWeights(as_weights(named_tensors)), mode)
 
     async def reload_weights(
         self, path: str | os.PathLike[str] | None = None, *, mode: Mode = "wait"
     ) -> None:
         """As `update_weights`, from a checkpoint: by default the one that the engine was started on."""
-        await self._in_turn(lambda: self._engine.reload_weights(path), waits(mode))
+        await self.control(ReloadWeights(as_source(path)), mode)
 
     async def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
         """Level 1 gives back the cache's memory and moves the weights off a GPU. Level 2 drops them."""
-        check_level(level)
-        await self._in_turn(lambda: self._engine.sleep(level), waits(mode))
+        await self.control(Sleep(as_level(level)), mode)
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """Dropped weights are read from their checkpoint again; updated ones must be given again."""
-        await self._in_turn(lambda: self._engine.wake_up(tags), when_idle=False)
+        await self.control(WakeUp(as_tags(tags)))
 
     async def is_sleeping(self) -> bool:
         return self._engine.is_sleeping
@@ -197,14 +207,9 @@ class AsyncLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None:
-        self._thread.call(lambda: self._engine.check_adapter(adapter, keep)).result()
-
-    async def _in_turn(self, action: Callable[[], None], when_idle: bool) -> None:
-        with self._arrivals.arriving(is_change=True) as its_turn:
-            await its_turn()
-            answer = self._thread.call_in_turn(action, when_idle)
-        await asyncio.wrap_future(answer)
+    def _control_at_once(self, command: Command[T]) -> T:
+        """For a request that is still arriving, which later commands wait for."""
+        return self._thread.call(lambda: self._engine.control(command)).result()
 
 
 def _joined(earlier: CompletionOutput | None, new: CompletionOutput) -> CompletionOutput:

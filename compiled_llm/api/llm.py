@@ -19,13 +19,24 @@ from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.engine.adapters import Adapters
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.metrics import Metric
-from compiled_llm.engine.readiness import Mode, NamedTensors, as_weights, check_level, waits
+from compiled_llm.engine.readiness import Mode, NamedTensors, as_level, as_source, as_tags, as_weights, waits
 from compiled_llm.engine.request import Request
 from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt, is_integer
 from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.requests.outputs import RequestOutput
 from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.verify.report import VerifyReport
+from model_executor.control import (
+    Command,
+    GetCompileReport,
+    ReloadWeights,
+    Sleep,
+    StartProfile,
+    StopProfile,
+    T,
+    UpdateWeights,
+    WakeUp,
+)
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -148,7 +159,7 @@ class CompiledLLM:
 
     def compile_report(self) -> CompileReport:
         """What compilation and graph capture did, and what has been replayed since."""
-        return self._engine.runner.compile_report()
+        return self._engine.runner.control(GetCompileReport())
 
     def verify(self, *, bisect: bool = True) -> VerifyReport:
         """Compares this engine with eager PyTorch at each step size, and seeks the cause of a mismatch.
@@ -166,11 +177,11 @@ class CompiledLLM:
 
     def start_profile(self) -> None:
         """Records the steps that this thread runs from here on. It needs `profiler_config`."""
-        self._engine.start_profile()
+        self.control(StartProfile(self._engine.profile_folder))
 
     def stop_profile(self) -> Path:
         """Writes the trace, and returns its file."""
-        return self._engine.stop_profile()
+        return self.control(StopProfile())
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `sampling_params=None` stands for."""
@@ -187,29 +198,28 @@ class CompiledLLM:
         """Forgets every cached prefix. Returns False, and does nothing, while a stream is unfinished."""
         return self._engine.reset_prefix_cache()
 
+    def control(self, command: Command[T], mode: Mode = "abort") -> T:
+        """Runs a command of `model_executor.control`. With "wait", unfinished streams finish first."""
+        return self._engine.control(command, waits(mode))
+
     def update_weights(self, named_tensors: NamedTensors, *, mode: Mode = "wait") -> None:
         """Replaces all weights or some, by Transformers' names, and clears the prefix cache.
 
         `mode` says whether unfinished streams finish first or are aborted. A refusal changes nothing.
         """
-        tensors = as_weights(named_tensors)
-        with self._engine.exclusive(waits(mode)):
-            self._engine.update_weights(tensors)
+        self.control(UpdateWeights(as_weights(named_tensors)), mode)
 
     def reload_weights(self, path: str | os.PathLike[str] | None = None, *, mode: Mode = "wait") -> None:
         """As `update_weights`, from a checkpoint: by default the one that the engine was started on."""
-        with self._engine.exclusive(waits(mode)):
-            self._engine.reload_weights(path)
+        self.control(ReloadWeights(as_source(path)), mode)
 
     def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
         """Level 1 gives back the cache's memory and moves the weights off a GPU. Level 2 drops them."""
-        check_level(level)
-        with self._engine.exclusive(waits(mode)):
-            self._engine.sleep(level)
+        self.control(Sleep(as_level(level)), mode)
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """Dropped weights are read from their checkpoint again; updated ones must be given again."""
-        self._engine.wake_up(tags)
+        self.control(WakeUp(as_tags(tags)))
 
     def is_sleeping(self) -> bool:
         return self._engine.is_sleeping
@@ -227,7 +237,7 @@ class CompiledLLM:
     def _start(self, args: EngineArgs) -> None:
         self._engine = start_engine(args)
         self._args = copy.copy(args)
-        self._adapters = Adapters(self._engine.config, self._engine.check_adapter)
+        self._adapters = Adapters(self._engine.config, self._engine.control)
 
     def _create_requests(
         self, prompts: Any, params: Params, priority: Priorities, lora_request: LoRARequests

@@ -26,6 +26,7 @@ def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.bench import contenders
     from compiled_llm.executor.ranks import RanksRunner
     from compiled_llm.explain import machine
+    from model_executor.control import GetWeightBytes
     from model_executor.runner.runner import ModelRunner
 
     args = read_engine_arguments(namespace, RanksArgs)
@@ -51,7 +52,7 @@ def run(namespace: argparse.Namespace) -> None:
             **machine.describe(one.config.device_config.device),
             "backend": several.config.parallel_config.distributed_executor_backend,
             "weight_bytes_of_one_rank": sum(parameter.nbytes for parameter in runner.model.parameters()),
-            "weight_bytes_by_rank": ranks.weight_bytes(),
+            "weight_bytes_by_rank": ranks.control(GetWeightBytes()),
         }
         workloads = args.build(WorkloadOptions).workloads
         print_rows(alternate(field, workloads, rounds.rounds, runner.vocab_size), facts, rounds.json)

@@ -35,10 +35,11 @@ def run(namespace: argparse.Namespace) -> None:
 
 def _compile(config: EngineConfig) -> str:
     from compiled_llm.executor import start_runner
+    from model_executor.control import GetCompileReport
 
     compilation = config.compilation_config
     runner = start_runner(config)
-    report = runner.compile_report()
+    report = runner.control(GetCompileReport())
     runner.close()
     if not report.cache_stored:
         raise ValueError(

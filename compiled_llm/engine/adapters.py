@@ -11,6 +11,7 @@ from compiled_llm.config.engine import EngineConfig
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.lora_request import LoRARequest
 from model_executor.checkpoint import Checkpoint
+from model_executor.control import CheckAdapter
 from model_executor.lora.folder import AdapterFiles, find_folder, stamp
 from model_executor.step import Adapter
 
@@ -28,10 +29,10 @@ class HeldAdapter:
 
 
 class Adapters:
-    """Safe on any thread. `check` is the engine's `check_adapter`."""
+    """Safe on any thread. `control` is the engine's."""
 
-    def __init__(self, config: EngineConfig, check: Callable[[Adapter, list[Adapter]], None]) -> None:
-        self._config, self._check = config, check
+    def __init__(self, config: EngineConfig, control: Callable[[CheckAdapter], None]) -> None:
+        self._config, self._control = config, control
         self._lock = threading.Lock()
         self._held: weakref.WeakSet[HeldAdapter] = weakref.WeakSet()
         # By path, least recently used first.
@@ -67,7 +68,7 @@ class Adapters:
             adapter = Adapter(folder, AdapterFiles.read(folder).checksum())
             keep = list({held.adapter for held in self._held})
             if adapter not in keep:
-                self._check(adapter, keep)
+                self._control(CheckAdapter(adapter, keep))
         except ValueError as error:
             raise RequestError(f"the adapter {request.name!r:.200} is refused: {error}") from error
         return HeldAdapter(adapter, request, before)

@@ -1,28 +1,25 @@
 """The step loop: schedule, run, update."""
 
 import contextlib
-import dataclasses
 import logging
-import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from compiled_llm.config.engine import PROFILER_EXAMPLE, EngineConfig
 from compiled_llm.engine.generation_config import GenerationConfig
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
-from compiled_llm.engine.readiness import TAGS, Readiness, as_tags, check_level
+from compiled_llm.engine.readiness import Readiness
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.engine.scheduler import Scheduler
-from compiled_llm.requests.inputs import RequestError, absolute_if_folder
+from compiled_llm.requests.inputs import RequestError
 from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
-from model_executor.control import Runner, SubmittedStep
-from model_executor.step import Adapter, Step
+from model_executor.control import Command, FinishProfiling, Runner, StartProfile, SubmittedStep, T
+from model_executor.step import Step
 
 logger = logging.getLogger(__name__)
 
@@ -54,16 +51,26 @@ class Engine:
         self._lock = threading.RLock()
         self._changing = False
         self._to_abort: list[str] = []
+        # Whether a command has spoilt the cache, and the requests have yet to be aborted.
+        self._stale = False
         self._closed = False
         self._readiness = Readiness()
-        self._profiler_config = config.observability_config.profiler_config
-        self._has_profiled = False
-        if self._profiler_config.profile_from_start:
-            self.start_profile()
+        if config.observability_config.profiler_config.profile_from_start:
+            self.control(StartProfile(self.profile_folder))
 
     @property
     def has_requests(self) -> bool:
         return self._outputs.has_requests
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._readiness.asleep)
+
+    @property
+    def profile_folder(self) -> Path:
+        if (folder := self.config.observability_config.profiler_config.torch_profiler_dir) is None:
+            raise ValueError(f"to profile, start the engine with profiler_config={PROFILER_EXAMPLE}")
+        return Path(folder).absolute()
 
     def add(self, request: Request, listener: Listener, streams: bool = False) -> None:
         """`listener` gets the whole output at the end or, if the request streams, each new part of it."""
@@ -94,56 +101,21 @@ class Engine:
             self._change(self._start_afresh)
             return True
 
-    @contextlib.contextmanager
-    def exclusive(self, wait: bool) -> Iterator[None]:
-        """Keeps other threads out. With `wait`, first steps until every request has ended."""
+    def control(self, command: Command[T], wait: bool = False) -> T:
+        """Runs a command between two steps. With `wait`, first steps until every request has ended."""
         with self._lock:
+            self._require_open()
             while wait and self.has_requests:
                 self.step()
-            yield
-
-    def update_weights(self, tensors: Mapping[str, Any]) -> None:
-        """Aborts every request, unless the weights are refused. So does `reload_weights`."""
-        with self._replacing_weights() as readiness:
-            in_doubt = readiness.torn - tensors.keys()
-            readiness.torn = in_doubt | tensors.keys()
-            readiness.missing = self.runner.update_weights(tensors)
-            readiness.torn = in_doubt
-
-    def reload_weights(self, path: str | os.PathLike[str] | None) -> None:
-        if not isinstance(path, str | os.PathLike | None):
-            raise RequestError(f"path must be a checkpoint's folder or name; got {path!r:.80}")
-        with self._replacing_weights() as readiness:
-            readiness.reload_torn = True
-            self.runner.reload_weights(None if path is None else absolute_if_folder(path))
-            readiness.missing, readiness.torn, readiness.reload_torn = [], set(), False
-
-    @property
-    def is_sleeping(self) -> bool:
-        return bool(self._readiness.asleep)
-
-    def sleep(self, level: int) -> None:
-        """Aborts every request."""
-        check_level(level)
-        with self._lock:
-            self._require_open()
-            self._change(self._start_afresh)
-            self._readiness.asleep = set(TAGS)
-            self.runner.sleep(int(level))
-
-    def wake_up(self, tags: Iterable[str] | None = None) -> None:
-        """The runner wakes with the last tag. Until then, an update takes only the weights' memory."""
-        with self._lock:
-            self._require_open()
-            asleep = self._readiness.asleep - as_tags(tags)
-            if self.is_sleeping and not asleep:
-                self._readiness.missing = self.runner.wake_up()
-            self._readiness.asleep = asleep
-
-    def check_adapter(self, adapter: Adapter, keep: list[Adapter]) -> None:
-        with self._lock:
-            self._require_open()
-            self.runner.check_adapter(adapter, keep)
+            was_stale = self._stale
+            self._stale |= command.ends_requests
+            try:
+                return self._readiness.track(command, self.runner.control)
+            except ValueError:
+                self._stale = was_stale
+                raise
+            finally:
+                self._change(lambda: None)
 
     def metrics(self) -> list[Metric]:
         return self.stats.snapshot(
@@ -157,46 +129,20 @@ class Engine:
             self.require_ready()
             yield self.runner
 
-    def start_profile(self) -> None:
-        self._require_open()
-        if self._profiler_config.torch_profiler_dir is None:
-            raise ValueError(f"to profile, start the engine with profiler_config={PROFILER_EXAMPLE}")
-        self.runner.profiler.start(Path(self._profiler_config.torch_profiler_dir))
-        self._has_profiled = True
-
-    def stop_profile(self) -> Path:
-        return self.runner.profiler.stop()
-
     def close(self) -> None:
         with self._lock:
-            if not self._closed:
-                self._closed = True
+            if self._closed:
+                return
+            self._closed = True
+            with contextlib.closing(self.runner), contextlib.closing(self.requests):
                 self._change(self._start_afresh)
-                if self.runner.profiler.running:
-                    self.stop_profile()
-                elif self._profiler_config.profiler and not self._has_profiled:
+                profiles = self.config.observability_config.profiler_config.profiler
+                if profiles and self.runner.failure is None and not self.runner.control(FinishProfiling()):
                     logger.warning("No profile was written: call start_profile(), or set profile_from_start.")
-                self.requests.close()
-                self.runner.close()
 
     def _require_open(self) -> None:
         if self._closed:
             raise RequestError("this engine is closed")
-
-    @contextlib.contextmanager
-    def _replacing_weights(self) -> Iterator[Readiness]:
-        with self._lock:
-            self._require_open()
-            before = dataclasses.replace(self._readiness)
-            try:
-                yield self._readiness
-            except ValueError:
-                self._readiness = before
-                raise
-            except BaseException:
-                self._change(self._start_afresh)
-                raise
-            self._change(self._start_afresh)
 
     def _add(self, request: Request, listener: Listener, streams: bool) -> None:
         if not self.has_requests:
@@ -205,7 +151,7 @@ class Engine:
         self._scheduler.add(request.completions[0].sequence)
 
     def _step(self) -> None:
-        label = self.runner.profiler.label
+        label = self.runner.label
         with label("schedule"):
             step = self._scheduler.schedule()
         due = (step, self.runner.submit(step)) if step.sequences else None
@@ -232,6 +178,9 @@ class Engine:
                 if self._changing:  # A second interrupt cut the last recovery short.
                     self._start_afresh()
                 self._changing = True
+                if self._stale:
+                    self._start_afresh()
+                    self._stale = False
                 action()
                 while self._to_abort:
                     self._outputs.abort(self._to_abort.pop(), self._scheduler)

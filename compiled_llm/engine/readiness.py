@@ -1,10 +1,12 @@
 """Whether an engine can serve: it may be asleep, or lack some of its weights."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from compiled_llm.requests.inputs import RequestError, is_integer
+from compiled_llm.requests.inputs import RequestError, absolute_if_folder, is_integer
+from model_executor.control import Command, ReloadWeights, Sleep, UpdateWeights, WakeUp
 
 # What becomes of unfinished requests: they finish first, or end with the reason "abort".
 Mode = Literal["wait", "abort"]
@@ -22,6 +24,34 @@ class Readiness:
     # Weights whose writing was cut short, and whether a whole checkpoint's was.
     torn: set[str] = field(default_factory=set)
     reload_torn: bool = False
+
+    def track(self, command: Command[Any], run: Callable[[Command[Any]], Any]) -> Any:
+        """Runs a command, and notes what that leaves undone. The worst is assumed until it has returned."""
+        torn, reload_torn = self.torn, self.reload_torn
+        try:
+            match command:
+                case Sleep():
+                    self.asleep = set(TAGS)
+                case WakeUp(tags):
+                    # Until the last tag, an update takes only the weights' memory.
+                    if self.asleep and self.asleep <= tags:
+                        self.missing = run(command)
+                    self.asleep -= tags
+                    return self.missing
+                case UpdateWeights(tensors):
+                    self.torn = torn | tensors.keys()
+                    self.missing = run(command)
+                    self.torn = torn - tensors.keys()
+                    return self.missing
+                case ReloadWeights():
+                    self.reload_torn = True
+                    run(command)
+                    self.missing, self.torn, self.reload_torn = [], set(), False
+                    return None
+            return run(command)
+        except ValueError:
+            self.torn, self.reload_torn = torn, reload_torn
+            raise
 
     def require(self) -> None:
         if self.asleep:
@@ -64,13 +94,20 @@ def waits(mode: Mode) -> bool:
     return mode == "wait"
 
 
-def check_level(level: int) -> None:
+def as_source(path: str | os.PathLike[str] | None) -> str | None:
+    if not isinstance(path, str | os.PathLike | None):
+        raise RequestError(f"path must be a checkpoint's folder or name; got {path!r:.80}")
+    return None if path is None else absolute_if_folder(path)
+
+
+def as_level(level: int) -> int:
     if not is_integer(level) or level not in (1, 2):
         raise RequestError(f"level must be 1 or 2; got {level!r:.80}")
+    return int(level)
 
 
-def as_tags(tags: Iterable[str] | None) -> set[str]:
+def as_tags(tags: Iterable[str] | None) -> frozenset[str]:
     named = list(TAGS) if tags is None else list(tags) if isinstance(tags, Iterable) else [tags]
     if not all(tag in TAGS for tag in named):
         raise RequestError(f"tags must be a list of 'weights' and 'kv_cache'; got {tags!r:.80}")
-    return set(named)
+    return frozenset(named)

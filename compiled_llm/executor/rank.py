@@ -1,11 +1,10 @@
 """One rank's runner, and its answers to the engine's messages."""
 
 import dataclasses
-import operator
 import pickle
 import traceback
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from compilation.dump import Dump
 from compiled_llm.config.logs import configure_rank_logging
@@ -14,7 +13,7 @@ from compiled_llm.plugins import load_plugins
 from kv.host_share import share_host
 from kv.specs import PoolSize
 from model_executor.config import RunnerConfig, ShardConfig
-from model_executor.control import SubmittedStep
+from model_executor.control import Command, SubmittedStep, T
 from model_executor.step import Step, StepResult
 
 
@@ -89,12 +88,8 @@ class Rank:
         sampled = self._submitted.pop(number)
         return None if self._rank else sampled.result()
 
-    def call(self, path: str, arguments: tuple[Any, ...]) -> Any:
-        """A method of the runner, or of a part of it, as in "profiler.stop"."""
-        return operator.attrgetter(path)(self._runner)(*arguments)
-
-    def weight_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self._runner.model.parameters())
+    def control(self, command: Command[T]) -> T:
+        return self._runner.control(command)
 
     def ping(self) -> None:
         pass

@@ -15,6 +15,7 @@ from compiled_llm.config.engine import EngineConfig
 from compiled_llm.executor import start_runner
 from compiled_llm.explain import machine
 from compiled_llm.explain.profile import example_steps, profile_kernels, step_seconds
+from model_executor.control import GetCompileReport
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
     device = config.device_config.device
     with closing(start_runner(_with(config, debug_dump_path=folder))) as runner:
-        compiled = runner.compile_report()
+        compiled = runner.control(GetCompileReport())
         steps = example_steps(config, runner)
         seconds = {name: step_seconds(runner, step) for name, step in steps.items()}
     logger.info("Starting again without graphs, since a replay shows no single kernel.")

@@ -1,7 +1,7 @@
 """Many calls on one replica, carried by few of Ray's messages.
 
 A message costs about as much CPU as a token. So all calls share one stream of results, with one message for
-each step of the engine, and commands that wait together are sent together.
+each step of the engine, and orders that wait together are sent together.
 """
 
 import asyncio
@@ -10,10 +10,12 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 T = TypeVar("T")
 
 # The methods of a Service.
-Method = Literal["respond", "answer", "metrics"]
+Method = Literal["respond", "answer", "control", "metrics"]
 
 
-class Command(NamedTuple):
+class Order(NamedTuple):
+    """Begins or cancels a call."""
+
     call: int
     method: Method | Literal["cancel"]
     arguments: tuple[Any, ...] = ()

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from starlette.types import Message
 
 from compiled_llm.api.step_thread import EngineDeadError
-from compiled_llm.replicas.calls import Command, Mailbox, Result
+from compiled_llm.replicas.calls import Mailbox, Order, Result
 from compiled_llm.server.errors import as_api_error
 from compiled_llm.server.service import Service
 from compiled_llm.server.transport import error_response, send_response
@@ -39,36 +39,38 @@ class Host:
                 self._session = None
                 self._cancel_all()
 
-    async def command(self, session: str, commands: list[Command]) -> None:
+    async def command(self, session: str, orders: list[Order]) -> None:
         if session != self._session:
             raise EngineDeadError("the replica has started again")
-        for command in commands:
-            if command.method != "cancel":
-                self._start(command)
-            elif task := self._calls.get(command.call):
+        for order in orders:
+            if order.method != "cancel":
+                self._start(order)
+            elif task := self._calls.get(order.call):
                 task.cancel()
 
-    def _start(self, command: Command) -> None:
-        task = self._calls[command.call] = asyncio.create_task(self._run(command, self._outbox))
-        task.add_done_callback(lambda _: self._calls.pop(command.call))
+    def _start(self, order: Order) -> None:
+        task = self._calls[order.call] = asyncio.create_task(self._run(order, self._outbox))
+        task.add_done_callback(lambda _: self._calls.pop(order.call))
 
-    async def _run(self, command: Command, outbox: Mailbox[Result]) -> None:
+    async def _run(self, order: Order, outbox: Mailbox[Result]) -> None:
         async def send(message: Message) -> None:
             is_last = message["type"] == "http.response.body" and not message.get("more_body")
-            outbox.put(Result(command.call, message, is_last))
+            outbox.put(Result(order.call, message, is_last))
 
         try:
-            if command.method == "respond":
-                path, body, tenant = command.arguments
+            if order.method == "respond":
+                path, body, tenant = order.arguments
                 await self._service.respond(path, body, send, tenant)
             else:
-                value = await getattr(self._service, command.method)(*command.arguments)
-                outbox.put(Result(command.call, value, True))
+                value = await getattr(self._service, order.method)(*order.arguments)
+                outbox.put(Result(order.call, value, True))
         except Exception as error:
-            if command.method == "respond":
+            if order.method == "respond":
                 await send_response(error_response(error), send)
+            elif order.method == "control" and isinstance(error, ValueError):
+                outbox.put(Result(order.call, ValueError(str(error)), True))
             else:
-                outbox.put(Result(command.call, as_api_error(error), True))
+                outbox.put(Result(order.call, as_api_error(error), True))
 
     def _cancel_all(self) -> None:
         for task in self._calls.values():

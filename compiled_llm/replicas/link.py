@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
-from compiled_llm.replicas.calls import Command, Mailbox, Method, Result
+from compiled_llm.replicas.calls import Mailbox, Method, Order, Result
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Link:
         self._numbers = itertools.count()
         # None tells a call that the replica is lost.
         self._calls: dict[int, Mailbox[Result | None]] = {}
-        self._commands: Mailbox[Command] = Mailbox()
+        self._orders: Mailbox[Order] = Mailbox()
 
     @property
     def load(self) -> int:
@@ -42,7 +42,7 @@ class Link:
             raise ReplicaLostError
         number, inbox = next(self._numbers), Mailbox[Result | None]()
         self._calls[number] = inbox
-        self._commands.put(Command(number, method, arguments))
+        self._orders.put(Order(number, method, arguments))
         try:
             while True:
                 for result in await inbox.take():
@@ -53,7 +53,12 @@ class Link:
                         return
         finally:
             if self._calls.pop(number, None):
-                self._commands.put(Command(number, "cancel"))
+                self._orders.put(Order(number, "cancel"))
+
+    async def ask(self, method: Method, *arguments: Any) -> Any:
+        """For a call that has one value."""
+        (value,) = [value async for value in self.call(method, *arguments)]
+        return value
 
     async def keep_connected(self) -> None:
         """Runs until it is cancelled. Serve replaces a dead replica, and holds our next call until it has."""
@@ -61,7 +66,7 @@ class Link:
             session = uuid.uuid4().hex
             try:
                 async with asyncio.TaskGroup() as group:
-                    self._commands = Mailbox()
+                    self._orders = Mailbox()
                     group.create_task(_endless(self._read(session)))
                     group.create_task(_endless(self._write(session)))
             except ExceptionGroup:
@@ -90,8 +95,8 @@ class Link:
     async def _write(self, session: str) -> None:
         # One message at a time, so that no cancellation overtakes its call.
         while True:
-            commands = await self._commands.take()
-            await self._handle.command.remote(session, commands)
+            orders = await self._orders.take()
+            await self._handle.command.remote(session, orders)
 
     def _disconnect(self) -> None:
         for inbox in self._calls.values():

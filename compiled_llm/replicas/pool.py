@@ -21,6 +21,7 @@ from compiled_llm.server.limits import parse_object
 from compiled_llm.server.openai.protocol import Json
 from compiled_llm.server.service import LARGE_BODY, Offer
 from compiled_llm.server.transport import fail_events
+from model_executor.control import Command, T
 
 logger = logging.getLogger(__name__)
 
@@ -80,9 +81,22 @@ class Pool:
         for attempt in range(MAX_ATTEMPTS):
             link = await self._choose(keys, attempt)
             with contextlib.suppress(ReplicaLostError):
-                (outcome,) = [value async for value in link.call("answer", path, body)]
-                return outcome
+                return await link.ask("answer", path, body)
         raise self._failure(f"{MAX_ATTEMPTS} replicas in turn died while they had the same line")
+
+    async def control(self, command: Command[T]) -> T:
+        """Goes to every replica. One that is replaced later starts without it."""
+        if not all(link.alive for link in self._links):
+            raise self._failure("a replica is being replaced, so none was given the command; try again")
+        sent = command.portable()
+        calls = (link.ask("control", sent) for link in self._links)
+        answers: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
+        for answer in answers:
+            if isinstance(answer, ReplicaLostError):
+                raise self._failure("a replica died during the command, which the others may have run")
+            if isinstance(answer, BaseException):
+                raise answer
+        return command.merge(answers)
 
     async def check_health(self) -> None:
         if not any(link.alive for link in self._links):
@@ -178,6 +192,6 @@ async def _metrics_of(link: Link) -> list[Family]:
     """Empty for a replica that is dead or stuck, which must not hide the others."""
     with contextlib.suppress(ReplicaLostError, TimeoutError):
         async with asyncio.timeout(_METRICS_SECONDS):
-            (families,) = [value async for value in link.call("metrics")]
+            families = await link.ask("metrics")
             return [] if isinstance(families, ApiError) else families
     return []

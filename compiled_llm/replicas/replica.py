@@ -17,7 +17,7 @@ from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.logs import configure_logging
 from compiled_llm.config.seeds import derived_seed
 from compiled_llm.ray_cluster import confine_serve_replica, take_number
-from compiled_llm.replicas.calls import Command, Result
+from compiled_llm.replicas.calls import Order, Result
 from compiled_llm.replicas.host import Host
 from compiled_llm.server.service import EngineService, Offer, start_engine_service
 from kv.host_share import share_host
@@ -83,8 +83,8 @@ class Replica:
             async for results in messages:
                 yield results
 
-    async def command(self, session: str, commands: list[Command]) -> None:
-        await self._host.command(session, commands)
+    async def command(self, session: str, orders: list[Order]) -> None:
+        await self._host.command(session, orders)
 
     async def check_health(self) -> None:
         """Serve calls this every few seconds. Its replicas would outlive an endpoint that was killed."""

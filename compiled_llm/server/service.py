@@ -22,6 +22,7 @@ from compiled_llm.server.openai.replies import Reply
 from compiled_llm.server.transport import json_response, send_events, send_response
 from compiled_llm.tokenizer import HUGE_TEXT
 from model_executor.checkpoint import CheckpointError
+from model_executor.control import Command, T
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,9 @@ class Service(Protocol):
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
         """The outcome of a line of a batch. An EngineDeadError is raised, as the line is not at fault."""
+
+    async def control(self, command: Command[T]) -> T:
+        """Runs a command on every engine. If it would end requests, they finish first."""
 
     async def check_health(self) -> None: ...
 
@@ -118,6 +122,9 @@ class EngineService:
             raise
         except Exception as error:
             return as_api_error(error)
+
+    async def control(self, command: Command[T]) -> T:
+        return await self._llm.control(command, "wait" if command.ends_requests else "abort")
 
     async def check_health(self) -> None:
         await self._llm.check_health()

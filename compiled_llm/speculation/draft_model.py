@@ -103,7 +103,7 @@ class ModelDrafter:
         if not items:
             return []
         start = time.perf_counter()
-        with self._runner.profiler.label("draft"):
+        with self._runner.label("draft"):
             result = self._runner.submit(Step(list(items.values()))).result()
         self._costs.observe_draft(self._max_step_tokens - budget, time.perf_counter() - start)
 

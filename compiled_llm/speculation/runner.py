@@ -1,29 +1,33 @@
 """A target's runner, with its draft model's in tow."""
 
 import contextlib
-from typing import Any
 
-from model_executor.control import Runner
+from model_executor.control import Command, Runner, SubmittedStep, T
+from model_executor.step import Step
 
 
 class RunnerWithDraft:
-    """Stands for the target. Only what concerns memory reaches the draft too."""
+    """Stands for the target. Each command says what the draft gets of it."""
 
     def __init__(self, target: Runner, draft: Runner) -> None:
-        self.target: Any = target
-        self.draft: Any = draft
+        self.target, self.draft = target, draft
+        self.pools, self.vocab_size, self.overlaps = target.pools, target.vocab_size, target.overlaps
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.target, name)
+    @property
+    def failure(self) -> str | None:
+        return self.target.failure or self.draft.failure
 
-    def sleep(self, level: int = 1) -> None:
-        self.target.sleep(level)
-        # New weights come for the target alone, so the draft keeps its own.
-        self.draft.sleep(1)
+    def label(self, name: str) -> contextlib.AbstractContextManager[object]:
+        return self.target.label(name)
 
-    def wake_up(self) -> Any:
-        self.draft.wake_up()
-        return self.target.wake_up()
+    def submit(self, step: Step) -> SubmittedStep:
+        return self.target.submit(step)
+
+    def control(self, command: Command[T]) -> T:
+        answer = self.target.control(command)
+        if (for_draft := command.for_draft()) is not None:
+            self.draft.control(for_draft)
+        return answer
 
     def close(self) -> None:
         with contextlib.closing(self.draft):

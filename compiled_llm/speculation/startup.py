@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from typing import cast
 
 from compilation.errors import ConfigError
 from compiled_llm.config.engine import EngineConfig
@@ -55,6 +54,7 @@ def start_speculation(
     """The engine's runner, and what makes its scheduler."""
     speculative, costs = config.speculative_config, StepCosts(config.device_config.device)
     assert speculative is not None
+    runner: Runner
     drafter: Drafter
     start_runner = functools.partial(_start_rewindable, start_runner)
     if speculative.method == "ngram":
@@ -64,7 +64,7 @@ def start_speculation(
     else:
         target, draft = target_and_draft(args, config)
         both = _start_both(target, draft, start_runner)
-        runner, limits = cast(Runner, both), draft.runner_config()
+        runner, limits = both, draft.runner_config()
         assert limits.model.max_model_len
         drafter = ModelDrafter(both.draft, costs, limits.model.max_model_len, limits.max_num_batched_tokens)
     return runner, functools.partial(SpeculativeScheduler, config, drafter, costs)

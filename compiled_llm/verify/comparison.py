@@ -12,6 +12,7 @@ from compilation.passes.matmuls import DropUnsampledRows
 from compiled_llm.verify.cases import Case, Text
 from compiled_llm.verify.reference import in_pairs, run_reference
 from compiled_llm.verify.report import StepCheck
+from model_executor.control import GetCompileReport
 from model_executor.formats.base import Matrix
 from model_executor.runner.runner import ModelRunner
 
@@ -28,7 +29,7 @@ _ROWS_AT_ONCE = 32
 class Comparison:
     def __init__(self, runner: ModelRunner, texts: Sequence[Text]) -> None:
         self.runner = runner
-        self._drops_rows = bool(runner.compile_report().pass_matches.get(DropUnsampledRows.name))
+        self._drops_rows = bool(runner.control(GetCompileReport()).pass_matches.get(DropUnsampledRows.name))
         for adapter in {text.adapter for text in texts if text.adapter}:
             assert runner.adapters is not None
             runner.adapters.invent(adapter)

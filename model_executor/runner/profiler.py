@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from compilation.profiling import label
 from compilation.torch_internals import profiler_enabled
 
 logger = logging.getLogger(__name__)
@@ -18,14 +17,13 @@ logger = logging.getLogger(__name__)
 class Profiler:
     """Torch records the thread that starts it, which must be the one that steps."""
 
-    label = staticmethod(label)
-
     def __init__(self, device: torch.device) -> None:
         # What the files' names begin with.
         self.name = "compiled-llm"
         on_gpu = [ProfilerActivity.CUDA] if device.type == "cuda" else []
         self._activities = [ProfilerActivity.CPU, *on_gpu]
         self._recording: tuple[torch.profiler.profile, Path] | None = None
+        self.has_written = False
 
     @property
     def running(self) -> bool:
@@ -54,5 +52,6 @@ class Profiler:
         profile.stop()
         path = folder / f"{self.name}-{os.getpid()}.{time.time_ns()}.pt.trace.json.gz"
         profile.export_chrome_trace(str(path))
+        self.has_written = True
         logger.info("Wrote the profile to %s.", path)
         return path

@@ -1,9 +1,8 @@
 """Turns each step into results, with the parts that `startup` has built."""
 
 import contextlib
-import copy
 import gc
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +12,9 @@ from torch import Tensor
 from compilation.graphs.dispatcher import Bucket
 from compilation.profiling import label
 from compilation.program import Program, StoredProgram
-from compilation.report import CompileReport
 from compilation.torch_internals import profiler_enabled
 from kv.specs import PoolSize
-from model_executor.control import SubmittedStep
+from model_executor.control import Command, SubmittedStep, T
 from model_executor.layers.context import BuildContext
 from model_executor.loader.update import WeightUpdater
 from model_executor.lora.slots import AdapterSlots
@@ -26,7 +24,7 @@ from model_executor.runner.heads import Head, RowsOf
 from model_executor.runner.profiler import Profiler
 from model_executor.runner.sleep import Memory
 from model_executor.sampling.transfer import upload
-from model_executor.step import Adapter, Step
+from model_executor.step import Step
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +39,9 @@ class ModelRunner:
     adapters: AdapterSlots | None
     profiler: Profiler
     overlaps: bool
+
+    failure = None
+    label = staticmethod(label)
 
     @property
     def vocab_size(self) -> int:
@@ -90,47 +91,9 @@ class ModelRunner:
 
         return rows_of
 
-    def compile_report(self) -> CompileReport:
-        return copy.deepcopy(self.graphs.report)
-
-    def update_weights(self, tensors: Mapping[str, Tensor]) -> list[str]:
-        """Works while asleep too. Returns the names of dropped weights that are still missing."""
-        with self.between_steps():
-            self.weights.check(tensors)
-            self.memory.restore_weights()
-            self.weights.write(tensors)
-        return self.weights.missing()
-
-    def reload_weights(self, path: str | None) -> None:
-        with self.between_steps():
-            source = self.weights.open(path)
-            self.memory.restore_weights()
-            try:
-                self.weights.load(source, path)
-            except ValueError as error:  # which would tell the engine that nothing was written
-                raise RuntimeError(f"the checkpoint changed while it was loaded: {error}") from error
-
-    def sleep(self, level: int) -> None:
-        with self.between_steps():
-            if level == 2:
-                self.weights.drop()
-                if self.adapters is not None:
-                    self.adapters.clear()
-            self.release(keep_weights=level == 1, keep_graphs=not self.memory.moves)
-
-    def wake_up(self) -> list[str]:
-        """Returns what `update_weights` does."""
-        with self.between_steps():
-            self.memory.restore_weights()
-            self.weights.restore()
-            self.memory.restore_caches()
-            self.graphs.capture()
-        return self.weights.missing()
-
-    def check_adapter(self, adapter: Adapter, keep: Collection[Adapter]) -> None:
-        """Must come before any step that names the adapter. Earlier ones are forgotten, but for `keep`."""
-        assert self.adapters is not None
-        self.adapters.check(adapter, keep)
+    def control(self, command: Command[T]) -> T:
+        with self._between_steps() if command.changes_runner else contextlib.nullcontext():
+            return command.run(self)
 
     def close(self) -> None:
         self.adapters = None
@@ -148,7 +111,7 @@ class ModelRunner:
             torch.cuda.empty_cache()
 
     @contextlib.contextmanager
-    def between_steps(self) -> Iterator[None]:
+    def _between_steps(self) -> Iterator[None]:
         """Waits for the device on both sides: a step may be in flight, and a trainer goes on to write."""
         with self._on_device(), torch.inference_mode(False), torch.no_grad():
             self._synchronize()

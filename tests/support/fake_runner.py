@@ -2,10 +2,13 @@
 
 import zlib
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from compilation.profiling import label
+from compilation.report import CompileReport
 from kv.specs import PoolSize
 from model_executor.runner.profiler import Profiler
 from model_executor.sampling import Sampler
@@ -27,6 +30,9 @@ def greedy_continuation(prompt, count, vocab_size, stop_ids=()):
 
 
 class FakeRunner:
+    failure = None
+    label = staticmethod(label)
+
     def __init__(self, num_blocks, block_size, vocab_size, overlaps=False, logprobs_mode="raw_logprobs"):
         self.num_blocks, self.block_size = num_blocks, block_size
         self.pools = [PoolSize(num_blocks, block_size)]
@@ -35,6 +41,7 @@ class FakeRunner:
         self.logits_after = lambda context: logits_after(context, vocab_size)
         self.steps = []
         self.closed = False
+        self.graphs = SimpleNamespace(report=CompileReport())
         self.profiler = Profiler(torch.device("cpu"))
         # Like real keys and values, a slot depends on every token up to its own.
         self.slots = {}
@@ -64,8 +71,8 @@ class FakeRunner:
         self._last_sampled = dict(zip(sampling, sampled.token_ids.tolist(), strict=True))
         return sampled
 
-    def compile_report(self):
-        return {"steps": len(self.steps)}
+    def control(self, command):
+        return command.run(self)
 
     def close(self):
         self.closed = True

@@ -10,7 +10,6 @@ import time
 
 import numpy as np
 
-from compilation.report import CompileReport
 from compiled_llm.api import startup
 from compiled_llm.cli.main import main
 from compiled_llm.tokenizer import Tokenizer
@@ -44,7 +43,6 @@ def scripted_runner(config):
 
     runner = FakeRunner(512, config.cache_config.block_size, VOCAB)
     runner.logits_after = logits
-    runner.compile_report = CompileReport
     return runner
 
 

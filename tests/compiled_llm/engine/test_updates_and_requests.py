@@ -7,6 +7,7 @@ import pytest
 
 from compiled_llm import AsyncEngineArgs, AsyncLLM, CompiledLLM, RequestError
 from compiled_llm.api import startup
+from model_executor.control import Sleep, UpdateWeights
 from tests.support.fake_engines import VOCAB, greedy
 from tests.support.fake_runner import FakeRunner, logits_after
 
@@ -32,12 +33,13 @@ class Trainable(FakeRunner):
         logits = logits_after([0], VOCAB)
         logits[tensors["token"]] = 100
         self.logits_after = lambda _: logits
-        return []
 
-    def sleep(self, level):
-        self.slots.clear()
-
-    def wake_up(self):
+    def control(self, command):
+        match command:
+            case UpdateWeights(tensors):
+                self.update_weights(tensors)
+            case Sleep():
+                self.slots.clear()
         return []
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from compiled_llm import SamplingParams
 from compiled_llm.executor import actors
 from compiled_llm.executor.interface import RankFailedError
+from model_executor.control import GetWeightBytes
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import FUSIONS, replayed, runner_of
 from tests.support.ranks import (
@@ -36,9 +37,8 @@ def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(tiny_llama, 
         assert len(ranks) == 2
         assert_same(answers(llm), one_rank)
         # Packing pads the tiny model's odd sizes.
-        assert [0.5 <= held / whole < (0.6 if level else 0.51) for held in runner_of(llm).weight_bytes()] == [
-            True
-        ] * 2
+        shares = [held / whole for held in llm.control(GetWeightBytes())]
+        assert [0.5 <= share < (0.6 if level else 0.51) for share in shares] == [True] * 2
         if level:
             report = llm.compile_report()
             assert all(report.pass_matches[name] for name in FUSIONS)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -11,44 +10,14 @@ from starlette.testclient import TestClient
 from compiled_llm import AsyncEngineArgs, EngineDeadError
 from compiled_llm.api import startup
 from compiled_llm.replicas import link, pool
-from compiled_llm.replicas.host import Host
 from compiled_llm.replicas.pool import Pool
 from compiled_llm.server.app import create_app
-from compiled_llm.server.openai.frontend import Frontend
-from compiled_llm.server.service import EngineService
+from tests.support.fake_hosts import Handle
 from tests.support.scripted_cli import scripted_runner
 from tests.support.servers import eventually
 
 PATH = "/v1/completions"
 ENDLESS = {"prompt": "DAWDLE", "max_tokens": 370, "temperature": 0}
-
-
-class Handle:
-    """Replaces a dead engine when it is next called, if it `may_start`."""
-
-    def __init__(self, args):
-        self.args, self.may_start = args, True
-        self.messages = 0
-        self.command = SimpleNamespace(remote=lambda *arguments: self.host.command(*arguments))
-        self.results = SimpleNamespace(remote=self._results)
-        self.replace()
-
-    def replace(self):
-        self.service = EngineService(Frontend(self.args))
-        self.host = Host(self.service)
-
-    def options(self, stream):
-        return self
-
-    def _results(self, session):
-        async def messages():
-            if self.service.errored and self.may_start:
-                self.replace()
-            async for results in self.host.results(session):
-                self.messages += 1
-                yield pickle.loads(pickle.dumps(results))
-
-        return type("Stream", (), {"__aiter__": lambda _: messages(), "cancel": lambda _: None})()
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from compiled_llm.config.parser import Parser
 from compiled_llm.speculation import startup
 from compiled_llm.speculation.draft_config import target_and_draft
 from compiled_llm.speculation.runner import RunnerWithDraft
+from model_executor.control import Sleep, UpdateWeights, WakeUp
 from tests.support.checkpoints import edited_copy
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}
@@ -136,16 +137,15 @@ def test_the_draft_is_closed_if_the_target_fails_to_start(tiny_llama, draft_fold
 def test_the_draft_sleeps_with_its_weights_and_takes_no_update():
     target, draft = Mock(), Mock()
     runner = RunnerWithDraft(target, draft)
-    runner.sleep(2)
-    assert runner.wake_up() is target.wake_up.return_value
-    runner.update_weights({})
+    commands = [Sleep(2), WakeUp(frozenset()), UpdateWeights({})]
+    assert all(runner.control(command) is target.control.return_value for command in commands)
     runner.close()
-    assert target.mock_calls == [call.sleep(2), call.wake_up(), call.update_weights({}), call.close()]
-    assert draft.mock_calls == [call.sleep(1), call.wake_up(), call.close()]
+    assert target.mock_calls == [*map(call.control, commands), call.close()]
+    assert draft.mock_calls == [call.control(Sleep(1)), call.control(commands[1]), call.close()]
 
 
 def test_the_compile_command_compiles_both_models(tiny_llama, draft_folder, monkeypatch, capsys):
-    start_runner = Mock(return_value=Mock(compile_report=lambda: CompileReport(cache_stored=True)))
+    start_runner = Mock(return_value=Mock(control=lambda _: CompileReport(cache_stored=True)))
     monkeypatch.setattr(executor, "start_runner", start_runner)
     parser = Parser()
     compile_command.add_arguments(parser)
