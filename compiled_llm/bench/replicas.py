@@ -39,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.explain import machine
-    from compiled_llm.server.launch import api_key
 
     args = read_engine_arguments(namespace, ReplicaBenchArgs)
     silence_stats(args)
@@ -61,7 +60,7 @@ def run(namespace: argparse.Namespace) -> None:
             own.data_parallel_size = count
             with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(options.threads)):
                 url = stack.enter_context(own_server(own))
-            clients[name] = Client(url, api_key(args.build(ServerConfig)), None)
+            clients[name] = Client(url, next(iter(args.build(ServerConfig).api_keys()), None), None)
             clients[name].wait_until_ready()
             _time(clients[name], make_requests(WARM_UP * size, len(TOKEN_IDS), rng))
         times: dict[str, list[float]] = {name: [] for name in clients}

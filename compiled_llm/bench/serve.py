@@ -50,11 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.api.llm import CompiledLLM
     from compiled_llm.bench.serve_client import Client
-    from compiled_llm.server.launch import api_key
 
     args = read_engine_arguments(namespace, ServeBenchArgs)
     silence_stats(args)
-    options, key = args.build(ServeBenchOptions), api_key(args.build(ServerConfig))
+    options, key = args.build(ServeBenchOptions), next(iter(args.build(ServerConfig).api_keys()), None)
     if options.base_url is not None:
         report = _measure(options, Client(options.base_url, key, args.explicit_settings()["model"]), None)
     else:

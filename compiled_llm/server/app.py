@@ -11,16 +11,11 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from compiled_llm.api.step_thread import EngineDeadError
+from compiled_llm.server.access import Access
 from compiled_llm.server.errors import ApiError
 from compiled_llm.server.openai.frontend import Frontend
 from compiled_llm.server.service import EngineService, Service
-from compiled_llm.server.transport import (
-    RequireKey,
-    error_response,
-    json_response,
-    read_body,
-    while_connected,
-)
+from compiled_llm.server.transport import error_response, json_response, read_body, while_connected
 
 
 class _PostRoutes:
@@ -35,32 +30,30 @@ class _PostRoutes:
         try:
             # A client that is slow to send its body takes no place in the queue.
             body = await read_body(Request(scope, receive), self._service.offer.max_request_bytes)
-            await while_connected(self._respond(scope["path"], body, send), receive)
+            await while_connected(self._respond(scope, body, send), receive)
         except ClientDisconnect:
             pass
         except Exception as error:
             await error_response(error)(scope, receive, send)
 
-    async def _respond(self, path: str, body: bytes, send: Send) -> None:
+    async def _respond(self, scope: Scope, body: bytes, send: Send) -> None:
         if self._num_open >= self._max_open:
             raise ApiError(429, f"the server has {self._num_open} open requests, its limit; try again later")
         self._num_open += 1
         try:
-            await self._service.respond(path, body, send)
+            await self._service.respond(scope["path"], body, send, scope.get("tenant", 0))
         finally:
             self._num_open -= 1
 
 
-def create_app(source: Frontend | Service, api_key: str | None, max_queued_requests: int) -> FastAPI:
+def create_app(source: Frontend | Service, access: Access | None, max_queued_requests: int) -> FastAPI:
     service = EngineService(source) if isinstance(source, Frontend) else source
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
+        middleware=(access or Access()).middleware(),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    if api_key is not None:
-        app.add_middleware(RequireKey, key=api_key)
-
     posts = _PostRoutes(service, service.offer.max_num_seqs + max_queued_requests)
     app.router.routes.extend(Route(path, posts, methods=["POST"]) for path in service.offer.post_paths)
     process = ProcessCollector(registry=None)

@@ -10,6 +10,7 @@ logger = logging.getLogger(__name__)
 
 _TYPES = {
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     429: "RateLimitError",
     500: "InternalServerError",

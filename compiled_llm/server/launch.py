@@ -3,15 +3,14 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import socket
 from contextlib import AbstractContextManager
 
 import uvicorn
 
-from compilation.errors import ConfigError
 from compiled_llm.config.server import ServerConfig
+from compiled_llm.server.access import Access, is_loopback
 from compiled_llm.server.app import create_app
 from compiled_llm.server.service import Service
 
@@ -64,9 +63,10 @@ def url_of(listener: socket.socket) -> str:
 
 def serve(options: ServerConfig, starting: AbstractContextManager[Service], listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, and exits with status 1 if the engine fails."""
-    key = api_key(options)
+    loopback_host = options.host.lower() if is_loopback(listener.getsockname()[0]) else None
+    access = Access(options.api_keys(), options.allowed_origins, loopback_host)
     with starting as service:
-        app = create_app(service, key, options.max_queued_requests)
+        app = create_app(service, access, options.max_queued_requests)
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
         server = _Server(config, service, options.shutdown_timeout)
         # uvicorn raises a signal again once it has drained, which by default would kill the process.
@@ -76,11 +76,3 @@ def serve(options: ServerConfig, starting: AbstractContextManager[Service], list
         server.run([listener])
     if service.errored:
         raise SystemExit(1)
-
-
-def api_key(options: ServerConfig) -> str | None:
-    """Stripped, since a key from a file often ends in a newline, which no header can."""
-    key = options.api_key or os.environ.get("COMPILED_LLM_API_KEY")
-    if key is not None and not key.strip():
-        raise ConfigError("COMPILED_LLM_API_KEY is empty; give it a value, or unset it")
-    return key and key.strip()

@@ -9,6 +9,8 @@ MAX_NESTING = 64
 MAX_N = 128
 # Prompts times n.
 MAX_OUTPUTS = 2048
+# Of the prompts' tokens and log-probabilities, counted for each choice that repeats them. About 500 MB.
+MAX_PROMPT_ENTRIES = 2**23
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_BAD_WORDS = 1024

@@ -19,7 +19,7 @@ from compiled_llm.server.metrics import EngineCollector
 from compiled_llm.server.openai.frontend import Frontend
 from compiled_llm.server.openai.protocol import Json
 from compiled_llm.server.openai.replies import Reply
-from compiled_llm.server.transport import json_response, send_events, send_response
+from compiled_llm.server.transport import send_events, send_json
 from compiled_llm.tokenizer import HUGE_TEXT
 from model_executor.checkpoint import CheckpointError
 from model_executor.control import Command, T
@@ -106,11 +106,11 @@ class EngineService:
             lambda: self._handlers[path](parse_object(body, "the body"), tenant),
         )
         if not isinstance(result, Reply):
-            await send_response(json_response(result), send)
+            await send_json(result, send)
         elif result.streams:
             await send_events(result, self._llm.submit(result.id, result.requests, True), send)
         else:
-            await send_response(json_response(await self._frontend.answer(result)), send)
+            await send_json(await self._frontend.answer(result), send)
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
         try:

@@ -1,23 +1,22 @@
-"""The HTTP side of a request: its key, its body, its client's presence, and the bytes of its reply."""
+"""The HTTP side of a request: its body, its client's presence, and the bytes of its reply."""
 
 import asyncio
-import hashlib
-import hmac
-import json
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Send
 
 from compiled_llm.api.step_thread import OutputStream
+from compiled_llm.requests.outputs import RequestOutput
 from compiled_llm.server.errors import ApiError, as_api_error
+from compiled_llm.server.large_json import COMPACT, Writer, encode, off_loop, paced
 from compiled_llm.server.openai.protocol import Json
 from compiled_llm.server.openai.replies import Reply
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_MESSAGE_BYTES = 2**18
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -26,24 +25,8 @@ _STREAM_HEADERS = [
 ]
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
-        # Digests are compared, so that the time taken gives away not even the key's length.
-        self._digest = hashlib.sha256(key.encode()).digest()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(hashlib.sha256(key.strip().encode("latin-1")).digest(), self._digest)
-        if scope["path"] == "/health" or (matches and scheme.lower() == "bearer"):
-            await self._app(scope, receive, send)
-        else:
-            error = ApiError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-            await error_response(error)(scope, receive, send)
-
-
 def json_response(body: Json, status: int = 200) -> Response:
-    return Response(_encode(body), status, _ERROR_HEADERS.get(status), "application/json")
+    return Response(COMPACT.encode(body), status, _ERROR_HEADERS.get(status), "application/json")
 
 
 def error_response(error: Exception) -> Response:
@@ -56,6 +39,27 @@ async def send_response(response: Response, send: Send) -> None:
         {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
     )
     await send({"type": "http.response.body", "body": response.body})
+
+
+async def send_json(body: Json, send: Send) -> None:
+    """For a body of any size."""
+    pieces = await encode(body)
+    headers = [(b"content-length", b"%d" % sum(map(len, pieces))), (b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await _send_pieces(pieces, send, more_body=False)
+
+
+async def _send_pieces(pieces: list[bytes], send: Send, more_body: bool) -> None:
+    """Joins only a message's worth at a time, since many pieces may be the same object."""
+    joined = bytearray()
+    for piece in pieces:
+        if len(joined) >= _MESSAGE_BYTES:
+            await send({"type": "http.response.body", "body": bytes(joined), "more_body": True})
+            joined.clear()
+            # Sending to a fast reader never waits.
+            await asyncio.sleep(0)
+        joined += piece
+    await send({"type": "http.response.body", "body": bytes(joined), "more_body": more_body})
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -93,8 +97,11 @@ async def send_events(reply: Reply, stream: OutputStream, send: Send) -> None:
     try:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async for outputs in stream:
-            events = "".join([_event(chunk) for output in outputs for chunk in reply.chunks(output)])
-            await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+            if reply.is_large(outputs):
+                await _send_pieces(await off_loop(partial(_large_events, reply, outputs)), send, True)
+            else:
+                events = "".join([_event(chunk) for output in outputs for chunk in reply.chunks(output)])
+                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
         last = _event(reply.usage_chunk()) if reply.options.include_usage else ""
     except Exception as error:
         # The status has been sent, so the failure becomes an event.
@@ -113,5 +120,11 @@ async def _end_events(last: str, send: Send) -> None:
     await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
 
 
+def _large_events(reply: Reply, outputs: list[RequestOutput]) -> list[bytes]:
+    writer = Writer()
+    chunks = paced(chunk for output in outputs for chunk in reply.chunks(output))
+    return [piece for chunk in chunks for piece in (b"data: ", *writer.pieces(chunk), b"\n\n")]
+
+
 def _event(data: Json) -> str:
-    return f"data: {_encode(data)}\n\n"
+    return f"data: {COMPACT.encode(data)}\n\n"

@@ -16,6 +16,7 @@ from compiled_llm.config.server import FrontendConfig
 from compiled_llm.requests.inputs import RequestError, TokensPrompt
 from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.server.errors import ApiError
+from compiled_llm.server.large_json import off_loop
 from compiled_llm.server.openai.parsers import THINK_CLOSE, THINK_OPEN, ReplyParser
 from compiled_llm.server.openai.prompts import chat_prompt, completion_prompts
 from compiled_llm.server.openai.protocol import (
@@ -63,9 +64,12 @@ class Frontend:
         """Runs the requests of a reply that does not stream. Cancelling it aborts them."""
         stream = self.llm.submit(reply.id, reply.requests, streams=False)
         try:
-            return reply.whole([output async for outputs in stream for output in outputs])
+            outputs = [output async for arrived in stream for output in arrived]
         finally:
             stream.abort()
+        return (
+            await off_loop(lambda: reply.whole(outputs)) if reply.is_large(outputs) else reply.whole(outputs)
+        )
 
     def tokenize(self, values: Json) -> Json:
         body = TokenizeBody.read(values)
@@ -111,10 +115,11 @@ class Frontend:
                 structured_outputs=body.structure(),
                 prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
             )
+            prepared = self._requests.prepare(params)
             adapter, salt = self._adapters.get(model), {"cache_salt": body.salt(tenant)}
             prompts = (self._prompt(each, body) | salt for each in completion_prompts(body))
             requests = [
-                self._requests.create(prompt, params, body.priority, index, adapter)
+                self._requests.create(prompt, prepared, body.priority, index, adapter)
                 for index, prompt in enumerate(prompts)
             ]
         return CompletionReply(body, model, requests)

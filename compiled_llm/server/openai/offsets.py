@@ -2,6 +2,7 @@
 
 import codecs
 
+from compiled_llm.server.large_json import paced
 from compiled_llm.tokenizer import Tokenizer
 
 
@@ -17,7 +18,7 @@ class TextOffsets:
     def of_prompt(self, token_ids: list[int], text: str) -> list[int]:
         """The tokens may hold what the text does not: a start-of-sequence token, or a space before a word."""
         offsets = []
-        for token_id in token_ids:
+        for token_id in paced(token_ids):
             piece = self._read(token_id)
             offsets.append(min(self._length, len(text)))
             if not text.startswith(piece, self._length):
@@ -29,7 +30,7 @@ class TextOffsets:
 
     def of_output(self, token_ids: list[int]) -> list[int]:
         offsets = []
-        for token_id in token_ids:
+        for token_id in paced(token_ids):
             skipped = self._skip_special_tokens and self._tokenizer.is_special(token_id)
             piece = "" if skipped else self._read(token_id)
             offsets.append(self._length)

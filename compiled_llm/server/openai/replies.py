@@ -1,16 +1,17 @@
 """Writes the engine's outputs in OpenAI's shapes. A whole reply is built as a stream of one piece."""
 
-import dataclasses
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from compiled_llm.engine.request import Request
-from compiled_llm.requests.outputs import CompletionOutput, Logprob, RequestOutput
+from compiled_llm.requests.outputs import LOGITS_NOT_FINITE, CompletionOutput, Logprob, RequestOutput
+from compiled_llm.server import limits
 from compiled_llm.server.errors import ApiError
+from compiled_llm.server.large_json import SMALL, paced
 from compiled_llm.server.openai.offsets import TextOffsets
 from compiled_llm.server.openai.parsers import CallDelta, ReplyParser
 from compiled_llm.server.openai.protocol import ChatBody, CompletionBody, GenerationBody, Json
@@ -18,6 +19,8 @@ from compiled_llm.tokenizer import Tokenizer
 
 # JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0
+# About how many JSON values a choice has besides its tokens, and a log-probability has.
+_VALUES_PER_ENTRY = 4
 
 
 class Reply(ABC):
@@ -25,7 +28,9 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: GenerationBody, model: str, requests: list[Request]) -> None:
+    def __init__(
+        self, body: GenerationBody, model: str, requests: list[Request], echoes: bool = False
+    ) -> None:
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.requests = requests
         self.streams = body.stream
@@ -36,15 +41,41 @@ class Reply(ABC):
         self._begun: set[int] = set()
         self._num_output_tokens = 0
         self._num_cached_tokens: dict[int, int] = {}
+        # By prompt index. A prompt's choices share one list.
+        self._prompt_logprobs: dict[int, list[dict[int, Json] | None]] = {}
+
+        sequence = requests[0].completions[0].sequence
+        self._entries_per_token = 1 + (sequence.rules.sampling.num_logprobs or 0)
+        self._entries_per_prompt_token = int(echoes or body.return_token_ids)
+        if sequence.num_prompt_logprobs is not None:
+            self._entries_per_prompt_token = 1 + sequence.num_prompt_logprobs
+        self._num_prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        count = self._num_prompt_tokens * self._entries_per_prompt_token * body.n
+        if count > limits.MAX_PROMPT_ENTRIES:
+            raise ApiError(
+                400,
+                f"the reply would hold {count} tokens and log-probabilities of its prompts, and the limit is "
+                f"{limits.MAX_PROMPT_ENTRIES}; lower n or the number of log-probabilities, or send less",
+                "n" if body.n > 1 else "prompt_logprobs" if body.prompt_logprobs else "logprobs",
+            )
+
+    def is_large(self, outputs: list[RequestOutput]) -> bool:
+        """Whether writing them would hold up an event loop."""
+        entries = 0
+        for output in outputs:
+            for new in output.outputs:
+                entries += 1 + len(new.token_ids) * self._entries_per_token
+                if self._entries_per_prompt_token and self._index(output, new) not in self._begun:
+                    entries += len(output.prompt_token_ids) * self._entries_per_prompt_token
+        return entries * _VALUES_PER_ENTRY > SMALL
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
-        choices = [choice for output in outputs for choice in self._choices(output)]
+        choices = paced(choice for output in outputs for choice in self._choices(output))
         return self._message(sorted(choices, key=lambda choice: choice["index"]), with_usage=True)
 
-    def chunks(self, output: RequestOutput) -> list[Json]:
-        return [
-            self._message([choice], self.options.continuous_usage_stats) for choice in self._choices(output)
-        ]
+    def chunks(self, output: RequestOutput) -> Iterator[Json]:
+        for choice in self._choices(output):
+            yield self._message([choice], self.options.continuous_usage_stats)
 
     def usage_chunk(self) -> Json:
         return self._message([], with_usage=True)
@@ -56,12 +87,15 @@ class Reply(ABC):
     def _kept(self, new: CompletionOutput) -> CompletionOutput:
         return new
 
+    def _index(self, output: RequestOutput, new: CompletionOutput) -> int:
+        return output.prompt_index * self._body.n + new.index
+
     def _choices(self, output: RequestOutput) -> Iterator[Json]:
         self._num_cached_tokens[output.prompt_index] = output.num_cached_tokens
-        for new in map(self._kept, output.outputs):
+        for new in output.outputs:
             if new.finish_reason == "error":
-                raise ApiError(400, "the schema or grammar proved too complex to follow; simplify it")
-            index = output.prompt_index * self._body.n + new.index
+                raise ApiError(500 if new.stop_reason == LOGITS_NOT_FINITE else 400, str(new.stop_reason))
+            new, index = self._kept(new), self._index(output, new)
             is_first = index not in self._begun
             self._begun.add(index)
             self._num_output_tokens += len(new.token_ids)
@@ -76,17 +110,19 @@ class Reply(ABC):
                 if is_first:
                     choice["prompt_token_ids"] = output.prompt_token_ids
             if is_first and self._body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = [_ranked(table) for table in output.prompt_logprobs or ()]
+                if output.prompt_index not in self._prompt_logprobs:
+                    tables = paced(output.prompt_logprobs or ())
+                    self._prompt_logprobs[output.prompt_index] = list(map(_ranked, tables))
+                choice["prompt_logprobs"] = self._prompt_logprobs[output.prompt_index]
             yield choice
 
     def _message(self, choices: list[Json], with_usage: bool) -> Json:
         message = self._head | {"choices": choices}
         if with_usage:
-            num_prompt_tokens = sum(len(request.prompt_token_ids) for request in self.requests)
             message["usage"] = {
-                "prompt_tokens": num_prompt_tokens,
+                "prompt_tokens": self._num_prompt_tokens,
                 "completion_tokens": self._num_output_tokens,
-                "total_tokens": num_prompt_tokens + self._num_output_tokens,
+                "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
                 "prompt_tokens_details": {"cached_tokens": sum(self._num_cached_tokens.values())},
             }
         return message
@@ -97,8 +133,11 @@ class CompletionReply(Reply):
     _body: CompletionBody
 
     def __init__(self, body: CompletionBody, model: str, requests: list[Request]) -> None:
-        super().__init__(body, model, requests)
+        super().__init__(body, model, requests, body.echo)
+        self._tokenizer = requests[0].tokenizer
         self._offsets: dict[int, TextOffsets] = {}
+        # By prompt index: the text and the logprobs that its choices begin with.
+        self._echoes: dict[int, tuple[str, Json]] = {}
 
     def _kept(self, new: CompletionOutput) -> CompletionOutput:
         # The engine cannot score a prompt without sampling a token.
@@ -107,34 +146,43 @@ class CompletionReply(Reply):
         return new
 
     def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
-        echoes, tokenizer = self._body.echo and is_first, self.requests[0].tokenizer
-        echo = ""
-        if echoes:
-            assert tokenizer is not None
-            echo = output.prompt or tokenizer.decode(output.prompt_token_ids)
-        text = echo + new.text
+        echo, echoed = self._echo(output) if self._body.echo and is_first else ("", {})
         if self._body.logprobs is None:
-            return {"text": text, "logprobs": None}
-
-        token_ids = [*(output.prompt_token_ids if echoes else ()), *new.token_ids]
-        tables = [*(output.prompt_logprobs or () if echoes else ()), *(new.logprobs or ())]
-        if tokenizer is None:
-            tokens, offsets = list(map(_name, token_ids)), [0] * len(token_ids)
+            return {"text": echo + new.text, "logprobs": None}
+        if self._tokenizer is None:
+            offsets = [0] * len(new.token_ids)
         else:
             if is_first:
-                self._offsets[index] = TextOffsets(tokenizer, self._body.skip_special_tokens is not False)
-            tokens = list(map(tokenizer.token_text, token_ids))
-            offsets = self._offsets[index].of_prompt(output.prompt_token_ids, echo) if echoes else []
-            offsets += self._offsets[index].of_output(new.token_ids)
-        logprobs = {
-            "tokens": tokens,
-            "token_logprobs": [
-                _finite(table[each]) if table else None for each, table in zip(token_ids, tables, strict=True)
-            ],
-            "top_logprobs": [_by_text(table) if table else None for table in tables],
-            "text_offset": offsets,
-        }
-        return {"text": text, "logprobs": logprobs}
+                self._offsets[index] = TextOffsets(
+                    self._tokenizer, self._body.skip_special_tokens is not False
+                )
+                self._offsets[index].of_prompt([], echo)  # Moves past the echo.
+            offsets = self._offsets[index].of_output(new.token_ids)
+        logprobs = self._logprobs(new.token_ids, new.logprobs or (), offsets)
+        logprobs |= {name: column + logprobs[name] for name, column in echoed.items()}
+        return {"text": echo + new.text, "logprobs": logprobs}
+
+    def _echo(self, output: RequestOutput) -> tuple[str, Json]:
+        if output.prompt_index not in self._echoes:
+            assert self._tokenizer is not None
+            token_ids, logprobs = output.prompt_token_ids, {}
+            text = output.prompt or self._tokenizer.decode(token_ids)
+            if self._body.logprobs is not None:
+                offsets = TextOffsets(self._tokenizer, False).of_prompt(token_ids, text)
+                logprobs = self._logprobs(token_ids, output.prompt_logprobs or (), offsets)
+            self._echoes[output.prompt_index] = text, logprobs
+        return self._echoes[output.prompt_index]
+
+    def _logprobs(
+        self, token_ids: list[int], tables: Sequence[dict[int, Logprob] | None], offsets: list[int]
+    ) -> Json:
+        name = _name if self._tokenizer is None else self._tokenizer.token_text
+        tokens, own, top = [], [], []
+        for token_id, table in paced(zip(token_ids, tables, strict=True)):
+            tokens.append(name(token_id))
+            own.append(_finite(table[token_id]) if table else None)
+            top.append(_by_text(table) if table else None)
+        return {"tokens": tokens, "token_logprobs": own, "top_logprobs": top, "text_offset": offsets}
 
 
 class ChatReply(Reply):
@@ -160,7 +208,7 @@ class ChatReply(Reply):
             message["tool_calls"] = [self._tool_call(call) for call in delta.calls]
         fields: Json = {"delta" if self.streams else "message": message, "logprobs": None}
         if new.logprobs is not None:
-            fields["logprobs"] = {"content": list(map(self._scored, new.token_ids, new.logprobs))}
+            fields["logprobs"] = {"content": list(map(self._scored, paced(new.token_ids), new.logprobs))}
         if parser.has_whole_calls and new.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         return fields
@@ -201,7 +249,10 @@ def _by_text(table: dict[int, Logprob]) -> dict[str, float]:
 def _ranked(table: dict[int, Logprob] | None) -> dict[int, Json] | None:
     if table is None:
         return None
-    return {each: dataclasses.asdict(entry) | {"logprob": _finite(entry)} for each, entry in table.items()}
+    return {
+        token_id: {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+        for token_id, entry in table.items()
+    }
 
 
 def _name(token_id: int) -> str:

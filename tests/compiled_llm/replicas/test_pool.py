@@ -11,6 +11,8 @@ from compiled_llm import AsyncEngineArgs, EngineDeadError
 from compiled_llm.api import startup
 from compiled_llm.replicas import link, pool
 from compiled_llm.replicas.pool import Pool
+from compiled_llm.server import transport
+from compiled_llm.server.access import Access
 from compiled_llm.server.app import create_app
 from tests.support.fake_hosts import Handle
 from tests.support.scripted_cli import scripted_runner
@@ -58,6 +60,20 @@ def test_a_shared_prefix_hits_the_cache(rig):
 
     assert [cached(letter * 130) for letter in "ab"] == [0, 0]
     assert all(cached(letter * 130 + "!") for letter in "bbaab")
+
+
+def test_each_key_has_its_own_cache_and_a_reply_may_come_in_parts(rig, monkeypatch):
+    monkeypatch.setattr(transport, "_MESSAGE_BYTES", 1000)
+    client = TestClient(create_app(rig.pool, Access(["a", "b", "c"]), 0))
+    client.portal = rig.client.portal  # The pool's event loop.
+
+    def cached(key, **fields):
+        body = {"prompt": "x" * 130, "max_tokens": 1} | fields
+        reply = client.post(PATH, json=body, headers={"Authorization": f"Bearer {key}"}).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [cached(key) for key in "abccba"] == [False] * 3 + [True] * 3
+    assert not cached("a", prompt_logprobs=5, cache_salt="new")
 
 
 def test_the_limit_counts_all_replicas_and_cancelling_aborts(rig):

@@ -53,6 +53,12 @@ def test_adapters_share_no_prefix():
     assert first and not set(first) & set(second)
 
 
+def test_keys_and_salts_share_no_prefix():
+    owners = [(0, None), (1, None), (0, "1"), (1, "1")]
+    keys = [prefix_keys({"prompt": "a" * 64, "cache_salt": salt}, tenant)[0] for tenant, salt in owners]
+    assert len(set(keys)) == len(owners)
+
+
 @pytest.mark.parametrize("body", [{}, {"prompt": 7}, {"prompt": []}, {"prompt": {"a": 1}}, {"messages": 1}])
 def test_a_malformed_body_has_no_keys(body):
     assert prefix_keys(body) == []

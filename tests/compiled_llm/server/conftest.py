@@ -1,6 +1,10 @@
 import pytest
 
+from compiled_llm import AsyncEngineArgs
+from compiled_llm.api import startup
+from compiled_llm.server.openai.frontend import Frontend
 from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.scripted_cli import scripted_runner
 from tests.support.servers import REAL, SCRIPTED, serving
 
 
@@ -9,6 +13,16 @@ def server(tiny_llama, tmp_path_factory):
     flags = ["--dtype", "float32", "--max-request-bytes", "1M"]
     with serving(REAL, tiny_llama, tmp_path_factory.mktemp("server"), *flags) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def frontend(tiny_llama):
+    """Of a scripted engine in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(startup, "start_runner", scripted_runner)
+        made = Frontend(AsyncEngineArgs(tiny_llama, optimization_level=0))
+    with made.llm:
+        yield made
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,6 @@ from compiled_llm.api import startup, step_thread
 from compiled_llm.cli.main import main
 from compiled_llm.config.server import ServerConfig
 from compiled_llm.server.app import create_app
-from compiled_llm.server.launch import api_key
 from compiled_llm.server.openai.frontend import Frontend
 from compiled_llm.tokenizer import HUGE_TEXT, Tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE
@@ -146,7 +145,7 @@ def test_a_broken_template_is_reported_before_the_model_is_read(capsys):
 
 def test_a_key_is_stripped_and_a_blank_one_is_refused(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("COMPILED_LLM_API_KEY", "key\n")
-    assert api_key(ServerConfig()) == api_key(ServerConfig(api_key=" key\n")) == "key"
+    assert ServerConfig().api_keys() == ServerConfig(api_key=" key\n").api_keys() == ["key"]
     monkeypatch.setenv("COMPILED_LLM_API_KEY", "")
     (path := tmp_path / "server.yaml").write_text("api-key:\n")
     for flags, name in (
