@@ -1,52 +1,113 @@
-"""Token masks that keep an output inside a grammar, through llguidance. Imported on first use."""
+"""Token masks that keep an output inside a grammar. Imported on first use.
 
+Worker processes compute the masks. A step waits for them only briefly, and then runs without the sequences
+whose masks are late, so a grammar's cost falls on the requests that use it.
+"""
+
+import itertools
 import json
 import logging
+import time
+import weakref
+import zlib
 from collections.abc import Collection
-from typing import Any
+from concurrent.futures import Future
+from dataclasses import dataclass
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark
-
+from compiled_llm.engine.grammar_lark import ANY_TEXT, as_lark
+from compiled_llm.engine.grammar_pool import Answer, Worker, WorkerPool
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 from compiled_llm.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-ANY_TEXT = "/(?s:.*)/"
-# With free whitespace, a small model may write nothing else until it runs out of tokens.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Verbose errors quote the grammar and the output, which must stay out of the logs.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# A step waits for masks this many seconds, or this share of the last step's time if that is more.
+_PATIENCE = 0.01
+_PATIENCE_SHARE = 0.25
+_keys = itertools.count()
+
+
+@dataclass(frozen=True)
+class CheckedGrammar:
+    """All that waiting sequences hold of a grammar that is known to compile."""
+
+    pool: WorkerPool
+    source: str
+    zipped_first_mask: bytes
+    eos_bits: int
+
+    @property
+    def first_mask(self) -> bytes:
+        return zlib.decompress(self.zipped_first_mask)
+
+    @property
+    def eos_mask(self) -> bytes:
+        return self.eos_bits.to_bytes(len(self.first_mask), "little")
+
+    def start(self) -> "Grammar":
+        return Grammar(self)
 
 
 class Grammar:
-    """One sequence's place in its grammar. Once that is complete, only end-of-sequence is allowed."""
+    """One sequence's place in its grammar. Once that is complete or has failed, the output must end."""
 
-    def __init__(self, matcher: LLMatcher, mask: bytes, quiet: bool = False) -> None:
-        self._matcher = matcher
-        self.mask = mask
-        self._quiet = quiet
-
-    def copy(self, quiet: bool = False) -> "Grammar":
-        """A quiet copy does not log its failure."""
-        return Grammar(self._matcher.deep_copy(), self.mask, quiet)
+    def __init__(self, checked: CheckedGrammar) -> None:
+        self._checked = checked
+        self._key = next(_keys)
+        # Both from the first token on.
+        self._worker: Worker | None = None
+        self._next: Future[Answer] | None = None
+        self._sampled_time = self._deadline = 0.0
+        self._is_copy = False
 
     @property
     def has_failed(self) -> bool:
-        return self._matcher.is_error()
+        """Whether the grammar cannot go on, as when it proves too complex halfway."""
+        answer = self._answer()
+        if answer is not None and answer.error and not self._is_copy:
+            logger.warning("A structured output failed: %r", answer.error.partition("\n")[0])
+        return answer is not None and bool(answer.error)
+
+    @property
+    def mask(self) -> bytes:
+        self._sampled_time = time.monotonic()
+        if (answer := self._answer()) is None:
+            return self._checked.first_mask
+        return self._checked.eos_mask if answer.error else answer.mask
 
     def is_ready(self, at_least: float = 0.0) -> bool:
-        """Whether the mask for the next token is known."""
-        return True
+        """Whether the mask is known, after waiting for as long as a step may, or `at_least` seconds."""
+        if self._worker is None or self._next is None:
+            return True
+        return self._worker.is_settled(self._next, max(self._deadline - time.monotonic(), at_least))
 
-    def advance(self, token_id: int) -> bool:
-        """False if the grammar cannot go on, as when it proves too complex halfway."""
-        if self._matcher.consume_token(token_id):
-            self.mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error() and not self._quiet:
-            logger.warning("A structured output failed: %r", self._matcher.get_error().partition("\n")[0])
-        return not self._matcher.is_error()
+    def advance(self, token_id: int) -> None:
+        """Starts the work on the next mask."""
+        last, now = self._answer(), time.monotonic()
+        patience = max(_PATIENCE, _PATIENCE_SHARE * (now - self._sampled_time))
+        # After a slow mask, the next is not waited for at all.
+        self._deadline = now if last is not None and last.seconds > patience else now + patience
+        worker = self._worker or self._join(self._checked.pool.take(self._checked.source, self), None)
+        self._next = worker.ask("advance", self._key, token_id)
+
+    def copy(self) -> "Grammar":
+        """A copy to try tokens on."""
+        copy = Grammar(self._checked)
+        copy._next, copy._sampled_time, copy._is_copy = self._next, time.monotonic(), True
+        if self._worker is not None:
+            copy._join(self._worker, self._key)
+        return copy
+
+    def _join(self, worker: Worker, original: int | None) -> Worker:
+        self._worker = worker
+        worker.users.add(self)
+        worker.tell("copy", original, self._key)
+        weakref.finalize(self, worker.tell, "drop", self._key)
+        return worker
+
+    def _answer(self) -> Answer | None:
+        return None if self._worker is None or self._next is None else self._worker.answer(self._next)
 
 
 class GrammarCompiler:
@@ -55,56 +116,42 @@ class GrammarCompiler:
             raise RequestError("structured_outputs needs a model that has an end-of-sequence token")
         self._tokenizer = tokenizer
         size = max(vocab_size, tokenizer.vocab_size)
-        try:
-            self._tokens = LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=sorted(eos_token_ids))
-        except ValueError as error:
-            raise RequestError(f"structured_outputs cannot work with this tokenizer: {error}") from None
+        self._pool = WorkerPool(tokenizer.to_json(), size, sorted(eos_token_ids))
+        self._eos_bits = sum(1 << token_id for token_id in eos_token_ids)
+        self._checked: weakref.WeakValueDictionary[str, CheckedGrammar] = weakref.WeakValueDictionary()
 
-    def compile(self, params: StructuredOutputsParams) -> Grammar:
+    def compile(self, params: StructuredOutputsParams) -> CheckedGrammar:
         try:
-            parts = [{"name": "answer", "lark_grammar": _as_lark(params)}]
-            if params.reasoning:
-                parts.insert(0, {"lark_grammar": self._reasoning_first(params.reasoning == "open")})
-            matcher = LLMatcher(self._tokens, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS)
+            parts = [{"name": "answer", "lark_grammar": as_lark(params)}]
         except RequestError:
             raise
-        except Exception as error:  # The GBNF reader raises nothing narrower.
+        except (TypeError, ValueError) as error:  # A value that JSON lacks, or text that is not Unicode.
             raise RequestError(f"structured_outputs cannot be read: {error!s:.500}") from None
-        mask = matcher.compute_bitmask()
-        if matcher.is_error():
-            raise RequestError(f"structured_outputs cannot be compiled: {matcher.get_error():.500}")
-        return Grammar(matcher, mask)
+        if params.reasoning:
+            parts.insert(0, {"lark_grammar": self._reasoning_first(params.reasoning == "open")})
+        source = json.dumps({"grammars": parts})
+        return self._checked.get(source) or self._checked.setdefault(source, self._check(source))
+
+    def close(self) -> None:
+        self._pool.close()
 
     def tag(self, text: str) -> str:
         """Lark for a tag such as <think>. A string would not match a token that is reserved for it."""
         token_id = self._tokenizer.token_id(text)
-        if token_id is not None and self._tokens.is_special_token(token_id):
-            return f"<[{token_id}]>"
-        return json.dumps(text)
+        return f"<[{token_id}]>" if token_id in self._pool.special_token_ids else json.dumps(text)
 
     def text_up_to(self, rule: str, tag: str) -> str:
         """A Lark rule for any text, through the first occurrence of a tag."""
         end = self.tag(tag)
         return f"{rule}{'' if end.startswith('<') else '[lazy]'}: {ANY_TEXT} {end}"
 
+    def _check(self, source: str) -> CheckedGrammar:
+        mask, error, _ = self._pool.first_answer(source)
+        if error:
+            raise RequestError(f"structured_outputs cannot be compiled: {error:.500}")
+        return CheckedGrammar(self._pool, source, zlib.compress(mask, 1), self._eos_bits)
+
     def _reasoning_first(self, is_open: bool) -> str:
         thoughts = r"thoughts /\n{0,2}/"
         opening = thoughts if is_open else f"({self.tag('<think>')} {thoughts})?"
         return f"start: {opening} @answer\n{self.text_up_to('thoughts', '</think>')}"
-
-
-def json_rule(schema: dict[str, Any]) -> str:
-    """Lark for the JSON values that a schema allows."""
-    return "%json " + json.dumps({"x-guidance": _JSON_STYLE} | schema)
-
-
-def _as_lark(params: StructuredOutputsParams) -> str:
-    if (schema := params.json_schema()) is not None:
-        return f"start: {json_rule(schema)}"
-    if params.regex is not None:
-        return json.loads(LLMatcher.grammar_from_regex(params.regex))["grammars"][0]["lark_grammar"]
-    if params.choice is not None:
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
-        return f"start: CHOICE\nCHOICE: {choices}"
-    assert params.grammar is not None
-    return gbnf_to_lark.any_to_lark(params.grammar)

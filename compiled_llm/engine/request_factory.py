@@ -3,9 +3,10 @@
 import dataclasses
 import hashlib
 import itertools
+import random
 from collections.abc import Collection, Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compilation.errors import suggest
 from compiled_llm.config.engine import EngineConfig
@@ -19,9 +20,20 @@ from compiled_llm.tokenizer import Tokenizer
 from model_executor.step import SamplingSpec
 
 if TYPE_CHECKING:
-    from compiled_llm.engine.grammar import GrammarCompiler
+    from compiled_llm.engine.grammar import CheckedGrammar, GrammarCompiler
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+# How many word lists, and lists of ids, are kept for later requests to share.
+_MAX_SHARED = 32
+
+
+class PreparedParams(NamedTuple):
+    """Sampling parameters as far as they do not depend on the prompt. Nothing changes them."""
+
+    params: SamplingParams
+    rules: TokenRules
+    num_prompt_logprobs: int | None
+    grammar: "CheckedGrammar | None"
 
 
 class RequestFactory:
@@ -45,27 +57,29 @@ class RequestFactory:
         self._cache_tokens = cache_tokens
         self._request_ids = itertools.count()
         self._sequence_ids = itertools.count()
+        self._seeds = random.Random(config.model_config.seed)
+        self._bad_word_ids = lru_cache(_MAX_SHARED)(self._encode_bad_words)
 
     def create(
         self,
         prompt: Prompt,
-        params: SamplingParams,
+        params: SamplingParams | PreparedParams,
         priority: int = 0,
         prompt_index: int = 0,
         adapter: HeldAdapter | None = None,
     ) -> Request:
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"sampling_params must be a SamplingParams; got {params!r:.80}")
-        params = params.clone()
+        prepared = params if isinstance(params, PreparedParams) else self.prepare(params)
+        params, rules, num_prompt_logprobs, grammar = prepared
         self._check_priority(priority)
-        if params.stop:
-            self.tokenizer_for("stop")
         text, token_ids = self._read_prompt(prompt)
         cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
         if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
             raise RequestError(f"cache_salt must be a string that is not empty; got {cache_salt!r:.80}")
-        rules = self._token_rules(params, len(token_ids))
-        num_prompt_logprobs = self._count_logprobs("prompt_logprobs", params.prompt_logprobs)
+        rules = dataclasses.replace(rules, max_tokens=self._output_limit(params.max_tokens, len(token_ids)))
+        seed = params.seed
+        if seed is None and grammar is not None:
+            # Which steps a sequence joins depends on when its masks arrive, and its draws must not.
+            seed = self._seeds.getrandbits(63)
 
         request_id = str(next(self._request_ids))
         if self._config.cache_config.enable_prefix_caching:
@@ -76,28 +90,37 @@ class RequestFactory:
             # The outputs of one request share its prompt all the same.
             salt = request_id.encode() if params.n > 1 else None
         sequences = [
-            Sequence(next(self._sequence_ids), token_ids[:], _for_output(rules, index), int(priority), salt)
+            Sequence(next(self._sequence_ids), token_ids[:], _seeded(rules, seed, index), int(priority), salt)
             for index in range(params.n)
         ]
-        if adapter is not None:
-            for sequence in sequences:
-                sequence.adapter = adapter.adapter
-        if params.structured_outputs is not None:
-            grammar = self.grammars.compile(params.structured_outputs)
-            for sequence in sequences:
-                sequence.grammar = grammar.copy()
+        for sequence in sequences:
+            sequence.adapter = None if adapter is None else adapter.adapter
+            sequence.grammar = None if grammar is None else grammar.start()
         sequences[0].num_prompt_logprobs = num_prompt_logprobs
         sequences[0].followers = sequences[1:]
         tokenizer = self._tokenizer if params.detokenize else None
         completions = [Completion(index, each, params, tokenizer) for index, each in enumerate(sequences)]
         return Request(request_id, prompt_index, text, token_ids, completions, tokenizer, adapter)
 
-    def prepare(self, params: SamplingParams) -> SamplingParams:
-        """What `create` takes in place of parameters that many prompts share."""
-        return params
+    def prepare(self, params: SamplingParams) -> PreparedParams:
+        """Does the part of `create` that prompts with the same parameters need only once."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"sampling_params must be a SamplingParams; got {params!r:.80}")
+        params = params.clone()
+        if params.stop:
+            self.tokenizer_for("stop")
+        rules = self._token_rules(params)
+        num_prompt_logprobs = self._count_logprobs("prompt_logprobs", params.prompt_logprobs)
+        grammar = params.structured_outputs and self.grammars.compile(params.structured_outputs)
+        # What is kept of this copy while a prompt waits must not grow with its lists.
+        params.stop = _shared(list, tuple(params.stop or ()))
+        params.stop_token_ids = params.allowed_token_ids = params.bad_words = None
+        params.logit_bias = params.structured_outputs = None
+        return PreparedParams(params, rules, num_prompt_logprobs, grammar)
 
     def close(self) -> None:
-        self.__dict__.pop("grammars", None)
+        if "grammars" in vars(self):
+            self.grammars.close()
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":
@@ -131,26 +154,26 @@ class RequestFactory:
         self.check_ids("the prompt", token_ids)
         return text, token_ids
 
-    def _token_rules(self, params: SamplingParams, num_prompt_tokens: int) -> TokenRules:
+    def _token_rules(self, params: SamplingParams) -> TokenRules:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             self.check_ids(name, getattr(params, name) or ())
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+        bias, allowed = params.logit_bias, params.allowed_token_ids
         rules = TokenRules(
-            max_tokens=self._output_limit(params.max_tokens, num_prompt_tokens),
+            max_tokens=self._max_model_len,
             sampling=SamplingSpec(
                 temperature=params.temperature,
                 top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
                 top_p=params.top_p,
                 min_p=params.min_p,
-                seed=params.seed,
                 num_logprobs=self._count_logprobs("logprobs", params.logprobs),
-                logit_bias=params.logit_bias,
-                allowed_token_ids=params.allowed_token_ids,
+                logit_bias=bias and _shared(dict, tuple(bias.items())),
+                allowed_token_ids=allowed and _shared(list, frozenset(allowed)),
             ),
             min_tokens=params.min_tokens,
             eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
-            stop_token_ids=frozenset(params.stop_token_ids or ()),
-            bad_words=self._encode_bad_words(params.bad_words or []),
+            stop_token_ids=_shared(frozenset, frozenset(params.stop_token_ids or ())),
+            bad_words=self._bad_word_ids(frozenset(params.bad_words or ())),
             penalties=None if penalties == (1, 0, 0) else penalties,
         )
         self._check_a_token_remains(rules)
@@ -174,7 +197,7 @@ class RequestFactory:
             )
         return limit
 
-    def _encode_bad_words(self, words: list[str]) -> tuple[list[int], ...]:
+    def _encode_bad_words(self, words: frozenset[str]) -> tuple[list[int], ...]:
         """A word has other tokens after a space than at the start of a line, and both are banned."""
         spellings = {spelling for word in words for spelling in (word, word.lstrip(), " " + word.lstrip())}
         encoded = [
@@ -222,9 +245,14 @@ class RequestFactory:
             raise RequestError("a priority has effect only with scheduling_policy='priority'")
 
 
-def _for_output(rules: TokenRules, index: int) -> TokenRules:
+@lru_cache(_MAX_SHARED)
+def _shared(kind: type, items: tuple[Any, ...] | frozenset[int]) -> Any:
+    """One collection for all requests that have these items."""
+    return kind(items)
+
+
+def _seeded(rules: TokenRules, seed: int | None, index: int) -> TokenRules:
     """Output i of a seeded request equals the only output of a request with that seed plus i."""
-    seed = rules.sampling.seed
     if seed is None:
         return rules
     return dataclasses.replace(rules, sampling=dataclasses.replace(rules.sampling, seed=seed + index))

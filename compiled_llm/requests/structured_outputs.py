@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import reprlib
 from typing import Any, Literal, Self
 
 from compilation.errors import suggest
@@ -42,7 +43,7 @@ class StructuredOutputsParams:
             ("reasoning", self.reasoning in ("optional", "open"), "'optional' or 'open'"),
         ):
             if (value := getattr(self, name)) is not None and not is_valid:
-                raise RequestError(f"structured_outputs.{name} must be {expected}; got {value!r:.80}")
+                raise RequestError(f"structured_outputs.{name} must be {expected}; got {_short(value)}")
 
     def json_schema(self) -> dict[str, Any] | None:
         """None if the form is not JSON."""
@@ -53,7 +54,7 @@ class StructuredOutputsParams:
         except (ValueError, RecursionError) as error:
             raise RequestError(f"structured_outputs.json is not valid JSON: {error}") from None
         if not isinstance(schema, dict):
-            raise RequestError(f"structured_outputs.json must be a JSON object; got {schema!r:.80}")
+            raise RequestError(f"structured_outputs.json must be a JSON object; got {_short(schema)}")
         return schema
 
 
@@ -62,10 +63,15 @@ def as_structured_outputs(value: Any) -> StructuredOutputsParams:
         return value
     if not isinstance(value, dict):
         raise RequestError(
-            f"structured_outputs must be a StructuredOutputsParams or a dict; got {value!r:.80}"
+            f"structured_outputs must be a StructuredOutputsParams or a dict; got {_short(value)}"
         )
     _check_names(value)
     return StructuredOutputsParams(**value)
+
+
+def _short(value: Any) -> str:
+    """The whole repr of a nested value may never end."""
+    return reprlib.repr(value)[:80]
 
 
 def _check_names(values: dict[Any, Any]) -> None:

@@ -2,7 +2,8 @@
 
 import json
 
-from compiled_llm.engine.grammar import ANY_TEXT, GrammarCompiler, json_rule
+from compiled_llm.engine.grammar import GrammarCompiler
+from compiled_llm.engine.grammar_lark import ANY_TEXT, json_rule
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 from compiled_llm.server.openai.parsers import CALL_CLOSE, CALL_OPEN
