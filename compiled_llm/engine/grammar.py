@@ -14,8 +14,9 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from compiled_llm.engine.grammar_gbnf import is_gbnf
 from compiled_llm.engine.grammar_lark import ANY_TEXT, as_lark
-from compiled_llm.engine.grammar_pool import Answer, Worker, WorkerPool
+from compiled_llm.engine.grammar_pool import Answer, Source, Worker, WorkerPool
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 from compiled_llm.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ class CheckedGrammar:
     """All that waiting sequences hold of a grammar that is known to compile."""
 
     pool: WorkerPool
-    source: str
+    source: Source
     zipped_first_mask: bytes
     eos_bits: int
 
@@ -118,7 +119,7 @@ class GrammarCompiler:
         size = max(vocab_size, tokenizer.vocab_size)
         self._pool = WorkerPool(tokenizer.to_json(), size, sorted(eos_token_ids))
         self._eos_bits = sum(1 << token_id for token_id in eos_token_ids)
-        self._checked: weakref.WeakValueDictionary[str, CheckedGrammar] = weakref.WeakValueDictionary()
+        self._checked: weakref.WeakValueDictionary[Source, CheckedGrammar] = weakref.WeakValueDictionary()
 
     def compile(self, params: StructuredOutputsParams) -> CheckedGrammar:
         try:
@@ -129,7 +130,7 @@ class GrammarCompiler:
             raise RequestError(f"structured_outputs cannot be read: {error!s:.500}") from None
         if params.reasoning:
             parts.insert(0, {"lark_grammar": self._reasoning_first(params.reasoning == "open")})
-        source = json.dumps({"grammars": parts})
+        source = Source(json.dumps({"grammars": parts}), is_gbnf(params.grammar or ""))
         return self._checked.get(source) or self._checked.setdefault(source, self._check(source))
 
     def close(self) -> None:
@@ -145,7 +146,7 @@ class GrammarCompiler:
         end = self.tag(tag)
         return f"{rule}{'' if end.startswith('<') else '[lazy]'}: {ANY_TEXT} {end}"
 
-    def _check(self, source: str) -> CheckedGrammar:
+    def _check(self, source: Source) -> CheckedGrammar:
         mask, error, _ = self._pool.first_answer(source)
         if error:
             raise RequestError(f"structured_outputs cannot be compiled: {error:.500}")

@@ -14,7 +14,7 @@ from compiled_llm.requests.inputs import RequestError
 _SPACE = r"(?:\s|#[^\r\n]*+)*+"
 _OPENING = re.compile(rf"{_SPACE}[\w-]++{_SPACE}::=")
 _TOKEN = re.compile(
-    rf"(?:(?P<head>[\w-]++){_SPACE}::=|(?P<name>[\w-]++)"
+    rf"{_SPACE}(?:(?P<head>[\w-]++){_SPACE}::=|(?P<name>[\w-]++)"
     r'|"(?P<text>(?:[^"\\]|\\.)*+)"'
     r"|\[(?P<set>(?:[^\]\\]|\\.)*+)\]"
     r"|(?P<sign>[.()|*+?]|\{[\d\s,]*+\}))" + _SPACE,
@@ -62,7 +62,7 @@ def gbnf_as_lark(grammar: str) -> str:
 def _read_rules(grammar: str) -> dict[str, list[tuple[str, str]]]:
     """The kind and text of each token of each rule."""
     rules: dict[str, list[tuple[str, str]]] = {}
-    position = re.match(_SPACE, grammar).end()  # type: ignore[union-attr]
+    position = 0
     while position < len(grammar):
         token = _TOKEN.match(grammar, position)
         if token is None or token.lastgroup is None:

@@ -24,6 +24,12 @@ OVER_LIMITS = (
 )
 
 
+class Source(NamedTuple):
+    text: str
+    # Whether its terminals may be single characters, as in a translation from GBNF.
+    by_character: bool
+
+
 class Answer(NamedTuple):
     mask: bytes
     error: str
@@ -79,21 +85,21 @@ class WorkerPool:
         self._vocabulary = tokenizer_json, vocab_size, eos_token_ids
         self._lock = threading.Lock()
         # By grammar, the most recently taken last.
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[Source, Worker] = {}
         self._start()
 
-    def take(self, source: str, user: object) -> Worker:
+    def take(self, source: Source, user: object) -> Worker:
         """A worker that keeps this grammar for as long as `user` lives. It may still be compiling."""
         with self._lock:
             worker = self._workers.pop(source, None)
             if worker is None or not worker.is_alive:
                 worker = self._evict() or self._fork()
-                worker.loaded = worker.ask("load", source)
+                worker.loaded = worker.ask("load", *source)
             worker.users.add(user)
             self._workers[source] = worker
             return worker
 
-    def first_answer(self, source: str) -> Answer:
+    def first_answer(self, source: Source) -> Answer:
         """Waits until the grammar is compiled."""
         user = _Waiter()
         worker = self.take(source, user)

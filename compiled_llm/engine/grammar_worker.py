@@ -12,6 +12,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from typing import Any
 
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -21,8 +22,8 @@ MAX_CPU_SECONDS = 2
 # For a grammar and all the sequences that follow it.
 MAX_MEMORY = 1 << 30
 MAX_STACK = 8 << 20
-# Verbose errors quote the grammar and the output, which must stay out of the logs.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# With a terminal for each character, a sound grammar needs many more of the parser's items.
+_CHARACTER_LIMITS: dict[str, Any] = {"step_max_items": 50_000_000, "max_items_in_row": 20_000}
 
 
 class Matchers:
@@ -30,13 +31,15 @@ class Matchers:
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._source = ""
+        self._source = "", False
         # A matcher and the tokens that it has taken. The key None is the start of the grammar.
         self._places: dict[int | None, tuple[LLMatcher, list[int]]] = {}
 
-    def load(self, source: str) -> tuple[bytes, str]:
-        self._source = source
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+    def load(self, text: str, by_character: bool) -> tuple[bytes, str]:
+        self._source = text, by_character
+        # Verbose errors quote the grammar and the output, which must stay out of the logs.
+        limits = LLParserLimits(verbose_errors=False, **(_CHARACTER_LIMITS if by_character else {}))
+        matcher = LLMatcher(self._tokenizer, text, log_level=0, limits=limits)
         self._places[None] = matcher, []
         return matcher.compute_bitmask(), matcher.get_error()
 
@@ -51,7 +54,7 @@ class Matchers:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             # Copies share a lexer, which fails for all once one of them has exhausted it.
-            self.load(self._source)
+            self.load(*self._source)
             matcher = self._places[None][0].deep_copy()
             self._places[key] = matcher, token_ids
             matcher.consume_tokens(token_ids)

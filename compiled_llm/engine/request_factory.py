@@ -111,7 +111,8 @@ class RequestFactory:
             self.tokenizer_for("stop")
         rules = self._token_rules(params)
         num_prompt_logprobs = self._count_logprobs("prompt_logprobs", params.prompt_logprobs)
-        grammar = params.structured_outputs and self.grammars.compile(params.structured_outputs)
+        form = params.structured_outputs
+        grammar = None if form is None else self.grammars.compile(form)
         # What is kept of this copy while a prompt waits must not grow with its lists.
         params.stop = _shared(list, tuple(params.stop or ()))
         params.stop_token_ids = params.allowed_token_ids = params.bad_words = None

@@ -5,10 +5,8 @@ import shutil
 import jsonschema
 import pytest
 import tokenizers
-from llguidance import LLParserLimits
 
 from compiled_llm import RequestError, SamplingParams, StructuredOutputsParams
-from compiled_llm.engine import grammar
 from tests.support.fake_engines import EOS, greedy, is_idle, reference, script
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -82,12 +80,11 @@ def test_the_other_forms(make_llm, form, pattern):
     assert all(re.fullmatch(pattern, each.text) for each in output.outputs)
 
 
-def test_a_grammar_that_proves_too_complex_ends_only_its_request(make_llm, monkeypatch):
-    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(max_items_in_row=20))
+def test_a_grammar_that_proves_too_complex_ends_only_its_request(make_llm):
     llm = make_llm()
-    ambiguous = shaped(n=1, grammar='start: x "c"\nx: x x | "b"')
-    ambiguous.logit_bias = {llm.get_tokenizer().convert_tokens_to_ids("b"): 100}
-    failed, free = llm.generate([[1], [2]], [ambiguous, greedy(50)])
+    # A row of the parser holds 2,000 items.
+    wide = shaped(n=1, grammar="start: /[bc]/ /[de]/ x\nx: " + " | ".join(f'"a" "{i}"' for i in range(2100)))
+    failed, free = llm.generate([[1], [2]], [wide, greedy(50)])
     assert failed.outputs[0].finish_reason == "error"
     assert free.outputs[0].token_ids == reference([2], 50) and is_idle(llm)
 
@@ -117,7 +114,10 @@ def test_reasoning_tags_may_be_tokens_of_their_own(make_llm, tiny_llama, tmp_pat
         ({"json": "{"}, "not valid JSON"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be compiled"),
-        ({"grammar": "root ::= ("}, "cannot be read"),
+        ({"grammar": "root ::= ("}, "cannot be compiled"),
+        ({"grammar": 'root ::= "a'}, "cannot be read"),
+        ({"grammar": "root ::= other"}, "no rule 'other'"),
+        ({"json": {"const": {1, 2}}}, "cannot be read"),
     ],
 )
 def test_a_bad_structure_is_refused(make_llm, form, message):
