@@ -11,7 +11,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Collection
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from compiled_llm.engine.grammar_gbnf import is_gbnf
@@ -56,6 +56,7 @@ class Grammar:
     def __init__(self, checked: CheckedGrammar) -> None:
         self._checked = checked
         self._key = next(_keys)
+        self._token_ids: list[int] = []
         # Both from the first token on.
         self._worker: Worker | None = None
         self._next: Future[Answer] | None = None
@@ -79,36 +80,58 @@ class Grammar:
 
     def is_ready(self, at_least: float = 0.0) -> bool:
         """Whether the mask is known, after waiting for as long as a step may, or `at_least` seconds."""
-        if self._worker is None or self._next is None:
+        if self._worker is None or self._next is None or self._next.done():
             return True
-        return self._worker.is_settled(self._next, max(self._deadline - time.monotonic(), at_least))
+        if not self._worker.is_alive and not self._next.done():
+            # Unless its own compiling ended the worker, another sequence did.
+            loaded = self._worker.loaded
+            self._next = loaded if loaded.done() and loaded.result().error else self._replay()
+        return bool(wait([self._next], max(self._deadline - time.monotonic(), at_least)).done)
 
     def advance(self, token_id: int) -> None:
         """Starts the work on the next mask."""
         last, now = self._answer(), time.monotonic()
+        if last is not None and last.error:
+            return
         patience = max(_PATIENCE, _PATIENCE_SHARE * (now - self._sampled_time))
         # After a slow mask, the next is not waited for at all.
         self._deadline = now if last is not None and last.seconds > patience else now + patience
-        worker = self._worker or self._join(self._checked.pool.take(self._checked.source, self), None)
-        self._next = worker.ask("advance", self._key, token_id)
+        self._token_ids.append(token_id)
+        if self._worker is None:
+            self._next = self._replay()
+        else:
+            self._next = self._worker.ask("advance", self._key, [token_id])
 
     def copy(self) -> "Grammar":
         """A copy to try tokens on."""
         copy = Grammar(self._checked)
-        copy._next, copy._sampled_time, copy._is_copy = self._next, time.monotonic(), True
+        copy._token_ids, copy._next = self._token_ids[:], self._next
+        copy._sampled_time, copy._is_copy = time.monotonic(), True
         if self._worker is not None:
             copy._join(self._worker, self._key)
         return copy
 
-    def _join(self, worker: Worker, original: int | None) -> Worker:
+    def _replay(self) -> Future[Answer]:
+        """Makes a matcher, and gives it all tokens so far."""
+        try:
+            worker = self._checked.pool.take(self._checked.source, self)
+        except (OSError, EOFError, RuntimeError) as error:  # Too many files or threads must not end the step.
+            failed: Future[Answer] = Future()
+            failed.set_result(Answer(b"", f"no process could be started for it: {error}", 0.0))
+            return failed
+        self._join(worker, None)
+        return worker.ask("advance", self._key, self._token_ids[:])
+
+    def _join(self, worker: Worker, original: int | None) -> None:
         self._worker = worker
         worker.users.add(self)
         worker.tell("copy", original, self._key)
         weakref.finalize(self, worker.tell, "drop", self._key)
-        return worker
 
     def _answer(self) -> Answer | None:
-        return None if self._worker is None or self._next is None else self._worker.answer(self._next)
+        while not self.is_ready(at_least=_PATIENCE):
+            pass
+        return None if self._next is None else self._next.result()
 
 
 class GrammarCompiler:

@@ -17,11 +17,6 @@ from compiled_llm.engine import grammar_worker
 from compiled_llm.requests.inputs import RequestError
 
 MAX_IDLE_WORKERS = 8
-OVER_LIMITS = (
-    f"it needs more than {grammar_worker.MAX_CPU_SECONDS} seconds of CPU time, "
-    f"{grammar_worker.MAX_MEMORY >> 30} GiB of memory or {grammar_worker.MAX_STACK >> 20} MiB of stack; "
-    "shorten its chains of references, its lists of alternatives or its repetition counts"
-)
 
 
 class Source(NamedTuple):
@@ -35,6 +30,15 @@ class Answer(NamedTuple):
     error: str
     # From the call to the answer.
     seconds: float
+
+
+OVER_LIMITS = Answer(
+    b"",
+    f"it needs more than {grammar_worker.MAX_CPU_SECONDS} seconds of CPU time, "
+    f"{grammar_worker.MAX_MEMORY >> 30} GiB of memory or {grammar_worker.MAX_STACK >> 20} MiB of stack; "
+    "shorten its chains of references, its lists of alternatives or its repetition counts",
+    0.0,
+)
 
 
 class Worker:
@@ -56,7 +60,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return not self.users and self.is_settled(self._last_asked, 0)
+        return not self.users and (self._last_asked.done() or not self.is_alive)
 
     def tell(self, method: str, *arguments: Any) -> None:
         self._calls.put(((method, arguments), None, 0.0))
@@ -66,14 +70,6 @@ class Worker:
         self._calls.put(((method, arguments), future, time.monotonic()))
         self._last_asked = future
         return future
-
-    def is_settled(self, future: Future[Answer], timeout: float) -> bool:
-        return future.done() or not self.is_alive or bool(wait([future], timeout).done)
-
-    def answer(self, future: Future[Answer]) -> Answer:
-        while not self.is_settled(future, 0.02):
-            pass
-        return future.result() if future.done() else Answer(b"", OVER_LIMITS, 0.0)
 
 
 class _Waiter:
@@ -103,7 +99,9 @@ class WorkerPool:
         """Waits until the grammar is compiled."""
         user = _Waiter()
         worker = self.take(source, user)
-        return worker.answer(worker.loaded)
+        while not wait([worker.loaded], 0.1).done:
+            worker = self.take(source, user)  # Another, if this one had been killed.
+        return worker.loaded.result()
 
     def _evict(self) -> Worker | None:
         """Makes room for one more. Reusing a worker that is left over is faster than a fork."""
@@ -138,12 +136,16 @@ class WorkerPool:
 
 
 def _relay(connection: Connection, calls: queue.SimpleQueue[Any]) -> None:
-    """Ends when the worker does, and the other way round."""
-    with connection, contextlib.suppress(EOFError, OSError):
+    """Ends when the worker does, and the other way round. Only a call that ends it gets to know."""
+    with connection, contextlib.suppress(ConnectionError):
         for message, future, start in iter(calls.get, None):
             connection.send(message)
             if future is not None:
-                mask, error = connection.recv()
+                try:
+                    mask, error = connection.recv()
+                except (EOFError, OSError):
+                    future.set_result(OVER_LIMITS)
+                    return
                 future.set_result(Answer(mask, error, time.monotonic() - start))
 
 

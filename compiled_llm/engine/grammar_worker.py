@@ -47,10 +47,10 @@ class Matchers:
         matcher, token_ids = self._places[original]
         self._places[key] = matcher.deep_copy(), token_ids[:]
 
-    def advance(self, key: int, token_id: int) -> tuple[bytes, str]:
+    def advance(self, key: int, new_token_ids: list[int]) -> tuple[bytes, str]:
         matcher, token_ids = self._places[key]
-        token_ids.append(token_id)
-        matcher.consume_token(token_id)
+        token_ids += new_token_ids
+        matcher.consume_tokens(new_token_ids)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             # Copies share a lexer, which fails for all once one of them has exhausted it.

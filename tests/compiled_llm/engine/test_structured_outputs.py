@@ -1,13 +1,16 @@
+import copy
 import json
 import re
 import shutil
+from operator import attrgetter
 
 import jsonschema
+import psutil
 import pytest
 import tokenizers
 
 from compiled_llm import RequestError, SamplingParams, StructuredOutputsParams
-from tests.support.fake_engines import EOS, greedy, is_idle, reference, script
+from tests.support.fake_engines import EOS, greedy, is_idle, reference, script, tokens_of
 
 SHORT = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -87,6 +90,44 @@ def test_a_grammar_that_proves_too_complex_ends_only_its_request(make_llm):
     failed, free = llm.generate([[1], [2]], [wide, greedy(50)])
     assert failed.outputs[0].finish_reason == "error"
     assert free.outputs[0].token_ids == reference([2], 50) and is_idle(llm)
+
+
+def test_others_step_while_masks_are_late_and_no_output_changes(make_llm):
+    params = SamplingParams(n=4, structured_outputs={"regex": "[a-z]{8}"})
+    with make_llm() as llm:
+        (expected,) = llm.generate([1], params)
+    with make_llm() as llm:
+        llm.engine.requests.prepare(params)
+        parent = psutil.Process(llm.engine.requests.grammars._pool._process.pid)
+        (worker,) = parent.children()
+        outputs = []
+        llm.engine.add(llm.engine.requests.create([1], params), outputs.append)
+        worker.suspend()
+        try:
+            assert tokens_of(llm.generate([2], greedy(50))) == [reference([2], 50)] and not outputs
+        finally:
+            worker.resume()
+        while not outputs:
+            llm.engine.step()
+        assert outputs[0].outputs == expected.outputs
+        assert not any(each.users for each in llm.engine.requests.grammars._pool._workers.values())
+    assert not parent.is_running() and not worker.is_running()
+
+
+def test_equal_parameters_share_what_is_made_of_them(make_llm):
+    requests = make_llm().engine.requests
+
+    def twice(**options):
+        return (requests.create([1], SamplingParams(**copy.deepcopy(options))).completions[0] for _ in "ab")
+
+    one, other = twice(
+        bad_words=["ab"], logit_bias={3: 1}, allowed_token_ids=[3], stop="x", stop_token_ids=[4]
+    )
+    rules = ("bad_words", "stop_token_ids", "sampling.logit_bias", "sampling.allowed_token_ids")
+    for read in map(attrgetter, ("_stops", *(f"sequence.rules.{name}" for name in rules))):
+        assert read(one) and read(one) is read(other)
+    one, other = (each.sequence.grammar for each in twice(structured_outputs={"json": record(a=DIGIT)}))
+    assert one._checked is other._checked and one._worker is None
 
 
 @pytest.mark.parametrize("special", [False, True])
