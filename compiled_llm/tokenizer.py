@@ -1,14 +1,23 @@
-"""Text to token ids and back. Transformers takes seconds to import, so it is loaded only where needed."""
+"""Text to token ids and back, by the backend that Transformers' AutoTokenizer builds.
+
+Transformers takes seconds to import, so the backend is kept in the compile cache.
+"""
 
 import contextlib
+import json
 import re
 import threading
 from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers
 
+from compilation.cache.entry import checksum
+from compilation.cache.store import CompileCache
+from compilation.errors import ToolchainError
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.requests.inputs import RequestError
 from model_executor.checkpoint import Checkpoint, CheckpointError
 
@@ -19,6 +28,18 @@ _HUGE_TEXT_TURN = threading.Lock()
 # Byte-level vocabularies write a printable byte as itself, and the others, in order, from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
 _BYTE_OF_SYMBOL = dict(enumerate(_UNPRINTABLE, 256))
+_REMEDY = "name another with tokenizer=, or work with token ids under skip_tokenizer_init=True"
+
+
+def load_tokenizer(config: EngineConfig) -> "Tokenizer | None":
+    model = config.model_config
+    if model.skip_tokenizer_init:
+        return None
+    name = model.tokenizer or model.model
+    # The revision names a commit of the model's repository and of no other.
+    revision = model.revision if name == model.model else None
+    cache = CompileCache(config.compilation_config, announce=False)
+    return Tokenizer(name, revision, config.load_config.download_dir, model.hf_token, cache)
 
 
 class Tokenizer:
@@ -28,61 +49,139 @@ class Tokenizer:
         revision: str | None = None,
         download_dir: str | None = None,
         token: str | None = None,
+        cache: CompileCache | None = None,
     ) -> None:
-        self._name = name
-        self._hub_options = {"revision": revision, "cache_dir": download_dir, "token": token}
-        checkpoint = Checkpoint(name, revision, download_dir, token)
-        if (path := checkpoint.file("tokenizer.json")) is not None:
-            settings = checkpoint.read_json("tokenizer_config.json") or {}
-            try:
-                self._backend = tokenizers.Tokenizer.from_file(str(path))
-            except Exception as error:  # The library raises nothing narrower.
-                raise CheckpointError(f"cannot read {path} as a tokenizer: {error}") from error
-            _add_declared_tokens(self._backend, settings)
-            _apply_class_rules(self._backend, settings)
-            eos_token = _content(settings.get("eos_token"))
-        elif any(checkpoint.file(other) for other in ("vocab.json", "tokenizer.model")):
-            self._backend = tokenizers.Tokenizer.from_str(
-                self.transformers_tokenizer.backend_tokenizer.to_str()
-            )
-            eos_token = self.transformers_tokenizer.eos_token
-        else:
-            raise CheckpointError(
-                f"{name!r} has no tokenizer.json, vocab.json or tokenizer.model; name another with "
-                "tokenizer=, or work with token ids under skip_tokenizer_init=True"
-            )
+        self._checkpoint = Checkpoint(name, revision, download_dir, token)
+        self._files = self._checkpoint.tokenizer_files()
+        if all(path.name == "config.json" for path in self._files):
+            raise CheckpointError(f"{name!r} has no tokenizer.json, vocab.json or tokenizer.model; {_REMEDY}")
+        # AutoTokenizer has rules for some names on the Hub. Other paths mean nothing to it.
+        self._hub_name = name if re.fullmatch(r"\w[^/]*/[^/]+", name) else ""
+        backend, settings = self._fetch(cache)
+        self._backend = tokenizers.Tokenizer.from_str(backend)
         # A tokenizer that was saved after training may still carry these.
         self._backend.no_truncation()
         self._backend.no_padding()
-        # None if the settings name none, as GPT-2's do not. The model's own config has the id then.
-        self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
+        self._backend.encode_special_tokens = settings["split_special_tokens"]
+        self.eos_token_id: int | None = settings["eos_token_id"]
+        # A text that holds this is encoded by the class's own Python code.
+        self._python_mark: str | None = settings["python_mark"]
+        self._python_turn = threading.Lock()
+        self._token_texts: dict[int, str] = {}
 
-    @property
-    def is_byte_level(self) -> bool:
-        return isinstance(self._backend.decoder, decoders.ByteLevel)
+    def _fetch(self, cache: CompileCache | None) -> tuple[str, dict[str, Any]]:
+        def build(folder: Path) -> None:
+            backend, settings = self._extract()
+            (folder / "backend.json").write_bytes(backend.encode())
+            (folder / "settings.json").write_text(json.dumps(settings))
+
+        def load(folder: Path) -> tuple[str, dict[str, Any]]:
+            backend = (folder / "backend.json").read_bytes().decode()
+            return backend, json.loads((folder / "settings.json").read_bytes())
+
+        if cache and cache.root:
+            with contextlib.suppress(ToolchainError):  # The temporary folder is full.
+                return cache.fetch("tokenizer", self._cache_factors(), build, load)
+        return self._extract()
+
+    def _cache_factors(self) -> dict[str, Any]:
+        try:
+            files = {path.name: checksum(path.read_bytes()) for path in self._files}
+        except OSError as error:
+            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+        # No number chooses a tokenizer, so models that differ in size share an entry.
+        config = self._checkpoint.read_json("config.json") or {}
+        files["config.json"] = json.dumps({k: v for k, v in config.items() if not isinstance(v, int | float)})
+        return {
+            "name": self._hub_name,
+            "files": files,
+            "versions": {library: version(library) for library in ("transformers", "tokenizers")},
+            "source": checksum(Path(__file__).read_bytes()),
+        }
+
+    def _extract(self) -> tuple[str, dict[str, Any]]:
+        """The backend as JSON, and what Transformers keeps outside it."""
+        from transformers import TokenizersBackend
+
+        theirs = self.transformers_tokenizer
+        kind = type(theirs)
+        problem = f"the tokenizer of {self._checkpoint.name!r}, a {kind.__name__},"
+        try:
+            backend = theirs.backend_tokenizer.to_str()
+        except Exception as error:  # It has no backend, or one with parts in Python.
+            raise CheckpointError(f"{problem} cannot run on the tokenizers library; {_REMEDY}") from error
+        # Where a class finds none of its files, it makes a vocabulary of its special tokens.
+        if len(theirs) <= len(theirs.added_tokens_decoder):
+            raise CheckpointError(f"{problem} finds no vocabulary among its files; {_REMEDY}")
+        is_plain = (kind.encode, kind._encode_plus) == (
+            TokenizersBackend.encode,
+            TokenizersBackend._encode_plus,
+        )
+        return backend, {
+            "eos_token_id": theirs.eos_token_id,
+            "split_special_tokens": bool(theirs.split_special_tokens),
+            # CodeLlama's code acts only on a text with its fill token. That of other classes may act on any.
+            "python_mark": None if is_plain else getattr(theirs, "fill_token", ""),
+        }
 
     @cached_property
     def transformers_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
+        folder = self._checkpoint.folder
         try:
-            return AutoTokenizer.from_pretrained(self._name, trust_remote_code=False, **self._hub_options)
-        except (OSError, ValueError, ImportError) as error:
-            raise CheckpointError(f"cannot load the tokenizer of {self._name!r}: {error}") from error
+            # Read as AutoTokenizer would read it, which then would not know the snapshot's name.
+            try:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            except Exception:  # The model is a plugin's, has no config, or is valid only with hf_overrides.
+                config = PreTrainedConfig.from_pretrained(folder)
+            config.name_or_path = self._hub_name
+            # Whether mistral-common happens to be installed must not change the ids.
+            return AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False, mistral_format=False
+            )
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            files = ", ".join(path.name for path in self._files)
+            raise CheckpointError(
+                f"cannot load the tokenizer of {self._checkpoint.name!r} from {files}: {error}; {_REMEDY}"
+            ) from error
+
+    @property
+    def is_byte_level(self) -> bool:
+        return isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text that begins with BOS, as a rendered chat does, gets no second one."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
+        with _HUGE_TEXT_TURN if len(text) > HUGE_TEXT else contextlib.nullcontext():
+            encoding = self._encoding(text, add_special_tokens)
+        token_ids = encoding.ids
+        if add_special_tokens and 0 in (is_added := encoding.special_tokens_mask):
+            added = is_added.index(0)
+            if token_ids[:added] == token_ids[added : 2 * added]:
+                del token_ids[:added]
+        return token_ids
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        if self._python_mark is not None and self._python_mark in text:
+            theirs = self.transformers_tokenizer
+            try:
+                with self._python_turn:  # Such code changes its backend while it works.
+                    return theirs(text, add_special_tokens=add_special_tokens, verbose=False).encodings[0]
+            except (TypeError, ValueError) as error:
+                raise RequestError(f"{type(theirs).__name__} cannot encode this text: {error}") from error
         if len(text) > _LONG_TEXT:
             # Only the batch methods release the GIL, which an engine on another thread needs for each step.
-            with _HUGE_TEXT_TURN if len(text) > HUGE_TEXT else contextlib.nullcontext():
-                return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        return self._backend.encode(text, add_special_tokens=add_special_tokens)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         """An id that the tokenizer lacks has no text; an output layer is often wider than its tokenizer."""
+        if len(token_ids) > _LONG_TEXT:
+            return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     @property
@@ -94,8 +193,10 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """As it reads inside a text. Some decoders drop the space before a text's first token."""
-        anchor_ids, anchor_length = self._anchor
-        return self.decode([*anchor_ids, token_id])[anchor_length:]
+        if token_id not in self._token_texts:
+            anchor_ids, anchor_length = self._anchor
+            self._token_texts[token_id] = self.decode([*anchor_ids, token_id])[anchor_length:]
+        return self._token_texts[token_id]
 
     @cached_property
     def _anchor(self) -> tuple[list[int], int]:
@@ -116,40 +217,3 @@ class Tokenizer:
 
     def to_json(self) -> str:
         return self._backend.to_str()
-
-
-def _content(token: str | dict[str, Any] | None) -> str | None:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """tokenizer_config.json may declare tokens that tokenizer.json lacks, or does not mark as special."""
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    declared = settings.get("added_tokens_decoder") or {}
-    for token_id in sorted(declared, key=int):
-        if declared[token_id]["content"] not in present:
-            backend.add_tokens([AddedToken(**declared[token_id])])
-
-    special = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "pad")]
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        extra = settings.get(key) or []
-        special += extra.values() if isinstance(extra, dict) else extra
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_special_tokens([text for text in map(_content, special) if text and text not in present])
-
-
-def _apply_class_rules(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """Two classes of Transformers split text by rules of their own, whatever tokenizer.json says.
-
-    Ids must agree with `get_tokenizer()`, so these rules are ours too. SmolLM2 is such a case: its file
-    isolates digits, and its class does not.
-    """
-    class_name = (settings.get("tokenizer_class") or "").removesuffix("Fast")
-    prefix_space = settings.get("add_prefix_space")
-    if class_name == "GPT2Tokenizer":
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif class_name == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
-        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)

@@ -9,7 +9,7 @@ from compiled_llm.config.logs import configure_logging
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.generation_config import GenerationConfig, load_generation_config
 from compiled_llm.executor import start_runner
-from compiled_llm.tokenizer import Tokenizer
+from compiled_llm.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def start_engine(args: EngineArgs) -> Engine:
     configure_logging()
     config = args.create_engine_config()
     # These come first so that a fault in them shows before the weights are loaded and compiled.
-    tokenizer = _load_tokenizer(config)
+    tokenizer = load_tokenizer(config)
     generation = load_generation_config(config.model_config, config.load_config)
     try:
         return _start(args, config, tokenizer, generation)
@@ -40,13 +40,3 @@ def _start(
     config = adapt_config(args, config)
     runner, make_scheduler = start_speculation(args, config, start_runner)
     return Engine(config, runner, tokenizer, generation, make_scheduler)
-
-
-def _load_tokenizer(config: EngineConfig) -> Tokenizer | None:
-    model = config.model_config
-    if model.skip_tokenizer_init:
-        return None
-    name = model.tokenizer or model.model
-    # The revision names a commit of the model's repository and of no other.
-    revision = model.revision if name == model.model else None
-    return Tokenizer(name, revision, config.load_config.download_dir, model.hf_token)

@@ -61,6 +61,9 @@ def _resolve_model(settings: Settings) -> ModelSpec:
         settings["model"], settings["revision"], settings["download_dir"], settings["hf_token"]
     )
     spec = read_spec(checkpoint, settings["hf_overrides"])
+    # Every later reader, in any process, takes this commit, even if another client moves the branch.
+    if checkpoint.commit:
+        settings.override("revision", checkpoint.commit, "model")
     for key, stored in idle_overrides(checkpoint, settings["hf_overrides"], spec).items():
         logger.warning(
             "hf_overrides: %r is not in config.json and changes nothing%s", key, suggest(key, stored)

@@ -3,19 +3,25 @@ import sys
 
 import pytest
 
+from compilation.cache.store import CompileCache
+from compilation.config import CompilationConfig
+from compiled_llm.tokenizer import Tokenizer
+
 
 def run_script(folder, source):
     (folder / "script.py").write_text(source)
     return subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True)
 
 
-def test_the_exports_and_the_tokenizer_need_neither_torch_nor_transformers(tmp_path, tiny_llama):
+def test_the_exports_and_a_stored_tokenizer_need_neither_torch_nor_transformers(tmp_path, tiny_llama):
+    Tokenizer(tiny_llama, cache=CompileCache(CompilationConfig(cache_dir=str(tmp_path))))
     result = run_script(
         tmp_path,
         "import sys\n"
         "from compiled_llm import *\n"
+        "from compilation.cache.store import CompilationConfig, CompileCache\n"
         "from compiled_llm.tokenizer import Tokenizer\n"
-        f"Tokenizer({tiny_llama!r}).encode('a')\n"
+        f"Tokenizer({tiny_llama!r}, cache=CompileCache(CompilationConfig(cache_dir='.'))).encode('a')\n"
         "print(LLM is CompiledLLM, {'torch', 'transformers'} & set(sys.modules))\n",
     )
     assert result.stdout == "True set()\n", result.stderr

@@ -8,8 +8,10 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import save
 
+from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.tokenizer import load_tokenizer
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from tests.support.checkpoints import TINY
+from tests.support.checkpoints import CHAT_TEMPLATE, TINY
 from tests.support.hub import ADVICE, NAME, MockHub
 
 WEIGHTS, TOOLS = "model.safetensors", "additional_chat_templates/tool_use.jinja"
@@ -60,6 +62,16 @@ def test_small_files_come_together_and_weights_later_from_the_same_commit(hub, t
     assert Checkpoint(NAME).commit == hub.first
     assert Checkpoint(NAME, newer).file(WEIGHTS).read_bytes() == b"newer"
     assert capfd.readouterr().err == ""
+
+
+def test_an_engines_config_keeps_its_commit_and_its_tokenizer_chats_offline(hub, tiny_llama, go_offline):
+    config = EngineArgs(model=NAME).create_engine_config()
+    assert WEIGHTS not in hub.sent
+    hub.push(tiny_llama, NEWER)
+    huggingface_hub.snapshot_download(NAME)  # Another client moves the branch in the cache.
+    go_offline()
+    assert config.model_config.revision == hub.first
+    assert load_tokenizer(config).transformers_tokenizer.chat_template["default"] == CHAT_TEMPLATE
 
 
 def test_a_warm_start_makes_no_request_and_works_offline(hub, go_offline, caplog):

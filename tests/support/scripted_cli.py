@@ -12,7 +12,7 @@ import numpy as np
 
 from compiled_llm.api import startup
 from compiled_llm.cli.main import main
-from compiled_llm.tokenizer import Tokenizer
+from compiled_llm.tokenizer import load_tokenizer
 from tests.support.checkpoints import TINY
 from tests.support.fake_runner import FakeRunner, logits_after
 
@@ -20,7 +20,7 @@ VOCAB, EOS = TINY["vocab_size"], TINY["eos_token_id"]
 
 
 def scripted_runner(config):
-    tokenizer = Tokenizer(config.model_config.model)
+    tokenizer = load_tokenizer(config)
 
     def next_token(context):
         text = tokenizer.decode(list(context))
