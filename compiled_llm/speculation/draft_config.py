@@ -43,7 +43,7 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
     target_files = Checkpoint(model.model, model.revision, download_dir, model.hf_token)
     draft_files = Checkpoint(speculative.model, speculative.revision, download_dir, model.hf_token)
     target_spec, draft_spec = read_spec(target_files, model.hf_overrides), read_spec(draft_files)
-    _require_same_vocabulary(target_files, draft_files, target_spec, draft_spec)
+    _require_same_vocabulary(target_files, draft_files)
 
     limit = draft_spec.max_position_embeddings
     if (speculative.max_model_len or 0) > limit:
@@ -108,16 +108,15 @@ def _cached_per_token(spec: ModelSpec) -> int:
     return 2 * len(spec.layers) * spec.num_kv_heads * spec.head_dim
 
 
-def _require_same_vocabulary(
-    target: Checkpoint, draft: Checkpoint, target_spec: ModelSpec, draft_spec: ModelSpec
-) -> None:
-    problem = f"the draft model {draft.name!r} must have the vocabulary of {target.name!r}, but"
-    if draft_spec.vocab_size != target_spec.vocab_size:
-        raise ConfigError(f"{problem} it has {draft_spec.vocab_size} tokens, not {target_spec.vocab_size}")
+def _require_same_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
+    """Of the tokenizers. The embeddings may be padded to different sizes."""
     wanted, found = _vocabulary(target), _vocabulary(draft)
     if wanted and found and wanted != found:
         token, token_id = min(wanted.items() ^ found.items(), key=lambda entry: entry[::-1])
-        raise ConfigError(f"{problem} only one of them has {token!r} as the id {token_id}")
+        raise ConfigError(
+            f"the draft model {draft.name!r} must have the vocabulary of {target.name!r}, but only one of "
+            f"them has {token!r} as the id {token_id}"
+        )
 
 
 def _vocabulary(checkpoint: Checkpoint) -> dict[str, int] | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from compiled_llm.engine.sequence import Sequence
 from compiled_llm.speculation.acceptance import Acceptance
 from compiled_llm.speculation.costs import StepCosts
+from compiled_llm.speculation.draft_vocabulary import fit_to_vocabulary
 from compiled_llm.speculation.plan import Draft, Plan
 from kv.block_manager import BlockManager
 from model_executor.control import Runner
@@ -34,8 +35,15 @@ class _Progress:
 class ModelDrafter:
     """The draft model runs only to draft. What it has missed goes into the step of its first guess."""
 
-    def __init__(self, runner: Runner, costs: StepCosts, max_model_len: int, max_step_tokens: int) -> None:
-        self._runner, self._costs = runner, costs
+    def __init__(
+        self,
+        runner: Runner,
+        costs: StepCosts,
+        max_model_len: int,
+        max_step_tokens: int,
+        target_vocab_size: int,
+    ) -> None:
+        self._runner, self._costs, self._target_vocab_size = runner, costs, target_vocab_size
         self._max_model_len, self._max_step_tokens = max_model_len, max_step_tokens
         self._acceptance = Acceptance(_PRIOR_CHANCES)
         self._blocks = BlockManager(runner.pools)
@@ -116,7 +124,8 @@ class ModelDrafter:
             kind = min(int(math.exp(guess.logprob) * _ANY), _ANY - 1) if guess.logprob <= 0 else 0
             progress.first_guessed = len(draft.sequence.token_ids)
             progress.guesses.append((guess.token_id, kind))
-            if plan.offer(draft, guess.token_id, progress.acceptance.chance(kind)):
+            chance = progress.acceptance.chance(kind)
+            if guess.token_id < self._target_vocab_size and plan.offer(draft, guess.token_id, chance):
                 grown.append(draft)
         return grown
 
@@ -129,9 +138,11 @@ class ModelDrafter:
         start, length = progress.num_computed, len(known) + len(draft.rows)
         if start is None or not self._blocks.grow(sequence_id, length):
             return None
-        token_ids = draft.rows[-1].token_ids if draft.rows else known[start : start + budget]
+        token_ids = (draft.rows[-1].token_ids or []) if draft.rows else known[start : start + budget]
         end = progress.num_computed = min(length, start + budget)
         # Bias, bans, penalties and the grammar apply, so that it guesses what the target can choose.
         sampling = dataclasses.replace(draft.sampling, temperature=0.0, num_logprobs=0)
+        if self._runner.vocab_size != self._target_vocab_size:
+            token_ids, sampling = fit_to_vocabulary(token_ids, sampling, self._runner.vocab_size)
         tables = self._blocks.block_tables(sequence_id, end)
         return ScheduledSequence(sequence_id, start, token_ids, tables, end == length, sampling)

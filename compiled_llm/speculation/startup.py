@@ -66,7 +66,9 @@ def start_speculation(
         both = _start_both(target, draft, start_runner)
         runner, limits = both, draft.runner_config()
         assert limits.model.max_model_len
-        drafter = ModelDrafter(both.draft, costs, limits.model.max_model_len, limits.max_num_batched_tokens)
+        drafter = ModelDrafter(
+            both.draft, costs, limits.model.max_model_len, limits.max_num_batched_tokens, runner.vocab_size
+        )
     return runner, functools.partial(SpeculativeScheduler, config, drafter, costs)
 
 

@@ -74,9 +74,6 @@ def test_bad_keys_are_refused(make_llm, keys, message):
 
 
 def test_a_draft_with_another_vocabulary_is_refused(make_llm, tiny_llama, tmp_path):
-    wider = edited_copy(tiny_llama, tmp_path / "wider", config=lambda values: values | {"vocab_size": 320})
-    with pytest.raises(ValueError, match=r"must have the vocabulary of .* 320 tokens, not 301"):
-        make_llm({"model": wider})
     path = Path(edited_copy(tiny_llama, tmp_path / "swapped"), "tokenizer.json")
     tokenizer = json.loads(path.read_text())
     tokenizer["model"]["vocab"] |= {"a": 65, "b": 64}
