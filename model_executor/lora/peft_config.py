@@ -1,4 +1,4 @@
-"""What adapter_config.json says, and whether that is plain LoRA for this model."""
+"""What adapter_config.json says, and whether that is plain LoRA."""
 
 import json
 import logging
@@ -8,10 +8,7 @@ import re
 import sys
 from typing import Any
 
-from model_executor.checkpoint import Checkpoint
 from model_executor.lora.folder import CONFIG_FILE, AdapterError
-from model_executor.models.registry import read_spec
-from model_executor.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +26,6 @@ _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
-_SIZES = ("hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim", "activation")
 
 
 class PeftConfig:
@@ -65,26 +61,14 @@ class PeftConfig:
             return False
         return any(f".{module}".endswith(f".{target}") for target in targets)
 
-    def check_base(self, model: str, spec: ModelSpec) -> None:
-        """Copies and quantized forms of a model go by many names, so a name counts only where it is clear."""
+    def warn_of_another_base(self, model: str) -> None:
+        """Copies, fine-tunes and quantized forms of a model go by any name, so a name proves nothing."""
         base = self._values.get("base_model_name_or_path")
         if not isinstance(base, str) or not base or os.path.realpath(base) == os.path.realpath(model):
             return
         theirs, ours = (os.path.basename(name.rstrip("/")).lower() for name in (base, model))
-        if is_local := os.path.isfile(os.path.join(base, "config.json")):
-            other = read_spec(Checkpoint(base))
-            same = len(other.layers) == len(spec.layers) and all(
-                getattr(other, size) == getattr(spec, size) for size in _SIZES
-            )
-        else:
-            same = not (_is_hub_name(base) and _is_hub_name(model)) or theirs in ours or ours in theirs
-        if not same:
-            raise AdapterError(
-                f"it is for another base model, {base!r:.200}. If that is this one under another name, "
-                f"correct base_model_name_or_path in {CONFIG_FILE}"
-            )
-        if is_local or theirs != ours:  # the folders of two training runs often have one name
-            logger.warning("An adapter for %.200r is used on %r, which has the same sizes.", base, model)
+        if os.path.isdir(base) or theirs != ours:  # the folders of two training runs often have one name
+            logger.warning("An adapter for %.200r is used on %r, which its tensors fit.", base, model)
 
     def _number(self, module: str, key: str, by_module: str) -> float:
         patterns = self._values.get(by_module) or {}
@@ -98,7 +82,3 @@ class PeftConfig:
         if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
             raise AdapterError(f"{key} in {CONFIG_FILE} must be a number; got {value!r:.80}")
         return value
-
-
-def _is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not os.path.exists(name)

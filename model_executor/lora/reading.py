@@ -19,6 +19,8 @@ from model_executor.step import Adapter
 AdapterWeights = dict[str, list[Packed | None]]
 
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
+# An adapter may have been made on the text model alone, or on a multimodal model around it.
+_TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.")
 
 
 def read_adapter(
@@ -28,7 +30,6 @@ def read_adapter(
     if files.checksum() != adapter.checksum:
         raise AdapterError("its files changed while they were read; try again once they are written")
     peft = PeftConfig(files.config)
-    peft.check_base(config.model.model, model.spec)
     try:
         tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in load(files.weights).items()}
     except SafetensorError as error:
@@ -39,9 +40,10 @@ def read_adapter(
     absent = []
 
     def take(layer: LoRALinear, source: Source) -> Packed | None:
-        module = model.checkpoint_name(source.name, modules)
-        if module not in modules:
-            absent.append(module)
+        usual = model.checkpoint_name(source.name, modules)
+        spellings = (usual, *(prefix + source.name for prefix in _TEXT_PREFIXES))
+        if (module := next((name for name in spellings if name in modules), None)) is None:
+            absent.append(usual)
             return None
         pair = _take_pair(tensors, module, peft, config.lora.max_lora_rank, source, layer)
         return layer.pack(source, *pair)
@@ -60,6 +62,7 @@ def read_adapter(
         raise AdapterError(
             f"it targets {lacking[0]} but has no weights for it, so it is for another base model"
         )
+    peft.warn_of_another_base(config.model.model)
     return weights
 
 
@@ -90,8 +93,17 @@ def _take_pair(
             f"{up.shape[1]}"
         )
     dtype = layer.lora_up.dtype
-    down, up = down.to(dtype), (up.float() * peft.scale(module)).to(dtype)
+    down, up = _narrowed(down.float(), up.float() * peft.scale(module), dtype)
     # A kernel may multiply other requests' zeros by these.
     if not (torch.isfinite(down).all() and torch.isfinite(up).all()):
         raise AdapterError(f"{module} has weights that are not finite in {dtype}")
     return down, up
+
+
+def _narrowed(down: Tensor, up: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Where a rank's weights would overflow or vanish, a power of two moves to the other matrix."""
+    limits, peaks = torch.finfo(dtype), torch.stack([down.abs().amax(1), up.abs().amax(0)])
+    fits = ((peaks >= limits.tiny) & (peaks <= limits.max)).all(0)
+    of_down, of_up = peaks.frexp().exponent
+    factors = torch.where(fits, 1, 2.0 ** ((of_up - of_down) // 2))
+    return (down * factors[:, None]).to(dtype), (up / factors).to(dtype)
