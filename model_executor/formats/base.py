@@ -25,7 +25,10 @@ class Storage:
     may_round_inputs: bool = True
 
     def parameter(self, shape: Sequence[int], dtype: torch.dtype) -> nn.Parameter:
-        return nn.Parameter(self.allocate(shape, dtype), requires_grad=False)
+        parameter = nn.Parameter(self.allocate(shape, dtype), requires_grad=False)
+        # Any other parameter is given the engine's device and type once the model is built.
+        parameter.is_placed = True  # type: ignore[attr-defined]
+        return parameter
 
 
 class MatrixShape(NamedTuple):
@@ -50,6 +53,8 @@ class Matrix(nn.Module):
     rounds_inputs = False
     # True of a format that has `mix`, and whose `write` heeds `expert`.
     holds_experts = False
+    # A weight of greater magnitude would overflow, and is refused.
+    weight_limit = torch.finfo(torch.float32).max
 
     def __init__(self, shape: MatrixShape, storage: Storage) -> None:
         super().__init__()

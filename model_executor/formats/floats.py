@@ -24,6 +24,7 @@ class _FloatMatrix(Matrix):
     def __init__(self, shape: MatrixShape, storage: Storage, size: tuple[int, ...]) -> None:
         super().__init__(shape, storage)
         self.weight = storage.parameter((*shape.stack, *size), storage.weight_dtype)
+        self.weight_limit = torch.finfo(storage.weight_dtype).max
         self.experts_op = storage.ops.kernel("mixture_of_experts") if shape.stack else None
 
     def mix(self, x: Tensor, router_logits: Tensor, down: Any, *routing: Any) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from compilation.ops.packing import packed_shape, write_rows
 from compilation.ops.quantized import BLOCK, count_blocks, count_words, to_words
 from model_executor.formats.base import Matrix, MatrixShape, Spans, Storage
-from model_executor.formats.rounding import QuantizedMatrix, input_scales, quantize
+from model_executor.formats.rounding import LEAST_INPUT_SCALE, QuantizedMatrix, input_scales, quantize
 from model_executor.kernels.cpu.tuning import Matmul
 
 # For kernels that take floating-point weights as they come, but quantized ones in panels.
@@ -50,6 +50,10 @@ class IntegerMatrix(Matrix):
 
         self.scales = packed(-(-self.depth // self.group), getattr(torch, scheme.scale_dtype))
         self.weight = packed(count_words(self.depth, self.bits), torch.int32)
+        # Refitting can make a 4-bit scale half as large again as a seventh of its group's largest weight.
+        self.weight_limit = min(
+            self.weight_limit, torch.finfo(self.scales.dtype).max * (127 if self.bits == 8 else 4)
+        )
         self.rounds_inputs = scheme.int8_activations and storage.may_round_inputs and not shape.stack
         self.is_fused = bool(ops.panel_width)
         self.linear_op = ops.kernel("fused_linear" if self.is_fused else "quantized_linear")
@@ -91,6 +95,7 @@ class BalancedMatrix(IntegerMatrix):
     def __init__(self, shape: MatrixShape, storage: Storage, scheme: Scheme) -> None:
         super().__init__(shape._replace(parts=shape.balanced_parts), storage, scheme)
         self.input_scales = storage.parameter((shape.balanced_parts, self.depth), torch.float32)
+        self.weight_limit *= LEAST_INPUT_SCALE
 
     def store(self, source: Tensor, spans: Spans, expert: tuple[int, ...] = ()) -> None:
         # From all of the source, so that they are the same however it is sharded.

@@ -12,6 +12,7 @@ from model_executor.checkpoint import CheckpointError
 _SLAB_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 25}
 # Where a group's largest weight may land among the 4-bit codes, which end at -8.
 _INT4_REACHES = (8.0, 7.0, 7.5, 8.5)
+LEAST_INPUT_SCALE = 1 / 64
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class QuantizedMatrix:
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
+
+    def dequantized(self) -> Tensor:
+        return self.codes * self.scales.repeat_interleave(self.group, dim=1)[:, : self.shape[1]]
 
     def __getitem__(self, kept: tuple[slice, slice]) -> "QuantizedMatrix":
         rows, columns = kept
@@ -46,7 +50,7 @@ def input_scales(matrix: Tensor) -> Tensor:
     """
     squares = sum(slab.float().square().sum(0) for slab in matrix.split(256))
     assert isinstance(squares, Tensor)
-    return (squares / squares.mean()).nan_to_num_(1.0).sqrt_().clamp_(min=1 / 64)
+    return (squares / squares.mean()).nan_to_num_(1.0).sqrt_().clamp_(min=LEAST_INPUT_SCALE)
 
 
 def quantize(matrix: Tensor, bits: int, group: int, dtype: torch.dtype) -> QuantizedMatrix:

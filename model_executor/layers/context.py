@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from kv.specs import KeyValueFormat, StateLayout, StateSpec
@@ -48,6 +49,10 @@ class Target(NamedTuple):
     name: str
     shape: tuple[int, ...]
     store: Callable[[Any], object]
+    # The largest magnitude that it can keep. By default, what the types of the layer's own parameters can.
+    largest: float | None = None
+    # Given where it is kept in another type than the engine's weights.
+    dtype: torch.dtype | None = None
 
 
 class WeightedLayer(nn.Module):

@@ -21,9 +21,10 @@ class _Lookup(nn.Module):
             span = shard.vocabulary_span(shared)
             self.last_row = len(span) - 1
             # Tensors, so that the compiled code is the same for every rank.
-            self.first_held = nn.Buffer(torch.tensor([span.start], device=context.device))
+            first_held, first_given = span.start, shard.rank * len(span)
+            self.first_held = nn.Buffer(torch.tensor([first_held], device=context.device), persistent=False)
             # A token that two ranks hold is the earlier one's to give.
-            self.first_given = nn.Buffer(torch.tensor([shard.rank * len(span)], device=context.device))
+            self.first_given = nn.Buffer(torch.tensor([first_given], device=context.device), persistent=False)
 
     def rows(self, ids: Tensor) -> Tensor:
         raise NotImplementedError

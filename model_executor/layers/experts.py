@@ -37,15 +37,17 @@ class Experts(WeightedLayer):
     def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
         """A tensor for each expert, or the stacked ones that Transformers 5 has."""
         count, hidden, inner = self.sizes
+        largest = self.gate_up.weight_limit
         if f"{name}.gate_up_proj" in stored or f"{name}.down_proj" in stored:
             stacks = {"gate_up_proj": ((2 * inner, hidden), (0, 1)), "down_proj": ((hidden, inner), (2,))}
             for key, (shape, parts) in stacks.items():
-                yield Target(f"{name}.{key}", (count, *shape), functools.partial(self._store_stack, parts))
+                store = functools.partial(self._store_stack, parts)
+                yield Target(f"{name}.{key}", (count, *shape), store, largest)
             return
         for index in range(count):
             for part, shape in enumerate([(inner, hidden), (inner, hidden), (hidden, inner)]):
                 store = functools.partial(self._store, index, part)
-                yield Target(f"{name}.{index}.{_PROJECTIONS[part]}.weight", shape, store)
+                yield Target(f"{name}.{index}.{_PROJECTIONS[part]}.weight", shape, store, largest)
 
     def _store_stack(self, parts: tuple[int, ...], stack: Tensor) -> None:
         for index, joined in enumerate(stack):

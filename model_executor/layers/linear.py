@@ -4,6 +4,7 @@ import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from model_executor.formats.base import MatrixShape
@@ -78,9 +79,11 @@ class Linear(WeightedLayer):
         for source in self.sources(name):
             shape = (source.out_features, self.whole_shape[1])
             store = functools.partial(self._store_matrix, source)
-            yield Target(f"{source.name}.weight", shape[::-1] if self.transposed else shape, store)
+            stored_shape = shape[::-1] if self.transposed else shape
+            yield Target(f"{source.name}.weight", stored_shape, store, self.matrix.weight_limit)
             if self.bias is not None:
-                yield Target(f"{source.name}.bias", shape[:1], functools.partial(self._store_bias, source))
+                store = functools.partial(self._store_bias, source)
+                yield Target(f"{source.name}.bias", shape[:1], store, torch.finfo(self.bias.dtype).max)
 
     def _store_matrix(self, source: Source, matrix: Any) -> None:
         self.matrix.store(matrix.T if self.transposed else matrix, source.spans)

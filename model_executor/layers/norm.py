@@ -38,5 +38,5 @@ class LayerNorm(WeightedLayer):
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
     def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
-        for key, parameter in self.named_parameters():
+        for key, parameter in (("weight", self.weight), ("bias", self.bias)):
             yield Target(f"{name}.{key}", tuple(parameter.shape), parameter.copy_)

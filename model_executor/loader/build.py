@@ -4,25 +4,26 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from compilation.cache.store import CompileCache
 from compilation.progress import progress
-from model_executor.checkpoint import Checkpoint
+from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
-from model_executor.formats.rounding import QuantizedMatrix
 from model_executor.kernels import cpu
-from model_executor.layers.context import BuildContext, weighted_layers
+from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.loader.compressed import checkpoint_schemes
 from model_executor.loader.memory import HugePageAllocator
+from model_executor.loader.plain import find_plain_tensors, place_plain_tensors
 from model_executor.loader.precision import choose_kv_format, choose_ops, choose_precision
 from model_executor.loader.schemes import choose_formats
-from model_executor.loader.weights import RandomWeights, SafetensorsWeights
+from model_executor.loader.targets import targets_of, tie_of
+from model_executor.loader.weights import RandomWeights, SafetensorsWeights, Source
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import model_class, read_spec
 from model_executor.models.spec import ModelSpec
@@ -53,9 +54,9 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
     spec = read_spec(checkpoint, options.hf_overrides)
     format_of = choose_formats(config, checkpoint_schemes(checkpoint, options.hf_overrides))
-    source: SafetensorsWeights | RandomWeights
+    source: Source
     if config.load.load_format == "dummy":
-        source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device, options.seed)
+        source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device)
     else:
         source = SafetensorsWeights(checkpoint, options.hf_overrides)
     ops, precision = choose_ops(config), choose_precision(config, source.dtype)
@@ -70,7 +71,7 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
         format_of=format_of,
         shard=config.shard,
     )
-    model = build_model(model_class(spec.architecture), spec, context)
+    model = _build_for(source, spec, context)
     abandoned = threading.Event()
     with ThreadPoolExecutor() as background:
         kernels = None
@@ -89,44 +90,61 @@ def _load_cpu_kernels(cache: CompileCache, quantized: bool) -> None:
         cpu.load_quantized(cache)
 
 
+def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> CausalLM:
+    model = build_model(model_class(spec.architecture), spec, context)
+    if contradicts_tie(model, source):
+        logger.warning(
+            "config.json ties lm_head to the embedding, but the checkpoint stores other values for it. "
+            "As in Transformers, both are used."
+        )
+        del model  # a GPU may have no room for two
+        return _build_for(source, replace(spec, tie_embeddings=False), context)
+    model.plain_tensors = find_plain_tensors(model)
+    return model
+
+
+def contradicts_tie(model: CausalLM, source: Source) -> bool:
+    if isinstance(source, RandomWeights) or (tie := tie_of(model, source.names)) is None:
+        return False
+    return source.differ(tie.embedding, tie.head, tie.target.shape)
+
+
 def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildContext) -> CausalLM:
     """With room for its weights, which hold nothing yet."""
     model = architecture(spec, context)
     for name, layer in weighted_layers(model):
         layer.allocate(name, context)
-    return model
+    place_plain_tensors(model, context)
+    return model.eval()
 
 
 def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def load_weights(
-    model: CausalLM, source: SafetensorsWeights | RandomWeights, abandoned: threading.Event
-) -> None:
-    renamed = _Renamed(model, source)
-    for name, layer in progress(weighted_layers(model), "Loading weights", "layer", delay=2):
+def load_weights(model: CausalLM, source: Source, abandoned: threading.Event) -> None:
+    targets = stored_targets(model, source)
+    for name in progress(list(targets), "Loading weights", "tensor", delay=2):
         if abandoned.is_set():
             return
-        for target in layer.targets(name, renamed):
-            target.store(renamed.get(target.name, target.shape))
-    if unused := sorted(name for name in source.names if name not in renamed.used and model.needs(name)):
+        targets[name].store(source.get(name, targets[name]))
+    if unused := _unused(model, source, targets):
         logger.warning(
             "The checkpoint holds %d tensors that config.json gives no use, such as %s.",
             len(unused),
-            unused[0],
+            min(unused),
         )
 
 
-class _Renamed:
-    def __init__(self, model: CausalLM, source: SafetensorsWeights | RandomWeights) -> None:
-        self._model, self._source = model, source
-        self.used: set[str] = set()
+def stored_targets(model: CausalLM, source: Source) -> dict[str, Target]:
+    """Refuses a layer that is stored in two forms, such as experts both stacked and apart."""
+    targets = targets_of(model, source.names)
+    if unused := _unused(model, source, targets):
+        usual = (model.checkpoint_name(each.name, unused) for each in targets_of(model, ()).values())
+        if twice := unused.intersection(usual):
+            raise CheckpointError(f"{min(twice)} is stored twice: its layer is there in another form too")
+    return targets
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor | QuantizedMatrix:
-        name = self._model.checkpoint_name(name, self._source.names)
-        self.used.add(name)
-        return self._source.get(name, shape)
 
-    def __contains__(self, name: object) -> bool:
-        return self._model.checkpoint_name(str(name), self._source.names) in self._source.names
+def _unused(model: CausalLM, source: Source, targets: Container[str]) -> set[str]:
+    return {name for name in source.names if name not in targets and model.needs(name)}

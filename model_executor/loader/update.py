@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,33 +14,21 @@ from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.formats.base import Format, FormatOf
 from model_executor.formats.integers import Scheme
-from model_executor.layers.context import BuildContext, Target, weighted_layers
-from model_executor.loader.build import load_weights
+from model_executor.layers.context import BuildContext, Target
+from model_executor.layers.embedding import Embedding
+from model_executor.loader.build import contradicts_tie, load_weights, stored_targets
 from model_executor.loader.compressed import checkpoint_schemes
 from model_executor.loader.precision import follows_checkpoint
-from model_executor.loader.weights import RandomWeights, SafetensorsWeights
+from model_executor.loader.targets import check_values, targets_of, tie_of
+from model_executor.loader.weights import RandomWeights, SafetensorsWeights, Source
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import read_spec
 
 logger = logging.getLogger(__name__)
 
-Source = SafetensorsWeights | RandomWeights
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
 
 class WeightsError(ValueError):
     """New weights are refused. None of them has been written."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Offered:
-    """Answers for our names whether a checkpoint's `names` have them."""
-
-    model: CausalLM
-    names: Collection[str]
-
-    def __contains__(self, name: object) -> bool:
-        return self.model.checkpoint_name(str(name), self.names) in self.names
 
 
 class WeightUpdater:
@@ -56,48 +44,62 @@ class WeightUpdater:
         self._origin: str | None = None
         self._random = config.load.load_format == "dummy"
         self._updated = False
-        # Once the weights were dropped, the names that have been written since. None while they are whole.
-        self._refilled: set[str] | None = None
+        # Once the weights were dropped, those written since, each with the name that it came under.
+        # None while they are whole.
+        self._refilled: dict[str, str] | None = None
 
     def check(self, tensors: Mapping[str, Any]) -> None:
-        tensors = self._with_tied_head_renamed(tensors)
-        targets = dict(self._targets(tensors))
+        targets = targets_of(self._model, tensors)
         for name, tensor in tensors.items():
             if name in targets:
-                _check_tensor(name, tensor, targets[name].shape)
-                self._check_precision(name, tensor)
+                _check_tensor(name, tensor, targets[name])
+                self._check_precision(name, tensor, targets[name])
             elif self._model.needs(name):
                 raise WeightsError(f"the model has no weight {name!r:.200}{suggest(name, targets)}")
+        if (tie := tie_of(self._model, tensors)) and tie.embedding in tensors and tie.head in tensors:
+            table, head = tensors[tie.embedding], tensors[tie.head]
+            _check_tensor(tie.head, head, tie.target)
+            if table.data_ptr() != head.data_ptr() and not torch.equal(head.to(table), table):
+                raise WeightsError(f"{tie.head} and {tie.embedding} differ, but this model ties them")
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
-        tensors = self._with_tied_head_renamed(tensors)
-        if self._lacking(tensors):
+        targets = {name: each for name, each in targets_of(self._model, tensors).items() if name in tensors}
+        given = {target.name: name for name, target in targets.items()}
+        if self._lacking(given):
             self.restore()
-        for name, target in self._targets(tensors):
-            if name in tensors:
-                self._updated = True
-                target.store(tensors[name])
+        for name, target in targets.items():
+            self._updated = True
+            target.store(tensors[name])
         if self._refilled is not None:
-            self._refilled = {*self._refilled, *tensors} if self._lacking(tensors) else None
+            self._refilled = self._refilled | given if self._lacking(given) else None
 
     def open(self, path: str | None) -> Source:
         """Checks a checkpoint of the same architecture. None is the one that the engine was started on."""
         options = self._config.model
         name, revision = (options.model, options.revision) if path is None else (path, None)
         checkpoint = Checkpoint(name, revision, self._config.load.download_dir, options.hf_token)
-        theirs, ours = vars(read_spec(checkpoint, options.hf_overrides)), vars(self._model.spec)
-        for field, value in ours.items():
-            if field != "checkpoint_dtype" and theirs[field] != value:
+        spec, ours = read_spec(checkpoint, options.hf_overrides), self._model.spec
+        # Separate tables take whatever is stored for each, even if config.json ties them.
+        free = ("checkpoint_dtype",) if ours.tie_embeddings else ("checkpoint_dtype", "tie_embeddings")
+        for field, value in vars(ours).items():
+            if field not in free and getattr(spec, field) != value:
                 raise CheckpointError(
                     f"{name!r} is another kind of model than this engine's: they differ in {field}. "
                     "Start a new engine on it"
                 )
         source = SafetensorsWeights(checkpoint, options.hf_overrides)
+        if contradicts_tie(self._model, source):
+            raise CheckpointError(
+                f"{name!r} stores an lm_head that differs from its embedding, but this engine ties them. "
+                "Start a new engine on it"
+            )
+        if spec.tie_embeddings and not ours.tie_embeddings:
+            self._fill_both_tables(source)
         scheme_of = checkpoint_schemes(checkpoint, options.hf_overrides)
-        for stored, target in self._targets(source.names):
-            weight, layer = source.get(stored, target.shape), target.name.removesuffix(".weight")
+        for stored, target in stored_targets(self._model, source).items():
+            weight, layer = source.get(stored, target), target.name.removesuffix(".weight")
             if isinstance(weight, Tensor):
-                self._check_precision(stored, weight)
+                self._check_precision(stored, weight, target)
             elif _storage(scheme_of, layer) != _storage(self._context.format_of, layer):
                 raise CheckpointError(
                     f"{name!r} quantizes {stored} unlike this engine. Start a new engine on it"
@@ -111,7 +113,7 @@ class WeightUpdater:
 
     def drop(self) -> None:
         """Notes that the buffers have lost their contents."""
-        self._refilled = set()
+        self._refilled = {}
 
     def restore(self) -> None:
         """Reads dropped weights again, if a checkpoint still has them."""
@@ -119,7 +121,7 @@ class WeightUpdater:
             return
         if self._random:
             dtype = getattr(torch, self._model.spec.checkpoint_dtype or "float32")
-            self.load(RandomWeights(dtype, self._context.device, self._config.model.seed), None)
+            self.load(RandomWeights(dtype, self._context.device), None)
             return
         try:
             self.load(self.open(self._origin), self._origin)
@@ -129,40 +131,26 @@ class WeightUpdater:
 
     def missing(self) -> list[str]:
         """The weights that were dropped, and that only the caller can give back."""
-        return self._lacking(()) if self._updated else []
+        return self._lacking({}) if self._updated else []
 
-    def _lacking(self, offered: Collection[str]) -> list[str]:
+    def _lacking(self, offered: dict[str, str]) -> list[str]:
         if self._refilled is None:
             return []
-        names = {*self._refilled, *offered}
-        return [name for name, _ in self._targets(names) if name not in names]
+        given = self._refilled | offered
+        targets = targets_of(self._model, set(given.values()))
+        return [name for name, target in targets.items() if target.name not in given]
 
-    def _targets(self, names: Collection[str]) -> Iterator[tuple[str, Target]]:
-        """Every tensor of the model, spelled as in `names` where that has it."""
-        for path, layer in weighted_layers(self._model):
-            for target in layer.targets(path, _Offered(self._model, names)):
-                yield self._model.checkpoint_name(target.name, names), target
-
-    def _with_tied_head_renamed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Tied weights have two names, and either will do."""
+    def _fill_both_tables(self, source: SafetensorsWeights) -> None:
         model = self._model
-        head = model.checkpoint_name("lm_head.weight", tensors)
-        if not model.spec.tie_embeddings or head not in tensors:
-            return tensors
-        target = next(model.lm_head.targets("lm_head", ()))
-        embedding, renamed = model.checkpoint_name(target.name, tensors), dict(tensors)
-        given = renamed.pop(head)
-        _check_tensor(head, given, target.shape)
-        other = renamed.setdefault(embedding, given)
-        _check_tensor(embedding, other, target.shape)
-        if given.data_ptr() != other.data_ptr() and not torch.equal(given.to(other), other):
-            raise WeightsError(f"{head} and {embedding} differ, but this model ties them")
-        return renamed
+        for path, layer in model.named_modules():
+            if isinstance(layer, Embedding) and layer.whole_shape == model.lm_head.whole_shape:
+                source.tie(*(model.checkpoint_name(f"{x}.weight", source.names) for x in (path, "lm_head")))
+                return
 
-    def _check_precision(self, name: str, tensor: Tensor) -> None:
+    def _check_precision(self, name: str, tensor: Tensor, target: Target) -> None:
         """Matrices were kept in 16 bits only because that lost nothing of the first checkpoint."""
         kept = self._context.weight_dtype
-        if tensor.ndim < 2 or tensor.dtype == kept:
+        if tensor.ndim < 2 or tensor.dtype == kept or target.dtype not in (None, kept):
             return
         if self._warns_of_rounding:
             self._warns_of_rounding = False
@@ -185,15 +173,13 @@ def _storage(format_of: FormatOf | None, layer: str) -> Format | None:
     return dataclasses.replace(found, int8_activations=False) if isinstance(found, Scheme) else found
 
 
-def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
+def _check_tensor(name: str, tensor: Any, target: Target) -> None:
     if not isinstance(tensor, Tensor):
         raise WeightsError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
         raise WeightsError(f"{name} must be a whole dense tensor with data; gather a sharded one first")
-    if tensor.dtype not in _FLOATS:
-        raise WeightsError(f"{name} is {tensor.dtype}; give floats of 16 bits or more")
-    if tensor.shape != shape:
-        raise WeightsError(f"{name} has the shape {list(tensor.shape)}, but the model's is {list(shape)}")
-    # The sum is several times faster, but may overflow by itself.
-    if not tensor.sum().isfinite() and not tensor.isfinite().all():
-        raise WeightsError(f"{name} holds NaN or infinity")
+    if tensor.shape != target.shape:
+        raise WeightsError(
+            f"{name} has the shape {list(tensor.shape)}, but the model's is {list(target.shape)}"
+        )
+    check_values(name, tensor, target)

@@ -1,24 +1,24 @@
 """Where a model's weights come from: safetensors files, or a random generator."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.formats.integers import Scheme
 from model_executor.formats.rounding import QuantizedMatrix
+from model_executor.layers.context import Target
 from model_executor.loader.compressed import compressed_layers
+from model_executor.loader.files import TensorFiles
+from model_executor.loader.targets import check_values
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SCALES = ".weight_scale"
 # What compressed-tensors adds to a weight's name.
-_QUANTIZED_PARTS = ("", "_packed", "_scale", "_shape", "_zero_point")
+_QUANTIZED_PARTS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
 
 
 class SafetensorsWeights:
@@ -27,24 +27,21 @@ class SafetensorsWeights:
     def __init__(self, checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> None:
         self._model = checkpoint.name
         self._compressed = compressed_layers(checkpoint, hf_overrides)
-        self._files: dict[str, Path] = {}
-        matrices = {}
-        for path in _weight_files(checkpoint):
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 - not a dict
-                    self._files[name] = path
-                    header = file.get_slice(name)
-                    if len(header.get_shape()) in (2, 3):  # a matrix, or a stack of experts' matrices
-                        matrices[name] = _DTYPES.get(header.get_dtype(), torch.float32)
-        self._quantized = {name.removesuffix("_scale") for name in self._files if name.endswith(_SCALES)}
+        self._files = TensorFiles(checkpoint)
+        self._entries = self._files.entries
+        self._quantized = {name.removesuffix("_scale") for name in self._entries if name.endswith(_SCALES)}
         parts = {name + suffix for name in self._quantized for suffix in _QUANTIZED_PARTS}
-        self.names = (self._files.keys() - parts) | self._quantized
+        self.names = (self._entries.keys() - parts) | self._quantized
         # The narrowest type that holds every matrix exactly; config.json can be wrong about it.
-        dtypes = {dtype for name, dtype in matrices.items() if name not in parts}
+        dtypes = {
+            _DTYPES.get(entry.dtype, torch.float32)
+            for name, entry in self._entries.items()
+            if entry.ndim in (2, 3) and name not in parts  # experts' matrices may be stacked
+        }
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor | QuantizedMatrix:
-        scheme = None
+    def get(self, name: str, target: Target) -> Tensor | QuantizedMatrix:
+        scheme, shape = None, target.shape
         if self._compressed is not None and name in self.names and len(shape) > 1:
             scheme = self._compressed.scheme_of_stored(name.removesuffix(".weight"))
         if (scheme is not None) != (name in self._quantized):
@@ -54,20 +51,57 @@ class SafetensorsWeights:
                 f"config.json of {self._model!r} says that {name} is {said}, but in the weights it {stored}"
             )
         if scheme is None:
-            return self._read(name, _DTYPES.values(), shape)
-        return QuantizedMatrix(self._codes(name, shape, scheme.bits), *self._scales(name, shape, scheme))
+            tensor = self._read(name, None, shape)
+            check_values(self._place_of(name), tensor, target)
+            return tensor
+        scales, group = self._scales(name, shape, scheme)
+        check_values(self._place_of(f"{name}_scale"), scales, target)
+        self._require_plain_groups(name, shape[1], group)
+        return QuantizedMatrix(self._codes(name, shape, scheme.bits), scales, group)
+
+    def tie(self, first: str, second: str) -> None:
+        """If only one of the two is stored, it stands for both."""
+        for stored, other in ((first, second), (second, first)):
+            if stored in self._entries and other not in self.names:
+                self._entries[other] = self._entries[stored]
+                self.names.add(other)
+
+    def differ(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
+        """Whether both tensors are stored, with other values."""
+        if first not in self.names or second not in self.names:
+            return False
+        one, other = (self._read(name, None, shape).flatten() for name in (first, second))
+        if one.dtype == other.dtype and one.nbytes % 8 == 0:  # whole words compare several times faster
+            one, other = one.view(torch.int64), other.view(torch.int64)
+        return not torch.equal(one, other)
+
+    def _require_plain_groups(self, name: str, depth: int, group: int) -> None:
+        """These two tensors would change what the codes mean."""
+        zeros, order = f"{name}_zero_point", f"{name}_g_idx"
+        if zeros in self._entries and self._files.read(zeros).float().any():
+            raise CheckpointError(
+                f"{self._place_of(zeros)} is not zero, but config.json says that the weights are symmetric"
+            )
+        if order in self._entries:
+            groups = self._read(order, None, (depth,))
+            # The library writes -1 for no order.
+            if not groups.eq(-1).all() and not groups.eq(torch.arange(depth) // group).all():
+                raise CheckpointError(
+                    f"{self._place_of(order)} reorders the inputs (activation order), which is not supported"
+                )
 
     def _codes(self, name: str, shape: tuple[int, ...], bits: int) -> Tensor:
-        if f"{name}_packed" not in self._files:
+        if f"{name}_packed" not in self._entries:
             codes = self._read(name, [torch.int8, *_DTYPES.values()], shape)
             if codes.is_floating_point():
                 raise CheckpointError(
-                    f"{name} in {self._files[name]} has scales but is still {codes.dtype}; "
-                    "save the model compressed"
+                    f"{self._place_of(name)} has scales but is still {codes.dtype}; save the model compressed"
                 )
             if bits == 4 and not -8 <= codes.min() <= codes.max() < 8:
-                raise CheckpointError(f"{name} in {self._files[name]} has codes that do not fit 4 bits")
+                raise CheckpointError(f"{self._place_of(name)} has codes that do not fit 4 bits")
             return codes
+        if name in self._entries:
+            raise CheckpointError(f"{self._place_of(name)} is stored twice: also as {name}_packed")
         # Each word holds codes from its lowest bits up, offset so that none is negative.
         features, depth = shape
         words = self._read(f"{name}_packed", [torch.int32], (features, -(-depth * bits // 32)))
@@ -83,22 +117,23 @@ class SafetensorsWeights:
         scales = self._read(f"{name}_scale", _DTYPES.values(), (features, -(-depth // group)), *whole_tensor)
         return scales.float().expand(features, -(-depth // group)), group
 
-    def _read(self, name: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> Tensor:
-        if name not in self._files:
+    def _read(self, name: str, dtypes: Collection[torch.dtype] | None, *shapes: tuple[int, ...]) -> Tensor:
+        if name not in self._entries:
             raise CheckpointError(f"the weights of {self._model!r} lack the tensor {name}")
-        # One mapping per tensor: a mapping that stayed open would keep a second copy of the model resident.
-        with _opened(self._files[name]) as file:
-            tensor = file.get_tensor(name)
+        tensor = self._files.read(name)
         if tensor.shape not in shapes:
             raise CheckpointError(
-                f"{name} in {self._files[name]} has the shape {list(tensor.shape)}, "
+                f"{self._place_of(name)} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shapes[0])}"
             )
-        if tensor.dtype not in dtypes:
+        if dtypes and tensor.dtype not in dtypes:
             raise CheckpointError(
-                f"{name} in {self._files[name]} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}"
+                f"{self._place_of(name)} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}"
             )
         return tensor
+
+    def _place_of(self, name: str) -> str:
+        return f"{name} in {self._entries[name].path}"
 
 
 class RandomWeights:
@@ -106,47 +141,19 @@ class RandomWeights:
 
     names = ()
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, seed: int) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
-        self._generator = torch.Generator(device).manual_seed(seed)
+        # Not the engine's seed, since replicas with different seeds must hold one model.
+        self._generator = torch.Generator(device).manual_seed(0)
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def get(self, name: str, target: Target) -> Tensor:
         # Drawing is slow, so a large tensor repeats a stretch whose prime length no row divides.
-        count = math.prod(shape)
+        shape, count = target.shape, math.prod(target.shape)
         stretch = torch.empty(min(count, 65_537), dtype=self.dtype, device=self._generator.device)
-        bound = shape[-1] ** -0.5
+        bound = shape[-1] ** -0.5 if shape else 1.0
         centre = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
         stretch.uniform_(centre - bound, centre + bound, generator=self._generator)
         return stretch.repeat(-(-count // len(stretch)))[:count].view(shape)
 
 
-def _weight_files(checkpoint: Checkpoint) -> list[Path]:
-    if single := checkpoint.file("model.safetensors"):
-        return [single]
-    index = checkpoint.read_json("model.safetensors.index.json")
-    if index is None:
-        raise CheckpointError(
-            f"{checkpoint.name!r} has no model.safetensors or model.safetensors.index.json. Pickled weights "
-            "(.bin, .pt) can run code and are not loaded; save the model again as safetensors"
-        )
-    shards = index.get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise CheckpointError(f"model.safetensors.index.json of {checkpoint.name!r} has no valid weight_map")
-    paths = []
-    for shard in sorted(set(shards.values())):
-        path = checkpoint.file(shard)
-        if path is None:
-            raise CheckpointError(
-                f"{checkpoint.name!r} lacks {shard}, which its index names; download it again"
-            )
-        paths.append(path)
-    return paths
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}); download it again") from error
+Source = SafetensorsWeights | RandomWeights

@@ -1,10 +1,11 @@
 """What the runner needs from a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from model_executor.checkpoint import CheckpointError
 from model_executor.distributed.collectives import GATHER_VOCABULARY
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
@@ -12,11 +13,15 @@ from model_executor.layers.linear import Linear
 from model_executor.models.hf_config import HFConfig
 from model_executor.models.spec import ModelSpec
 
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
 
 class CausalLM(nn.Module):
     lm_head: Linear
     # What a checkpoint may put before our tensors' names, the usual one first.
     checkpoint_prefixes: tuple[str, ...] = ("model.",)
+    # The names of each parameter and buffer that no `WeightedLayer` loads. The loader finds them.
+    plain_tensors: Sequence[list[str]] = ()
 
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
@@ -44,12 +49,16 @@ class CausalLM(nn.Module):
 
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
         """What the checkpoint calls our tensor `name`, given all the names that it stores."""
-        for prefix in ("", *self.checkpoint_prefixes):
-            if prefix + name in stored:
-                return prefix + name
+        found = {prefix + name for prefix in ("", *self.checkpoint_prefixes) if prefix + name in stored}
+        if len(found) > 1:
+            raise CheckpointError(f"one tensor is stored twice, as {' and '.join(sorted(found))}")
+        if found:
+            return found.pop()
         return name if name.startswith("lm_head.") else self.checkpoint_prefixes[0] + name
 
     def needs(self, stored_name: str) -> bool:
         """False for a tensor of the checkpoint that is right to leave unread."""
         is_head = stored_name == self.checkpoint_name("lm_head.weight", [stored_name])
-        return not (self.spec.tie_embeddings and is_head) and not stored_name.endswith("rotary_emb.inv_freq")
+        is_vision = stored_name.removeprefix("model.").startswith(_VISION)
+        is_derived = stored_name.endswith("rotary_emb.inv_freq")
+        return not (is_vision or is_derived or (self.spec.tie_embeddings and is_head))

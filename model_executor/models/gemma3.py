@@ -44,10 +44,6 @@ class Gemma3Multimodal(Gemma3):
 
     checkpoint_prefixes = ("language_model.model.", "model.language_model.", "language_model.")
 
-    def needs(self, stored_name: str) -> bool:
-        vision = stored_name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))
-        return not vision and super().needs(stored_name)
-
     @staticmethod
     def parse_spec(config: HFConfig) -> ModelSpec:
         text = config.section("text_config")

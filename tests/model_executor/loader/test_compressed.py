@@ -8,6 +8,7 @@ import torch
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.formats.integers import Scheme
+from model_executor.layers.context import Target
 from model_executor.loader.compressed import checkpoint_schemes
 from model_executor.loader.weights import SafetensorsWeights
 from tests.support import oracle
@@ -110,9 +111,28 @@ def test_codes_and_scales_go_by_the_name_of_their_weight(wide_llama, w4a16, tmp_
     weights = SafetensorsWeights(Checkpoint(edited_copy(w4a16, tmp_path, tensors=narrow)))
     assert set(weights.names) == set(SafetensorsWeights(Checkpoint(wide_llama)).names)
     assert weights.dtype == torch.bfloat16
-    matrix = weights.get(f"{UP}.weight", (256, 128))
+    matrix = weights.get(f"{UP}.weight", Target("up_proj.weight", (256, 128), print))
     assert (matrix.shape, matrix.scales.shape, matrix.group) == ((256, 128), (256, 1), 128)
     assert checkpoint_schemes(Checkpoint(wide_llama), {}) is None
+
+
+@pytest.mark.parametrize(
+    ("part", "values", "message"),
+    [
+        ("_zero_point", torch.ones(256, 1, dtype=torch.int8), "zero_point .* is not zero"),
+        ("_g_idx", torch.arange(128) % 2, "g_idx .* reorders the inputs"),
+        ("_scale", torch.full((256, 1), torch.nan), "weight_scale .* holds NaN"),
+        ("", torch.zeros(256, 128), "stored twice"),
+    ],
+)
+def test_a_tensor_that_contradicts_the_codes_is_refused(w4a16, tmp_path, part, values, message):
+    with pytest.raises(CheckpointError, match=message):
+        generate(edited_copy(w4a16, tmp_path, tensors=lambda old: old | {f"{UP}.weight{part}": values}))
+
+
+def test_zero_points_and_an_order_that_change_nothing_are_accepted(w4a16, tmp_path):
+    idle = {f"{UP}.weight_zero_point": torch.zeros(256, 1), f"{UP}.weight_g_idx": torch.full((128,), -1)}
+    oracle.assert_float32_promise(w4a16, generate(edited_copy(w4a16, tmp_path, tensors=lambda x: x | idle)))
 
 
 def changed_group(weights=(), **entries):
