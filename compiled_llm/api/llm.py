@@ -21,6 +21,7 @@ from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.readiness import Mode, NamedTensors, as_level, as_source, as_tags, as_weights, waits
 from compiled_llm.engine.request import Request
+from compiled_llm.engine.sequence import Call
 from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt, is_integer
 from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.requests.outputs import RequestOutput
@@ -267,21 +268,24 @@ class CompiledLLM:
         unfinished = {request.request_id for request in requests}
         # Any caller's step advances all requests, so outputs can arrive while this generator is suspended.
         arrived: deque[RequestOutput] = deque()
+        call = Call()
         try:
             for request in requests:
-                self._engine.add(request, arrived.append, streams)
+                self._engine.add(request, arrived.append, streams, call)
             while unfinished:
                 if not arrived:
                     self._engine.step()
                 outputs = []
                 while arrived:
-                    output = arrived.popleft()
-                    # Recovery from an interrupt may announce a request's end a second time.
-                    if output.request_id in unfinished:
-                        outputs.append(output)
-                        if output.finished:
-                            unfinished.remove(output.request_id)
+                    outputs.append(output := arrived.popleft())
+                    if output.finished:
+                        unfinished.remove(output.request_id)
                 yield outputs
+                if call.is_lost and unfinished:
+                    raise RuntimeError(
+                        "this call's output was lost to an interrupt or a failure in a step that another "
+                        "call ran; the engine is still usable, so call it again"
+                    )
         finally:
             self._engine.abort(unfinished)
 

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.request import Request
+from compiled_llm.engine.sequence import Call
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.outputs import RequestOutput
 
@@ -103,8 +104,9 @@ class StepThread:
                 for request in requests:
                     del self._streams[request.request_id]
                 return
+            call = Call()
             for request in requests:
-                self.engine.add(request, self._collect, streams)
+                self.engine.add(request, self._collect, streams, call)
                 if request.request_id in self._aborted:
                     self.engine.abort([request.request_id])
 
@@ -179,8 +181,6 @@ class StepThread:
         except BaseException as error:
             logger.exception("The engine failed.")
             self.failed = True
-            # The engine has announced its requests as aborted, which would pass for an orderly end.
-            self._outbox.clear()
             self._end_all(f"the engine failed with {type(error).__name__}; its log has the details")
         else:
             self._end_all("the engine has shut down")

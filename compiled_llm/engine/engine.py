@@ -15,11 +15,12 @@ from compiled_llm.engine.readiness import Readiness
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.engine.scheduler import Scheduler
+from compiled_llm.engine.sequence import Call
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
 from model_executor.control import Command, FinishProfiling, Runner, StartProfile, SubmittedStep, T
-from model_executor.step import Step
+from model_executor.step import ScheduledSequence, Step
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,9 @@ class Engine:
         self._in_flight: tuple[Step, SubmittedStep] | None = None
         self._lock = threading.RLock()
         self._changing = False
+        # Sequences that cannot go on if an exception strikes now, and those of the last step that failed.
+        self._in_doubt: list[ScheduledSequence] = []
+        self._suspects: set[int] = set()
         self._to_abort: list[str] = []
         # Whether a command has spoilt the cache, and the requests have yet to be aborted.
         self._stale = False
@@ -72,8 +76,15 @@ class Engine:
             raise ValueError(f"to profile, start the engine with profiler_config={PROFILER_EXAMPLE}")
         return Path(folder).absolute()
 
-    def add(self, request: Request, listener: Listener, streams: bool = False) -> None:
-        """`listener` gets the whole output at the end or, if the request streams, each new part of it."""
+    def add(
+        self, request: Request, listener: Listener, streams: bool = False, call: Call | None = None
+    ) -> None:
+        """`listener` gets the whole output at the end or, if the request streams, each new part of it.
+
+        Calls share the engine fairly. Requests that name none count as one call.
+        """
+        for completion in request.completions:
+            completion.sequence.call = call
         with self._lock:
             self.require_ready()
             self._change(lambda: self._add(request, listener, streams))
@@ -98,7 +109,7 @@ class Engine:
         with self._lock:
             if self.has_requests:
                 return False
-            self._change(self._start_afresh)
+            self._change(self._restart)
             return True
 
     def control(self, command: Command[T], wait: bool = False) -> T:
@@ -133,9 +144,9 @@ class Engine:
         with self._lock:
             if self._closed:
                 return
-            self._closed = True
+            self._closed = self._stale = True
             with contextlib.closing(self.runner), contextlib.closing(self.requests):
-                self._change(self._start_afresh)
+                self._change(lambda: None)
                 profiles = self.config.observability_config.profiler_config.profiler
                 if profiles and self.runner.failure is None and not self.runner.control(FinishProfiling()):
                     logger.warning("No profile was written: call start_profile(), or set profile_from_start.")
@@ -154,16 +165,24 @@ class Engine:
         label = self.runner.label
         with label("schedule"):
             step = self._scheduler.schedule()
-        due = (step, self.runner.submit(step)) if step.sequences else None
-        if self.runner.overlaps:
-            # The device works on the new step while the host reads the one before.
-            due, self._in_flight = self._in_flight, due
-        if due is not None:
-            step, result = due[0], due[1].result()
+        try:
+            due = (step, self.runner.submit(step)) if step.sequences else None
+            if self.runner.overlaps:
+                # The device works on the new step while the host reads the one before.
+                due, self._in_flight = self._in_flight, due
+            result = due and due[1].result()
+        except Exception:
+            # A sequence gets one more try, or one that breaks every step would break every later call.
+            self._in_doubt = [item for item in step.sequences if item.sequence_id in self._suspects]
+            self._suspects = {item.sequence_id for item in step.sequences}
+            raise
+        if due and result:
+            self._in_doubt = due[0].sequences
             with label("update"):
-                advanced = self._scheduler.update(step, result)
+                advanced = self._scheduler.update(due[0], result)
             with label("detokenize"):
                 self._outputs.process(advanced, result, self._scheduler)
+            self._in_doubt = []
         if not self.config.observability_config.disable_log_stats:
             self.stats.log_if_due(self._load())
 
@@ -171,15 +190,16 @@ class Engine:
         """Runs everything that changes queues or blocks.
 
         Ctrl-C can strike between any two lines and leave them half updated. Rather than repair that, the
-        engine aborts all requests and starts from an empty pool, which costs next to nothing.
+        engine starts from an empty pool, and computes the requests' tokens again.
         """
         with self._lock:
             try:
                 if self._changing:  # A second interrupt cut the last recovery short.
-                    self._start_afresh()
+                    self._restart()
                 self._changing = True
                 if self._stale:
-                    self._start_afresh()
+                    self._outputs.abort_all(self._scheduler)
+                    self._restart()
                     self._stale = False
                 action()
                 while self._to_abort:
@@ -187,14 +207,14 @@ class Engine:
                 self._changing = False
             except BaseException:
                 self._changing = True
-                self._start_afresh()
+                self._restart()
                 self._changing = False
                 raise
 
-    def _start_afresh(self) -> None:
-        self._scheduler = self._new_scheduler()
-        self._in_flight = None
-        self._outputs.abandon_all()
+    def _restart(self) -> None:
+        self._scheduler, self._in_flight = self._new_scheduler(), None
+        self._outputs.requeue(self._scheduler, {item.sequence_id for item in self._in_doubt})
+        self._in_doubt = []
 
     def _new_scheduler(self) -> Scheduler:
         blocks = BlockManager(self.runner.pools)

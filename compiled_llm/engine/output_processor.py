@@ -67,13 +67,33 @@ class OutputProcessor:
                 scheduler.finish(completion.sequence, "abort")
             self._publish(opened, list(opened.unfinished.values()), time.monotonic())
 
-    def abandon_all(self) -> None:
-        """Ends every request, from whatever state an exception left it in. The scheduler is not told."""
-        for opened in list(self._by_request_id.values()):
-            for completion in opened.unfinished.values():
-                completion.sequence.finish_reason, completion.sequence.stop_reason = "abort", None
-            self._publish(opened, list(opened.unfinished.values()), time.monotonic())
+    def abort_all(self, scheduler: Scheduler) -> None:
+        for request_id in list(self._by_request_id):
+            self.abort(request_id, scheduler)
+
+    def requeue(self, scheduler: Scheduler, in_doubt: set[int]) -> None:
+        """Hands all requests to a new scheduler, which computes their tokens again and goes on from there.
+
+        Those with a sequence in doubt, and those caught half aborted, are dropped and their calls marked.
+        """
         self._by_sequence_id.clear()
+        for request_id, opened in list(self._by_request_id.items()):
+            request, sequences = opened.request, [each.sequence for each in opened.unfinished.values()]
+            if (
+                not sequences
+                or any(sequence.finish_reason for sequence in sequences)
+                or any(each.sequence.sequence_id in in_doubt for each in request.completions)
+            ):
+                if call := request.completions[0].sequence.call:
+                    call.is_lost = True
+                del self._by_request_id[request_id]
+                self._stats.finish_reasons["error"] += len(sequences)
+                continue
+            for sequence in sequences:
+                sequence.rewind(num_scored=len(request.prompt_logprobs) - 1)
+            sequences[0].followers = sequences[1:]
+            scheduler.add(sequences[0])
+            self._by_sequence_id.update(dict.fromkeys(opened.unfinished, opened))
 
     def _record_times(self, request: Request, completion: Completion, now: float) -> None:
         stats, times = self._stats, request.metrics

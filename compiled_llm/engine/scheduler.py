@@ -5,10 +5,10 @@ as its budget allows. `schedule` may run one step ahead of `update`.
 """
 
 import bisect
-import heapq
 import logging
 import time
 
+from compiled_llm.engine.fairness import FairQueue
 from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.sequence import Sequence, Status
 from compiled_llm.requests.outputs import LOGITS_NOT_FINITE, NO_TOKEN_LEFT, FinishReason
@@ -38,10 +38,13 @@ class Scheduler:
         self._enable_chunked_prefill = enable_chunked_prefill
         self._max_adapters = max_adapters
         self._unfinished: dict[int, Sequence] = {}
-        # A heap. A sequence that finishes here is dropped when it reaches the top.
-        self._waiting: list[Sequence] = []
-        # Most important first, so that a victim, taken from the end, is never already in the step.
+        self._waiting = FairQueue()
+        # Most important first.
         self._running: list[Sequence] = []
+        # The next in line, if the last step had no slot or no blocks for it and nothing has ended since.
+        self._crowded_out: Sequence | None = None
+        # True from the start of another adapter until a sequence ends.
+        self._has_new_adapter = False
 
     @property
     def num_running(self) -> int:
@@ -55,21 +58,27 @@ class Scheduler:
         """Queues a sequence and its followers. Each must fit the pool on its own, at its greatest length."""
         for member in (sequence, *sequence.followers):
             self._unfinished[member.sequence_id] = member
-        heapq.heappush(self._waiting, sequence)
+        self._waiting.push(sequence)
 
     def schedule(self) -> Step:
-        step = Step([])
-        budget = self._max_num_batched_tokens
-        num_running = len(self._running)
-        for sequence in self._running[:]:
-            if budget == 0 or sequence.status is not Status.RUNNING:
-                break
-            if not (sequence.awaits_token or sequence.awaits_mask) and self._make_room(sequence):
-                budget -= self._extend(step, sequence, budget)
+        num_preemptions = self._stats.num_preemptions
+        if self._crowded_out and (victim := self._waiting.give_way_to(self._crowded_out, self._running)):
+            self._preempt(victim)
+        self._crowded_out = None
+        ready = [each for each in self._running if not (each.awaits_token or each.awaits_mask)]
+        for sequence in ready:
+            length = sequence.length
+            while sequence.status is Status.RUNNING and not self.blocks.grow(sequence.sequence_id, length):
+                self._preempt(self._waiting.least_deserving(self._running))
 
-        # After a preemption, the next in line is the victim or would only share its fate.
-        if len(self._running) == num_running:
-            while budget and (admitted := self._admit_next(budget)):
+        step, budget = Step([]), self._max_num_batched_tokens
+        for index, sequence in enumerate(ready, 1):
+            if budget and sequence.status is Status.RUNNING:
+                # A long prompt leaves a token for each sequence behind it.
+                budget -= self._extend(step, sequence, max(budget - len(ready) + index, 1))
+        # A victim must not come back while its last step is in flight, and others would share its fate.
+        if self._stats.num_preemptions == num_preemptions:
+            while admitted := self._admit_next(budget):
                 budget -= self._extend(step, admitted, budget)
         if not step.sequences and self._running and (grammar := self._running[0].grammar):
             grammar.is_ready(at_least=_MASK_WAIT_SECONDS)
@@ -107,8 +116,8 @@ class Scheduler:
         """
         sequence.finish_reason, sequence.stop_reason = reason, stop_reason
         if sequence.status is Status.RUNNING:
-            self._running.remove(sequence)
             self._free(sequence)
+        self._crowded_out, self._has_new_adapter = None, False
         sequence.status, sequence.grammar = Status.FINISHED, None
         self._unfinished.pop(sequence.sequence_id, None)
         self._release_followers(sequence)
@@ -121,41 +130,51 @@ class Scheduler:
         self.finish(sequence, "error", LOGITS_NOT_FINITE if code == NOT_FINITE else NO_TOKEN_LEFT)
 
     def _free(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self._waiting.stop(sequence)
         self.blocks.free(sequence.sequence_id)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempts the least important sequences until this one fits. False if it had to go itself."""
-        while not self.blocks.grow(sequence.sequence_id, sequence.length):
-            victim = self._running.pop()
-            self._free(victim)
-            victim.status = Status.WAITING
-            heapq.heappush(self._waiting, victim)
-            self._stats.num_preemptions += 1
-            if victim is sequence:
-                return False
-        return True
+    def _preempt(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        sequence.status = Status.WAITING
+        self._waiting.push(sequence)
+        self._stats.num_preemptions += 1
+
+    def _next_in_line(self) -> Sequence | None:
+        """One whose adapter has no room holds up the rest, until the sequences of another have ended."""
+        for sequence in self._waiting.candidates() if self.num_waiting else ():
+            if sequence.adapter is None:
+                return sequence
+            adapters = {other.adapter for other in self._running} - {None}
+            if sequence.adapter in adapters:
+                return sequence
+            if len(adapters) < self._max_adapters:
+                self._has_new_adapter = True
+                return sequence
+            # An adapter that has just got its turn may fill the batch first.
+            if not self._has_new_adapter:
+                break
+        return None
 
     def _admit_next(self, budget: int) -> Sequence | None:
-        while self._waiting and self._waiting[0].status is Status.FINISHED:
-            heapq.heappop(self._waiting)
-        if not self._waiting or len(self._running) == self._max_num_seqs:
+        sequence = self._next_in_line()
+        if sequence is None or sequence.awaits_mask:
             return None
-        sequence = self._waiting[0]
-        if sequence.awaits_mask:
+        if len(self._running) == self._max_num_seqs:
+            self._crowded_out = sequence
             return None
-        if sequence.adapter is not None:
-            others = {other.adapter for other in self._running} - {None, sequence.adapter}
-            if len(others) == self._max_adapters:
-                return None
         # One that no step could hold whole is chunked in any case, or it would wait for ever.
-        if not self._enable_chunked_prefill and budget < sequence.length <= self._max_num_batched_tokens:
+        whole = not self._enable_chunked_prefill and sequence.length <= self._max_num_batched_tokens
+        if budget < (sequence.length if whole else 1):
             return None
         num_cached = self.blocks.admit(
             sequence.sequence_id, sequence.token_ids, sequence.max_cached_tokens, sequence.salt
         )
         if num_cached is None:
+            self._crowded_out = sequence
             return None
-        bisect.insort(self._running, heapq.heappop(self._waiting))
+        self._waiting.start(sequence)
+        bisect.insort(self._running, sequence)
         sequence.status = Status.RUNNING
         sequence.num_scheduled = num_cached
         if sequence.first_scheduled_time is None:
@@ -188,4 +207,4 @@ class Scheduler:
 
     def _release_followers(self, sequence: Sequence) -> None:
         while sequence.followers:
-            heapq.heappush(self._waiting, sequence.followers.pop())
+            self._waiting.push(sequence.followers.pop())

@@ -33,6 +33,14 @@ class TokenRules:
         return self.penalties is not None or any(len(word) > 1 for word in self.bad_words)
 
 
+@dataclass(eq=False, slots=True)
+class Call:
+    """Stands for the requests that one caller made together."""
+
+    # Set when an exception in the middle of a step has cost one of them its output.
+    is_lost: bool = False
+
+
 class Status(enum.Enum):
     WAITING = enum.auto()
     RUNNING = enum.auto()
@@ -54,6 +62,7 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)
     grammar: "Grammar | None" = None
     adapter: Adapter | None = None
+    call: Call | None = None
 
     status: Status = Status.WAITING
     finish_reason: FinishReason | None = None
@@ -122,6 +131,11 @@ class Sequence:
             self.finish_reason = "length"
         elif self.grammar is not None:
             self.grammar.advance(token_id)
+
+    def rewind(self, num_scored: int) -> None:
+        """Forgets the steps whose results never came."""
+        self.status, self.followers = Status.WAITING, []
+        self.num_in_flight, self.num_scored = 0, num_scored
 
     def fork(self) -> "Sequence":
         """A copy to try tokens on, with none in flight."""

@@ -1,5 +1,8 @@
+import contextlib
 import itertools
 import sys
+from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -53,14 +56,56 @@ def test_ctrl_c_on_any_line_leaves_a_working_engine(make_llm, visits):
     assert num_interrupts > 250
 
 
-def test_a_failed_step_aborts_other_streams_instead_of_hanging_them(make_llm, monkeypatch):
+def joined(deltas):
+    """The tokens, text, number of scores and last finish reason of each output of a stream."""
+    parts = sorted((each for delta in deltas for each in delta.outputs), key=lambda each: each.index)
+    outputs = [list(group) for _, group in itertools.groupby(parts, lambda each: each.index)]
+    return deltas[-1].prompt_logprobs, [
+        (
+            [token_id for each in output for token_id in each.token_ids],
+            "".join(each.text for each in output),
+            [entry for each in output for entry in each.logprobs],
+            output[-1].finish_reason,
+        )
+        for output in outputs
+    ]
+
+
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
+def test_ctrl_c_on_any_line_of_a_step_never_cuts_another_calls_output(make_llm, stride):
+    llm = make_llm(max_num_batched_tokens=4, max_num_seqs=4, enable_prefix_caching=False)
+    prompt, params = [1, 2, 3, 4, 5], SamplingParams(n=2, max_tokens=3, seed=0, logprobs=0, prompt_logprobs=0)
+    expected, ends = joined(list(llm.stream(prompt, params))), Counter()
+    for line in itertools.count(step=stride):
+        stream = llm.stream([[9], prompt], [greedy(1), params])
+        next(stream)  # The prompt is now half computed.
+        _, num_lines = interrupted(lambda: llm.generate([6], greedy(2), use_tqdm=False), line, 1 + line % 3)
+        try:
+            assert joined(list(stream)) == expected
+            ends["whole"] += 1
+        except RuntimeError as error:
+            assert "was lost" in str(error)
+            ends["raised"] += 1
+        assert is_idle(llm)
+        if line > num_lines:
+            break
+    assert ends["whole"] > 2 * ends["raised"] > 0
+
+
+@pytest.mark.parametrize(
+    ("error", "times", "goes_on"),
+    [(KeyboardInterrupt, 3, True), (MemoryError, 1, True), (MemoryError, 2, False)],
+)
+def test_a_stream_outlives_a_step_that_raises_unless_it_may_be_the_cause(make_llm, error, times, goes_on):
     llm = make_llm()
-    stream = llm.stream([1], greedy(50))
-    next(stream)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(llm.runner, "submit", lambda step: 1 / 0)
-        llm.generate([2], greedy())
-    assert [delta.outputs[0].finish_reason for delta in stream] == ["abort"]
+    stream = llm.stream([1], greedy(20))
+    first = next(stream)
+    with mock.patch.object(llm.runner, "submit", side_effect=error):
+        for _ in range(times):
+            with pytest.raises(error):
+                llm.generate([2], greedy())
+    with contextlib.nullcontext() if goes_on else pytest.raises(RuntimeError, match="was lost"):
+        assert list(itertools.chain(*tokens_of([first, *stream]))) == reference([1], 20)
     assert is_idle(llm)
 
 

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.scheduler import Scheduler
-from compiled_llm.engine.sequence import Sequence, Status, TokenRules
+from compiled_llm.engine.sequence import Call, Sequence, Status, TokenRules
 from kv.block_manager import BlockManager
 from kv.specs import PoolSize
 from tests.support.fake_runner import FakeRunner, greedy_continuation
@@ -23,6 +23,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.overlaps, self.seen = overlaps, seen
         self.sequences = []
         self.scored = collections.defaultdict(list)
+        self.calls = [Call() for _ in range(3)]
         self.in_flight = None
         self.scheduler = None
 
@@ -43,18 +44,20 @@ class SchedulerMachine(RuleBasedStateMachine):
         max_tokens=st.integers(1, 9),
         n=st.integers(1, 3),
         priority=st.integers(0, 2),
+        call=st.integers(0, 2),
         salt=st.sampled_from([b"", b"", b"other", None]),
         stops=st.booleans(),
         waits=st.booleans(),
         num_prompt_logprobs=st.sampled_from([None, None, 1]),
     )
-    def add(self, prompt, max_tokens, n, priority, salt, stops, waits, num_prompt_logprobs):
+    def add(self, prompt, max_tokens, n, priority, call, salt, stops, waits, num_prompt_logprobs):
         # Neutral penalties change no token, but make the sequence wait for each one.
         rules = TokenRules(
             max_tokens, stop_token_ids=frozenset([STOP] * stops), penalties=(1, 0, 0) if waits else None
         )
         first, *others = (
-            Sequence(len(self.sequences) + i, prompt[:], rules, priority, salt) for i in range(n)
+            Sequence(len(self.sequences) + i, prompt[:], rules, priority, salt, call=self.calls[call])
+            for i in range(n)
         )
         self.sequences += [first, *others]
         first.followers, first.num_prompt_logprobs = others, num_prompt_logprobs
