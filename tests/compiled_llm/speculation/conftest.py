@@ -67,6 +67,8 @@ def make_llm(tiny_llama, fixed_costs, monkeypatch):
         defaults = {"device": "cpu", "optimization_level": 0, "block_size": 4}
         llm = CompiledLLM(tiny_llama, speculative_config=speculative_config, **defaults | options)
         llm.runner = llm._engine.runner
+        if target := getattr(llm.runner, "target", None):
+            llm.runner.steps, llm.runner.slots = target.steps, target.slots
         return llm
 
     monkeypatch.setattr(startup, "start_runner", start_runner)
