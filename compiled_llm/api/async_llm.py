@@ -14,6 +14,7 @@ from compilation.report import CompileReport
 from compiled_llm.api.arrivals import Arrivals
 from compiled_llm.api.startup import start_engine
 from compiled_llm.api.step_thread import EngineDeadError, OutputStream, StepThread
+from compiled_llm.config import forks
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.server import FrontendConfig
@@ -96,6 +97,7 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as the `output_kind` says. Closing or cancelling it aborts the request."""
+        self._thread.require_running()
         params = self._engine.default_params if sampling_params is None else sampling_params
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._calls:
@@ -106,10 +108,7 @@ class AsyncLLM:
             executor = self.huge_text_executor if isinstance(text, str) and len(text) > HUGE_TEXT else None
             with self._arrivals.arriving(is_change=False) as its_turn:
                 request = await asyncio.get_running_loop().run_in_executor(
-                    executor,
-                    lambda: self.requests.create(
-                        prompt, params, priority, adapter=self.adapters.hold(lora_request)
-                    ),
+                    executor, self._create_request, prompt, params, priority, lora_request
                 )
                 await its_turn()
                 kind = params.output_kind
@@ -159,6 +158,7 @@ class AsyncLLM:
 
     async def control(self, command: Command[T], mode: Mode = "abort") -> T:
         """Runs a command of `model_executor.control` in its turn. With "wait", earlier requests end first."""
+        self._thread.require_running()
         when_idle = waits(mode)
         with self._arrivals.arriving(is_change=True) as its_turn:
             await its_turn()
@@ -206,6 +206,12 @@ class AsyncLLM:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    @forks.unsafe_to_fork()
+    def _create_request(
+        self, prompt: Prompt, params: SamplingParams, priority: int, lora_request: LoRARequest | None
+    ) -> Request:
+        return self.requests.create(prompt, params, priority, adapter=self.adapters.hold(lora_request))
 
     def _control_at_once(self, command: Command[T]) -> T:
         """For a request that is still arriving, which later commands wait for."""

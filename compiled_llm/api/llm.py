@@ -14,6 +14,7 @@ from compilation.progress import progress
 from compilation.report import CompileReport
 from compiled_llm.api.startup import start_engine
 from compiled_llm.chat.templates import Conversation, load_template, render_conversation
+from compiled_llm.config import forks
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.engine.adapters import Adapters
@@ -66,6 +67,7 @@ class CompiledLLM:
         """For the commands, and tools that measure it."""
         return self._engine
 
+    @forks.unsafe_to_fork()
     def generate(
         self,
         prompts: Prompts,
@@ -132,6 +134,7 @@ class CompiledLLM:
             prompts, sampling_params, use_tqdm=use_tqdm, priority=priority, lora_request=lora_request
         )
 
+    @forks.unsafe_to_fork()
     def render_chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -162,6 +165,7 @@ class CompiledLLM:
         """What compilation and graph capture did, and what has been replayed since."""
         return self._engine.runner.control(GetCompileReport())
 
+    @forks.unsafe_to_fork()
     def verify(self, *, bisect: bool = True) -> VerifyReport:
         """Compares this engine with eager PyTorch at each step size, and seeks the cause of a mismatch.
 
@@ -188,6 +192,7 @@ class CompiledLLM:
         """What `sampling_params=None` stands for."""
         return self._engine.default_params.clone()
 
+    @forks.unsafe_to_fork()
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as Transformers loads it."""
         return self._engine.requests.tokenizer_for("get_tokenizer").transformers_tokenizer
@@ -235,11 +240,14 @@ class CompiledLLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @forks.unsafe_to_fork()
     def _start(self, args: EngineArgs) -> None:
+        forks.avoid_lost_threads()
         self._engine = start_engine(args)
         self._args = copy.copy(args)
         self._adapters = Adapters(self._engine.config, self._engine.control)
 
+    @forks.unsafe_to_fork()
     def _create_requests(
         self, prompts: Any, params: Params, priority: Priorities, lora_request: LoRARequests
     ) -> list[Request]:

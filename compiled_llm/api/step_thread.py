@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from compiled_llm.config import forks
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.sequence import Call
@@ -37,12 +38,12 @@ class OutputStream:
         self._unfinished = request_ids
         self._abort = abort
         self._arrived: list[RequestOutput] = []
-        self._error: Failure | None = None
+        self.error: Failure | None = None
         self._ready = asyncio.Event()
 
     def put(self, item: RequestOutput | Failure) -> None:
         if isinstance(item, Exception):
-            self._error = item
+            self.error = item
         else:
             self._arrived.append(item)
             if item.finished:
@@ -61,8 +62,8 @@ class OutputStream:
         while not self._arrived:
             if not self._unfinished:
                 raise StopAsyncIteration
-            if self._error is not None:
-                raise self._error
+            if self.error is not None:
+                raise self.error
             self._ready.clear()
             await self._ready.wait()
         outputs, self._arrived = self._arrived, []
@@ -94,6 +95,11 @@ class StepThread:
         self.engine = started.result()
         # A thread that is inside torch when the interpreter ends takes the process down.
         atexit.register(self.stop)
+        forks.mend_in_child(self, StepThread._mend_after_fork)
+
+    def require_running(self) -> None:
+        if self.end is not None:
+            raise EngineDeadError(self.end)
 
     def submit(self, requests: list[Request], streams: bool) -> OutputStream:
         def add() -> None:
@@ -112,8 +118,7 @@ class StepThread:
 
         stream = OutputStream({request.request_id for request in requests}, self._abort)
         with self._lock:
-            if self.end is not None:
-                raise EngineDeadError(self.end)
+            self.require_running()
             self._streams.update((request.request_id, stream) for request in requests)
         self._inbox.put(lambda: self._line.append((add, False)))
         return stream
@@ -136,6 +141,11 @@ class StepThread:
         self._thread.join()
         atexit.unregister(self.stop)
 
+    def _mend_after_fork(self) -> None:
+        self._lock, self.end = threading.Lock(), self.end or forks.INHERITED
+        for stream in self._streams.values():
+            stream.error = EngineDeadError(self.end)
+
     def _promise(self, function: Callable[[], T]) -> tuple[Future[T], Callable[[], None]]:
         answer: Future[T] = Future()
         answer.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
@@ -148,8 +158,7 @@ class StepThread:
             self._unanswered.remove(answer)
 
         with self._lock:
-            if self.end is not None:
-                raise EngineDeadError(self.end)
+            self.require_running()
             self._unanswered.add(answer)
         return answer, run
 
@@ -164,7 +173,8 @@ class StepThread:
         # OpenMP keeps a team for each thread that computes, and two teams on the same cores slow each other.
         # So the thread that steps is also the one that loads and compiles.
         try:
-            engine = start()
+            with forks.unsafe_to_fork():
+                engine = start()
         except BaseException as error:
             started.set_exception(error)
             return

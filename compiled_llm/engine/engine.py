@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from compiled_llm.config import forks
 from compiled_llm.config.engine import PROFILER_EXAMPLE, EngineConfig
 from compiled_llm.engine.generation_config import GenerationConfig
 from compiled_llm.engine.metrics import Load, Metric, Stats
@@ -57,7 +58,8 @@ class Engine:
         self._to_abort: list[str] = []
         # Whether a command has spoilt the cache, and the requests have yet to be aborted.
         self._stale = False
-        self._closed = False
+        self._closed = self._left_behind = False
+        forks.mend_in_child(self, Engine._mend_after_fork)
         self._readiness = Readiness()
         if config.observability_config.profiler_config.profile_from_start:
             self.control(StartProfile(self.profile_folder))
@@ -94,6 +96,7 @@ class Engine:
         self._readiness.require()
 
     def step(self) -> None:
+        self._require_own()
         self._change(self._step)
 
     def abort(self, request_ids: Iterable[str]) -> None:
@@ -151,7 +154,22 @@ class Engine:
                 if profiles and self.runner.failure is None and not self.runner.control(FinishProfiling()):
                     logger.warning("No profile was written: call start_profile(), or set profile_from_start.")
 
+    def _mend_after_fork(self) -> None:
+        """An idle engine whose model is in this process's own memory goes on. Any other is the parent's."""
+        was_free = self._lock.acquire(blocking=False)
+        self._lock = threading.RLock()
+        if not was_free:
+            forks.spoil()
+        is_local = self.config.parallel_config.in_process and self.config.device_config.device == "cpu"
+        if not (was_free and is_local) or self.has_requests:
+            self._closed = self._left_behind = True
+
+    def _require_own(self) -> None:
+        if self._left_behind:
+            raise RuntimeError(forks.INHERITED)
+
     def _require_open(self) -> None:
+        self._require_own()
         if self._closed:
             raise RequestError("this engine is closed")
 

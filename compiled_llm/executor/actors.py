@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from compilation.errors import ConfigError
-from compiled_llm.config import environment
+from compiled_llm.config import environment, forks
 from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
 from compiled_llm.ray_cluster import masked, ray_cluster
 
@@ -48,6 +48,7 @@ class RankActor:
 
 class RayExecutor:
     def __init__(self, size: int, device: str, address: str | None) -> None:
+        forks.require_own_ray()
         self._actors: list[Any] = []
         self._group: Any = None
         self._unanswered: dict[Any, int] = {}

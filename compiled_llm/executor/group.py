@@ -3,7 +3,6 @@
 import atexit
 import logging
 import math
-import os
 import pickle
 import queue
 import threading
@@ -11,6 +10,7 @@ import time
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from compiled_llm.config import forks
 from compiled_llm.executor.interface import Executor, RankFailedError
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class RankGroup:
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="ranks", daemon=True)
         self._thread.start()
-        self._owner = os.getpid()
+        forks.mend_in_child(self, RankGroup._disown)
         # Registered after Ray's own handler, so that it runs before that.
         atexit.register(self.close)
 
@@ -68,8 +68,6 @@ class RankGroup:
         return call.answers
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # a fork of the engine's process is ending
-            return
         atexit.unregister(self.close)
         with self._lock:
             if self._closed:
@@ -83,6 +81,10 @@ class RankGroup:
                 self._thread.join()
         finally:
             self._executor.close()
+
+    def _disown(self) -> None:
+        """A forked child must neither call the parent's ranks nor end them."""
+        self._lock, self._closed, self.end = threading.RLock(), True, forks.INHERITED
 
     def _run(self) -> None:
         while (call := self._next_call()) is not None:
