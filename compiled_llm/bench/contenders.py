@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ import torch
 from compiled_llm.api.llm import CompiledLLM
 from compiled_llm.bench.alternation import Contender
 from compiled_llm.bench.peers import checked_output
-from compiled_llm.bench.workloads import Request, check_fits
+from compiled_llm.bench.workloads import Request
+from compiled_llm.config.engine import EngineConfig
+from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.requests.sampling_params import SamplingParams
 from model_executor.checkpoint import Checkpoint
 from model_executor.runner.runner import ModelRunner
@@ -31,19 +34,25 @@ while os.getppid() == parent:
 """
 
 
-def engine(llm: CompiledLLM, temperature: float = 0.0, top_p: float = 1.0) -> Contender:
+def engine(
+    llm: CompiledLLM, adapters: Sequence[LoRARequest] = (), use_tqdm: bool = False, **sampling: Any
+) -> Callable[[list[Request]], float]:
+    """Greedy, unless `sampling` says otherwise. Neighbouring requests get different `adapters`."""
+    sampling = {"temperature": 0.0, "ignore_eos": True, **sampling}
+
     def run(requests: list[Request]) -> float:
-        check_fits(requests, llm.config.model_config.max_model_len)
-        prompts: Any = [{"prompt_token_ids": request.prompt} for request in requests]
-        params = [
-            SamplingParams(
-                temperature=temperature, top_p=top_p, max_tokens=request.output_tokens, ignore_eos=True
+        # An output that the limit cuts short would be timed as if it were whole.
+        longest = max(len(request.prompt) + request.output_tokens for request in requests)
+        if longest > (limit := llm.config.model_config.max_model_len or longest):
+            raise ValueError(
+                f"a request of this benchmark has {longest} tokens, but max_model_len is {limit}"
             )
-            for request in requests
-        ]
+        prompts: Any = [{"prompt_token_ids": request.prompt} for request in requests]
+        params = [SamplingParams(max_tokens=request.output_tokens, **sampling) for request in requests]
+        loras = [adapters[index % len(adapters)] for index in range(len(requests))] if adapters else None
         llm.reset_prefix_cache()  # contenders in one round get the same prompts
         start = time.perf_counter()
-        outputs = llm.generate(prompts, params, use_tqdm=False)
+        outputs = llm.generate(prompts, params, use_tqdm=use_tqdm, lora_request=loras)
         seconds = time.perf_counter() - start
         assert [len(output.outputs[0].token_ids) for output in outputs] == [r.output_tokens for r in requests]
         return seconds
@@ -51,19 +60,25 @@ def engine(llm: CompiledLLM, temperature: float = 0.0, top_p: float = 1.0) -> Co
     return run
 
 
+def seconds_of(function: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
 def vocab_size(llm: CompiledLLM) -> int:
-    return llm._engine.runner.vocab_size
+    return llm.engine.runner.vocab_size
 
 
 def local_runner(llm: CompiledLLM) -> ModelRunner | None:
     """None if the model is in other processes."""
-    runner = llm._engine.runner
+    runner = llm.engine.runner
     return runner if isinstance(runner, ModelRunner) else None
 
 
-def checkpoint_of(llm: CompiledLLM) -> Checkpoint:
-    model = llm.config.model_config
-    return Checkpoint(model.model, model.revision, llm.config.load_config.download_dir, model.hf_token)
+def checkpoint_of(config: EngineConfig) -> Checkpoint:
+    model = config.model_config
+    return Checkpoint(model.model, model.revision, config.load_config.download_dir, model.hf_token)
 
 
 def beside_a_busy_core(contender: Contender) -> Contender:
@@ -106,19 +121,10 @@ def llama_cpp(peers: Path, gguf: Path, threads: int) -> Contender:
         if len(lengths) > 1:
             return None
         ((prompt, output),) = lengths
+        command: list[object] = [peers / "llama-batched-bench", "-m", gguf, "-t", threads, "-tb", threads]
         # The first output token comes from the prompt's own pass.
-        sizes = {
-            "-npp": prompt,
-            "-ntg": output - 1,
-            "-npl": len(requests),
-            "-c": len(requests) * (prompt + output),
-        }
-        flags = [
-            str(word)
-            for pair in {**sizes, "-m": gguf, "-t": threads, "-tb": threads}.items()
-            for word in pair
-        ]
-        command: list[str | Path] = [peers / "llama-batched-bench", *flags, "--output-format", "jsonl", "-fa"]
+        command += ["-npp", prompt, "-ntg", output - 1, "-npl", len(requests)]
+        command += ["-c", len(requests) * (prompt + output), "--output-format", "jsonl", "-fa"]
         workload = (len(requests), prompt, output)
         # A rate over zero tokens is printed as a bare nan, which is not JSON.
         seconds, faster = min(
@@ -133,16 +139,10 @@ def llama_cpp(peers: Path, gguf: Path, threads: int) -> Contender:
 
 def openvino(peers: Path, gguf: Path, threads: int, stack: contextlib.ExitStack) -> Contender:
     """In the peers' own environment, which this process talks to over pipes."""
-    command: list[str | Path] = [
-        peers / "venv/bin/python",
-        "-I",
-        Path(__file__).with_name("openvino_worker.py"),
-        gguf,
-        str(threads),
-    ]
-    worker = stack.enter_context(
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    )
+    script = Path(__file__).with_name("openvino_worker.py")
+    command: list[str | Path] = [peers / "venv/bin/python", "-I", script, gguf, str(threads)]
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    stack.enter_context(worker)
 
     def run(requests: list[Request]) -> float:
         assert worker.stdin is not None and worker.stdout is not None

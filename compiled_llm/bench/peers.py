@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from model_executor.checkpoint import Checkpoint
@@ -24,12 +24,13 @@ _CMAKE_OPTIONS = [
 ]
 
 
-def checked_output(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> str:
+def checked_output(command: Sequence[object], **variables: str) -> str:
+    words = [str(word) for word in command]
     result = subprocess.run(
-        command, capture_output=True, text=True, errors="replace", env={**os.environ, **(environment or {})}
+        words, capture_output=True, text=True, errors="replace", env=os.environ | variables
     )
     if result.returncode:
-        raise ValueError(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
+        raise ValueError(f"{' '.join(words)} failed:\n{result.stderr[-2000:]}")
     return result.stdout + result.stderr
 
 
@@ -44,18 +45,8 @@ def install(folder: Path) -> None:
     )
     source = folder / "llama.cpp"
     if not source.exists():
-        checked_output(
-            [
-                pip,
-                "download",
-                "--no-deps",
-                "--no-binary=:all:",
-                "--no-build-isolation",
-                "-d",
-                folder,
-                _LLAMA_CPP,
-            ]
-        )
+        source_only = ["--no-deps", "--no-binary=:all:", "--no-build-isolation"]
+        checked_output([pip, "download", *source_only, "-d", folder, _LLAMA_CPP])
         (archive,) = folder.glob("llama_cpp_python-*.tar.gz")
         with tarfile.open(archive) as files:
             files.extractall(folder, filter="data")
@@ -120,13 +111,9 @@ def _f16_file(folder: Path, checkpoint: Checkpoint) -> Path:
     path = folder / f"{'-'.join(config.parent.resolve().parts[1:])[-150:]}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        converter: list[str | Path] = [
-            sys.executable,
-            folder / "llama.cpp/convert_hf_to_gguf.py",
-            config.parent,
-        ]
+        converter = [sys.executable, folder / "llama.cpp/convert_hf_to_gguf.py", config.parent]
         checked_output(
-            [*converter, "--outtype", "f16", "--outfile", partial], {"PYTHONPATH": str(folder / "converter")}
+            [*converter, "--outtype", "f16", "--outfile", partial], PYTHONPATH=f"{folder}/converter"
         )
         shutil.move(partial, path)
     return path

@@ -25,11 +25,6 @@ class _Bar(NamedTuple):
     high: float
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", nargs="+", metavar="RESULT", help="A file that `compare --json` printed.")
-    parser.add_argument("--output", "-o", required=True, metavar="FILE", help="The SVG file to write.")
-
-
 def run(namespace: argparse.Namespace) -> None:
     check_ready(namespace.output)
     draw([_read_result(path) for path in namespace.results], namespace.output)

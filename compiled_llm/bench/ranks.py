@@ -1,58 +1,31 @@
 """compiled-llm bench ranks: one rank against several, which share the same cores or have a GPU each."""
 
-import argparse
-import contextlib
-import copy
-
-from compiled_llm.bench.alternation import alternate, print_rows
-from compiled_llm.bench.options import RoundOptions, WorkloadOptions
-from compiled_llm.config.engine_args import EngineArgs
-from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
+from compiled_llm.api.llm import CompiledLLM
+from compiled_llm.bench import contenders
+from compiled_llm.bench.alternation import ROW_COLUMNS, alternate
+from compiled_llm.bench.options import BenchArgs, RoundOptions, WorkloadOptions
+from compiled_llm.bench.report import facts_of, print_report
+from model_executor.control import GetWeightBytes
 
 # Holds any workload, and leaves room on the first GPU for the second engine.
 _POOL_BLOCKS = 1024
 
 
-class RanksArgs(EngineArgs):
-    extra_configs = (WorkloadOptions, RoundOptions)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_arguments(parser, RanksArgs)
-
-
-def run(namespace: argparse.Namespace) -> None:
-    from compiled_llm.api.llm import CompiledLLM
-    from compiled_llm.bench import contenders
-    from compiled_llm.executor.ranks import RanksRunner
-    from compiled_llm.explain import machine
-    from model_executor.control import GetWeightBytes
-    from model_executor.runner.runner import ModelRunner
-
-    args = read_engine_arguments(namespace, RanksArgs)
-    silence_stats(args)
-    settings, rounds = args.explicit_settings(), args.build(RoundOptions)
-    size = settings["tensor_parallel_size"] if settings.is_explicit("tensor_parallel_size") else 2
-    if size == 1:
+def run(args: BenchArgs) -> None:
+    workloads, rounds = args.build(WorkloadOptions).workloads, args.build(RoundOptions)
+    if (size := args.set_default("tensor_parallel_size", 2)) == 1:
         raise ValueError("tensor_parallel_size is what to compare with one rank, so it must be at least 2")
-    if not any(map(settings.is_explicit, ("num_gpu_blocks_override", "kv_cache_memory_bytes"))):
-        args.num_gpu_blocks_override = _POOL_BLOCKS
-    alone = copy.copy(args)
-    args.tensor_parallel_size, alone.tensor_parallel_size = size, 1
-    alone.distributed_executor_backend, alone.ray_address = "uni", None
-    with contextlib.ExitStack() as stack:
-        # First, since the model may refuse this size.
-        several = stack.enter_context(CompiledLLM.from_engine_args(args))
-        one = stack.enter_context(CompiledLLM.from_engine_args(alone))
-        ranks, runner = several._engine.runner, one._engine.runner
-        assert isinstance(ranks, RanksRunner) and isinstance(runner, ModelRunner)
+    if not args.explicit_settings().is_explicit("kv_cache_memory_bytes"):
+        args.set_default("num_gpu_blocks_override", _POOL_BLOCKS)
+    alone = args.changed(tensor_parallel_size=1, distributed_executor_backend="uni").without("ray_address")
+    # The several come first, since the model may refuse this size.
+    with CompiledLLM.from_engine_args(args) as several, CompiledLLM.from_engine_args(alone) as one:
         field = {"1_rank": contenders.engine(one), f"{size}_ranks": contenders.engine(several)}
-        facts = {
-            "model": one.config.model_config.model,
-            **machine.describe(one.config.device_config.device),
+        result = {
+            **facts_of(one.config),
             "backend": several.config.parallel_config.distributed_executor_backend,
-            "weight_bytes_of_one_rank": sum(parameter.nbytes for parameter in runner.model.parameters()),
-            "weight_bytes_by_rank": ranks.control(GetWeightBytes()),
+            "weight_bytes_of_one_rank": sum(one.control(GetWeightBytes())),
+            "weight_bytes_by_rank": several.control(GetWeightBytes()),
+            "rows": alternate(field, workloads, rounds.rounds, contenders.vocab_size(one)),
         }
-        workloads = args.build(WorkloadOptions).workloads
-        print_rows(alternate(field, workloads, rounds.rounds, runner.vocab_size), facts, rounds.json)
+    print_report(result, rounds.json, rows=ROW_COLUMNS)

@@ -63,7 +63,7 @@ def _lend_runners(
     runners = []
     for llm in engines:
         llm.reset_prefix_cache()
-        runner = stack.enter_context(llm._engine.paused())
+        runner = stack.enter_context(llm.engine.paused())
         if not isinstance(runner, ModelRunner):
             raise ValueError("scoring needs the model in this process, on one rank")
         runners.append(runner)

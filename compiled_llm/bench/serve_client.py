@@ -4,14 +4,24 @@ import http.client
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from compiled_llm.bench.workloads import Request
+
+# Every vocabulary has this many tokens, and which ones are sent does not change the speed.
+VOCAB_SIZE = 256
 # Long enough for a server to compile.
 _TIMEOUT_SECONDS = 1800
+_GREEDY_STREAM = {
+    "temperature": 0,
+    "ignore_eos": True,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
 
 
 class Timing(NamedTuple):
@@ -20,32 +30,28 @@ class Timing(NamedTuple):
 
 
 class Client:
-    def __init__(self, base_url: str, api_key: str | None, model: str | None) -> None:
+    def __init__(self, base_url: str, api_keys: Sequence[str], model: str | None) -> None:
         self._url = urlsplit(base_url.rstrip("/").removesuffix("/v1"))
         if self._url.scheme not in ("http", "https") or not self._url.hostname:
             raise ValueError(f"base_url must look like http://127.0.0.1:8000; got {base_url!r}")
         self._model = model
         self._headers = {"Content-Type": "application/json"}
-        if api_key is not None:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        if api_keys:
+            self._headers["Authorization"] = f"Bearer {api_keys[0]}"
 
     def wait_until_ready(self) -> None:
         """Our server holds a connection while it starts, and answers once it has."""
         with self._request("GET", "/health", None) as response:
             response.read()
 
-    def stream_all(self, prompts: list[list[int]], max_tokens: int, num_clients: int) -> list[Timing]:
-        with ThreadPoolExecutor(num_clients) as pool:
-            return list(pool.map(lambda prompt: self.stream(prompt, max_tokens), prompts))
+    def stream_all(self, requests: list[Request], num_clients: int | None = None) -> list[Timing]:
+        """By default, all at once."""
+        with ThreadPoolExecutor(num_clients or len(requests)) as pool:
+            return list(pool.map(self._stream, requests))
 
-    def stream(self, prompt: list[int], max_tokens: int) -> Timing:
-        body: dict[str, Any] = {"model": self._model, "prompt": prompt, "max_tokens": max_tokens}
-        body |= {
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+    def _stream(self, request: Request) -> Timing:
+        prompt, max_tokens = request
+        body = {"model": self._model, "prompt": prompt, "max_tokens": max_tokens, **_GREEDY_STREAM}
         start = time.perf_counter()
         with self._request("POST", "/v1/completions", body) as response:
             lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]

@@ -23,12 +23,3 @@ WARM_UP = [(40, 4)] * 2
 
 def make_requests(lengths: list[tuple[int, int]], vocab_size: int, rng: random.Random) -> list[Request]:
     return [Request(rng.choices(range(vocab_size), k=prompt), output) for prompt, output in lengths]
-
-
-def check_fits(requests: list[Request], max_model_len: int | None) -> None:
-    """An output that the limit cuts short would be timed as if it were whole."""
-    longest = max(len(request.prompt) + request.output_tokens for request in requests)
-    if max_model_len is not None and longest > max_model_len:
-        raise ValueError(
-            f"a request of this benchmark has {longest} tokens, but max_model_len is {max_model_len}"
-        )

@@ -3,9 +3,10 @@
 import argparse
 import importlib
 
+from compiled_llm.bench.options import parse
 from compiled_llm.config.parser import Parser
 
-# Each is a module of `compiled_llm.bench`, with the same two functions as a command.
+# Each is a module of `compiled_llm.bench`, whose `run` takes what `parse` returns.
 BENCHMARKS = {
     "latency": "The time of one batch.",
     "throughput": "Requests and tokens a second, over many prompts.",
@@ -32,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(namespace: argparse.Namespace) -> None:
     name = namespace.benchmark
-    benchmark = importlib.import_module(f"compiled_llm.bench.{name}")
     parser = Parser(prog=f"compiled-llm bench {name}", description=BENCHMARKS[name], allow_abbrev=False)
-    benchmark.add_arguments(parser)
-    benchmark.run(parser.parse_strictly(namespace.flags))
+    args = parse(name, parser, namespace.flags)
+    importlib.import_module(f"compiled_llm.bench.{name}").run(args)

@@ -27,13 +27,6 @@ def describe(device: str) -> dict[str, Any]:
     }
 
 
-def resident_bytes() -> int:
-    """The peak, on a system that does not tell the present figure."""
-    with contextlib.suppress(OSError), open("/proc/self/statm") as pages:
-        return int(pages.read().split()[1]) * resource.getpagesize()
-    return peak_resident_bytes()
-
-
 def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 

@@ -11,7 +11,8 @@ import torch
 from compiled_llm.bench import contenders, limits, scoring
 from compiled_llm.bench.alternation import alternate
 from compiled_llm.bench.compare import standings
-from compiled_llm.bench.throughput import ThroughputOptions, draw_requests
+from compiled_llm.bench.options import ThroughputOptions
+from compiled_llm.bench.throughput import draw_requests
 from compiled_llm.bench.workloads import Request
 from compiled_llm.cli.main import main
 from tests.support.compressed_checkpoints import group, save_compressed

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from compiled_llm.bench import host, speculation
-from compiled_llm.config.parser import Parser
+from compiled_llm.cli.main import main
 from compiled_llm.explain import machine
 
 
@@ -13,9 +12,7 @@ def unmeasured_machine(monkeypatch):
 
 
 def report(benchmark, capsys, *flags):
-    parser = Parser()
-    benchmark.add_arguments(parser)
-    benchmark.run(parser.parse_strictly([*flags, "-O0", "--device", "cpu", "--rounds", "1"]))
+    assert main(["bench", benchmark, *flags, "-O0", "--device", "cpu", "--rounds", "1"]) == 0
     return capsys.readouterr().out
 
 
@@ -31,17 +28,17 @@ def test_speculation_is_compared_with_none(tiny_llama, fixed_costs, capsys):
         "--dtype",
         "float32",
     ]
-    (row,) = json.loads(report(speculation, capsys, *flags, f"-sc.model={tiny_llama}", "--json"))["rows"]
+    (row,) = json.loads(report("speculation", capsys, *flags, f"-sc.model={tiny_llama}", "--json"))["rows"]
     assert row["ratio"] == pytest.approx(row["seconds_off"] / row["seconds_on"])
     assert row["same_output"] and row["acceptance_rate"] == 1
-    assert "'method': 'ngram'" in report(speculation, capsys, *flags)
+    assert "'method': 'ngram'" in report("speculation", capsys, *flags)
 
 
 def test_the_parts_of_host_work_add_up(tiny_llama, capsys):
     flags = [tiny_llama, "--batch-sizes", "2", "--decode-steps", "1", "--waiting", "0", "9"]
-    result = json.loads(report(host, capsys, *flags, "--json"))
+    result = json.loads(report("host", capsys, *flags, "--json"))
     (row,) = result["steps"]
     parts = [row[name] for name in ("schedule", "inputs", "sample", "update", "detokenize", "other")]
     assert min(parts) > 0 and sum(parts) == pytest.approx(row["host"])
     assert [each["waiting"] for each in result["adding"]] == [0, 9]
-    assert "microseconds to add a request" in report(host, capsys, *flags)
+    assert "microseconds to add a request" in report("host", capsys, *flags)
