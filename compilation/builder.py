@@ -115,9 +115,8 @@ class ProgramBuilder:
                     continue
                 variants = []
                 for bounds in ranges:
-                    for low, high, output, comments in self._compile_range(
-                        piece, traced_sizes, *bounds, settings
-                    ):
+                    parts = self._compile_range(piece, traced_sizes, *bounds, settings)
+                    for low, high, output, comments in parts:
                         if stages:
                             stages.add_code(index, piece, low, high, output.source, comments)
                         variants.append(Variant(low, high, collector.add(output, self.context.device)))

@@ -45,8 +45,7 @@ def _launches(source: str, cpp_comments: Mapping[str, str]) -> list[_Launch]:
             definitions[defined[1]], comment = number, ""
         elif called := _LAUNCH.match(line):
             named = _SOURCE_NODES.search(cpp_comments.get(called[1], comment))
-            launches.append(
-                _Launch(called[1], definitions.get(called[1], number), named[1].split(", ") if named else [])
-            )
+            nodes = named[1].split(", ") if named else []
+            launches.append(_Launch(called[1], definitions.get(called[1], number), nodes))
             comment = ""
     return launches

@@ -54,10 +54,9 @@ class SymbolicSizes:
         symbols = {symbol: by_name[dim.name] for symbol, dim in source.dims.items()}
 
         def size(number: Any) -> Any:
-            symbolic = isinstance(number, torch.SymInt)
-            return (
-                torch_internals.evaluate(torch_internals.expression(number), symbols) if symbolic else number
-            )
+            if not isinstance(number, torch.SymInt):
+                return number
+            return torch_internals.evaluate(torch_internals.expression(number), symbols)
 
         if not isinstance(value, Tensor):
             return size(value)
@@ -66,12 +65,9 @@ class SymbolicSizes:
         with self.fake_mode:
             if isinstance(offset, int) and offset == 0:
                 return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
-            extent = (
-                offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-            )
-            return torch.empty(extent, dtype=value.dtype, device=value.device).as_strided(
-                shape, strides, offset
-            )
+            last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+            storage = torch.empty(last + 1, dtype=value.dtype, device=value.device)
+            return storage.as_strided(shape, strides, offset)
 
     def prove_guards(self, culprit: str, narrowed: Dim | None = None) -> None:
         """`narrowed` replaces the bounds of the dim of its name."""

@@ -64,9 +64,8 @@ class Stages:
         lines = [f"v{number} = {kind}[{key!r}]" for number, (kind, key) in enumerate(inputs)]
         for piece, arguments, results in split.calls:
             assigned = "".join(f"v{number}, " for number in results)
-            lines.append(
-                f"{assigned and assigned + '= '}piece_{piece}({', '.join(f'v{n}' for n in arguments)})"
-            )
+            call = f"piece_{piece}({', '.join(f'v{number}' for number in arguments)})"
+            lines.append(f"{assigned}= {call}" if assigned else call)
         self._dump.text("split_graph", "\n".join([*lines, f"output = v{split.output}\n"]))
         for index, final in enumerate(split.pieces):
             self._dump.text(f"piece_{index}", _text(final))

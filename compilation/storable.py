@@ -24,9 +24,8 @@ class CodeCollector:
         self._kernels: dict[str, tuple[list[str], str]] = {}
 
     def add(self, output: torch_internals.InductorOutput, device: torch.device) -> PieceCode:
-        keys = {
-            name: f"inductor_{len(self.constants) + index}" for index, name in enumerate(output.constants)
-        }
+        first = len(self.constants)
+        keys = {name: f"inductor_{index}" for index, name in enumerate(output.constants, first)}
         self.constants.update({keys[name]: tensor for name, tensor in output.constants.items()})
         if device.type != "cpu":
             return PieceCode("inductor_module", output.source, constants=keys)

@@ -126,11 +126,8 @@ def _name_inputs(
     arguments = {}
     for node, value in zip(nodes, inputs, strict=True):
         name = known.get(id(value))
-        if (
-            name
-            and name.kind == "argument"
-            and isinstance(size := node.meta["example_value"].shape[0], torch.SymInt)
-        ):
+        size = node.meta["example_value"].shape[0] if name and name.kind == "argument" else None
+        if name and isinstance(size, torch.SymInt):
             arguments[torch_internals.expression(size)] = int(name.key)
     names = []
     for node, value in zip(nodes, inputs, strict=True):

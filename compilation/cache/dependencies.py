@@ -28,12 +28,8 @@ def find_dependencies(
         for name, module in list(sys.modules.items())
         if getattr(module, "__dict__", {}).get("__file__") in files and name.partition(".")[0] not in covered
     }
-    for node in graph.nodes:
-        if isinstance(node.target, torch_internals.OpOverload) and node.target.namespace not in (
-            "aten",
-            NAMESPACE,
-        ):
-            names.add(f"op {node.target}")
+    ops = (node.target for node in graph.nodes if isinstance(node.target, torch_internals.OpOverload))
+    names.update(f"op {op}" for op in ops if op.namespace not in ("aten", NAMESPACE))
     return {name: _fingerprint(name) for name in sorted(names)}
 
 
@@ -51,8 +47,7 @@ def _fingerprint(dependency: str) -> str:
             return source_checksum([Path(str(module.__file__))])
         namespace, packet, overload = name.split(".")
         op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-        return (
-            f"{torch_internals.schema(op)} {op.tags} {source_checksum(torch_internals.fake_kernel_files(op))}"
-        )
+        fake = source_checksum(torch_internals.fake_kernel_files(op))
+        return f"{torch_internals.schema(op)} {op.tags} {fake}"
     except (ImportError, AttributeError, OSError):
         return "missing"

@@ -37,9 +37,8 @@ class CudaGraphBackend:
         try:
             result = run()
         except BaseException:
-            with contextlib.suppress(
-                RuntimeError
-            ):  # this reports the spoilt capture, and would hide the cause
+            # This reports the spoilt capture, and would hide the cause.
+            with contextlib.suppress(RuntimeError):
                 graph.capture_end()
             raise
         graph.capture_end()

@@ -125,8 +125,7 @@ class _Recorder(torch_internals.OpInterceptor):
 
 def _call_into(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Any]) -> None:
     results = op(*args, **kwargs)
-    for target, result in zip(
-        targets, [results] if isinstance(results, Tensor) else tree_leaves(results), strict=True
-    ):
+    leaves = [results] if isinstance(results, Tensor) else tree_leaves(results)
+    for target, result in zip(targets, leaves, strict=True):
         if target is not None and target.data_ptr() != result.data_ptr():
             target.copy_(result)

@@ -50,12 +50,8 @@ class FuseSiluMul(PatternPass):
             yield from self._matmul_patterns(context)
         if gate is reference.gated_activation:
             examples = [context.example(5, 16), activation]
-            yield Pattern(
-                gate,
-                ops.kernel("gated_activation"),
-                examples,
-                lambda x, _: x.ndim == 2 and x.dtype == context.dtype,
-            )
+            kernel = ops.kernel("gated_activation")
+            yield Pattern(gate, kernel, examples, lambda x, _: x.ndim == 2 and x.dtype == context.dtype)
 
     def _matmul_patterns(self, context: PassContext) -> Iterator[Pattern]:
         activation, example = self.activation, context.example

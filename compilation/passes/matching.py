@@ -50,15 +50,11 @@ class Match:
             values = [type_of(x.meta["val"] if isinstance(x, fx.Node) else x) for x in (wanted, found)]
             return self._scalars is not None or values[0] == values[1]
         if isinstance(wanted, fx.Node) or isinstance(found, fx.Node):
-            return (
-                isinstance(wanted, fx.Node) and isinstance(found, fx.Node) and self._pair_nodes(wanted, found)
-            )
+            both = isinstance(wanted, fx.Node) and isinstance(found, fx.Node)
+            return both and self._pair_nodes(wanted, found)
         if isinstance(wanted, list | tuple):
-            return (
-                isinstance(found, list | tuple)
-                and len(wanted) == len(found)
-                and all(map(self.pair, wanted, found))
-            )
+            as_long = isinstance(found, list | tuple) and len(wanted) == len(found)
+            return as_long and all(map(self.pair, wanted, found))
         if self._scalars is None:
             return wanted == found
         if wanted in self._scalars:

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compilation.descriptions import named_arguments
 from compilation.ops import NAMESPACE
 from compilation.passes.base import GraphPass, PassContext
 from compilation.passes.matching import is_size, writes
 from compilation.shapes import type_of
-from compilation.torch_internals import OpOverload, schema
+from compilation.splitting import op_name
+from compilation.torch_internals import OpOverload
 
 _ROW_WISE = (
     "fused_linear",
@@ -28,18 +30,13 @@ _ROW_WISE = (
 
 
 def _our_op(node: Any) -> str | None:
-    ours = (
-        isinstance(node, fx.Node)
-        and isinstance(node.target, OpOverload)
-        and node.target.namespace == NAMESPACE
-    )
-    return schema(node.target).name.partition("::")[2] if ours else None
+    name = op_name(node) if isinstance(node, fx.Node) else None
+    return name.partition("::")[2] if name and name.startswith(f"{NAMESPACE}::") else None
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     """By name, less those that are None."""
-    names = [argument.name for argument in schema(node.target).arguments]  # type: ignore[arg-type]
-    given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    given = named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -219,11 +216,8 @@ class DropUnsampledRows(MatmulPass):
             return 0
         tail = {graph.output_node()}
         for node in reversed(graph.nodes):
-            if (
-                (node.users or node.target is operator.getitem)
-                and tail.issuperset(_readers(node))
-                and _is_row_wise(node)
-            ):
+            used = node.users or node.target is operator.getitem
+            if used and tail.issuperset(_readers(node)) and _is_row_wise(node):
                 tail.add(node)
         matmuls = [node for node in self.matmuls(graph) if node in tail]
         for matmul in matmuls:

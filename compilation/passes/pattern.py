@@ -101,9 +101,8 @@ class Rewriter:
         places = [outline.nodes[root] for root in self.roots]
         if not exact.pair([*search.find_nodes(op="placeholder"), *roots(search)], [*inputs, *places]):
             return mismatch(exact, anchor)
-        matched = {found for wanted, found in exact.nodes.items() if wanted.op != "placeholder"} | set(
-            exact.skipped
-        )
+        matched = {found for wanted, found in exact.nodes.items() if wanted.op != "placeholder"}
+        matched.update(exact.skipped)
         rewrite = _Rewrite(replacement, inputs, matched, [exact.nodes[node] for node in _results(search)])
         return _obstacle(rewrite, anchor) or rewrite
 
@@ -178,11 +177,8 @@ def _obstacle(rewrite: _Rewrite, last: fx.Node) -> Refusal | None:
     for node in sorted(matched):
         for user in node.users:
             if user not in matched and (node not in rewrite.results or user < last):
-                why = (
-                    "before the pattern ends"
-                    if node in rewrite.results
-                    else "but `search` does not return it"
-                )
+                returned = node in rewrite.results
+                why = "before the pattern ends" if returned else "but `search` does not return it"
                 return Refusal(f"the value of {op_label(node)} is read by {op_label(user)}, {why}", user)
     moves_a_write = any(writes(node) for node in matched - {last})
     node = min(matched)

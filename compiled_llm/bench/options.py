@@ -246,7 +246,7 @@ def parse(benchmark: str, parser: Parser, flags: Sequence[str]) -> BenchArgs | a
         return parser.parse_strictly(flags)
     kind = _SERVING_ARGS.get(benchmark) or type("Args", (BenchArgs,), {"extra_configs": _CONFIGS[benchmark]})
     add_engine_arguments(parser, kind)
-    args = read_engine_arguments(parser.parse_strictly(flags), kind)
+    args: BenchArgs = read_engine_arguments(parser.parse_strictly(flags), kind)
     silence_stats(args)
     return args
 

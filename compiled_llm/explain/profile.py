@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,7 +89,7 @@ class _Timer(torch_internals.OpInterceptor):
         given = named_arguments(op, args, kwargs)
         if size := matmul_size(name, given):
             label += f" {size[0]}x{size[1]}{fused_work(op, args, kwargs)}"
-        result, seconds = self._run(label, op, args, kwargs)
+        result, seconds = self._run(label, lambda: op(*args, **kwargs))
         if size:
             self._add(label, seconds, matmul_cost(size, given, result))
             return result
@@ -98,9 +98,7 @@ class _Timer(torch_internals.OpInterceptor):
         self._add(label, seconds, op_cost(name, args, list(tensors.values()), self._shape))
         return result
 
-    def _run(
-        self, label: str, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Any, float]:
+    def _run(self, label: str, call: Callable[[], Any]) -> tuple[Any, float]:
         raise NotImplementedError
 
     def _add(self, name: str, seconds: float, cost: Cost | None) -> None:
@@ -138,12 +136,10 @@ class CpuTimer(_Timer):
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch_internals.empty_strided_cpu(shape, strides, dtype)
 
-    def _run(
-        self, label: str, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Any, float]:
+    def _run(self, label: str, call: Callable[[], Any]) -> tuple[Any, float]:
         self._launches = []
         start = time.perf_counter()
-        result = op(*args, **kwargs)
+        result = call()
         seconds = time.perf_counter() - start
         launches, self._launches = self._launches, None
         return result, sum(launches) if launches else seconds
@@ -161,19 +157,13 @@ class CudaTimer(_Timer):
 
     def add_events(self, events: Any) -> None:
         for event in events:
-            on_gpu, seconds = (
-                event.device_type == torch.autograd.DeviceType.CUDA,
-                event.device_time_total / 1e6,
-            )
+            on_gpu = event.device_type == torch.autograd.DeviceType.CUDA
+            seconds = event.device_time_total / 1e6
             if not on_gpu and event.name.startswith(self._LABEL):
                 self.rows[event.name.removeprefix(self._LABEL)].seconds += seconds
-            elif on_gpu and event.name.startswith(
-                "triton_"
-            ):  # Inductor launches its own kernels outside any op
+            elif on_gpu and event.name.startswith("triton_"):  # Inductor launches these outside any op
                 self._add(event.name, seconds, None)
 
-    def _run(
-        self, label: str, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Any, float]:
+    def _run(self, label: str, call: Callable[[], Any]) -> tuple[Any, float]:
         with record_function(self._LABEL + label):
-            return op(*args, **kwargs), 0.0
+            return call(), 0.0

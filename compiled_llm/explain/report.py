@@ -40,11 +40,7 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
             for name, step in example_steps(config, runner).items()
         }
     files = Dump(folder).files()
-    records = [
-        json.loads(path.read_bytes())
-        for path in files
-        if f"_{RECORD}" in path.stem and path.suffix == ".json"
-    ]
+    records = [path for path in files if f"_{RECORD}" in path.stem and path.suffix == ".json"]
     return {
         "model": config.model_config.model,
         **dataclasses.asdict(compiled),
@@ -54,7 +50,7 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
         "config": config.to_dict(),
         "files": [path.name for path in files],
         # Only mode 3 has passes and pieces.
-        **(records[0] if records else {"stages": [], "code": [], "excerpts": {}}),
+        **(json.loads(records[0].read_bytes()) if records else {"stages": [], "code": [], "excerpts": {}}),
     }
 
 
@@ -66,14 +62,8 @@ def _with(config: EngineConfig, **changes: Any) -> EngineConfig:
 def _with_padding(buckets: Sequence[BucketReport]) -> list[dict[str, Any]]:
     rows, largest = [], dict[str, int]()
     for bucket in buckets:
-        smallest = largest.get(bucket.kind, 0) + 1
-        largest[bucket.kind] = bucket.size
-        rows.append(
-            {
-                "kind": bucket.kind,
-                "size": bucket.size,
-                "from": smallest,
-                "most_padding": bucket.size - smallest,
-            }
-        )
+        kind, size = bucket.kind, bucket.size
+        smallest = largest.get(kind, 0) + 1
+        largest[kind] = size
+        rows.append({"kind": kind, "size": size, "from": smallest, "most_padding": size - smallest})
     return rows

@@ -41,19 +41,13 @@ class Case:
         return [text.first_row + start + n for text, start, length in self.chunks for n in range(length)]
 
     def step(self) -> Step:
-        return Step(
-            [
-                ScheduledSequence(
-                    index,
-                    start,
-                    text.token_ids[start : start + length],
-                    [text.block_ids],
-                    False,
-                    adapter=text.adapter,
-                )
-                for index, (text, start, length) in enumerate(self.chunks)
-            ]
-        )
+        sequences = []
+        for index, (text, start, length) in enumerate(self.chunks):
+            ids = text.token_ids[start : start + length]
+            sequences.append(
+                ScheduledSequence(index, start, ids, [text.block_ids], False, adapter=text.adapter)
+            )
+        return Step(sequences)
 
 
 def make_texts(vocab_size: int, max_model_len: int, num_blocks: int, block_size: int) -> list[Text]:

@@ -34,13 +34,10 @@ class Comparison:
             assert runner.adapters is not None
             runner.adapters.invent(adapter)
         self.exact = run_reference(runner, texts, exact=True)
-        in_fp32 = (
-            runner.context.kv_format.dtype == "float32" and runner.context.activation_dtype == torch.float32
-        )
-        self._rounds_activations = any(
-            isinstance(layer, Matrix) and layer.rounds_inputs for layer in runner.model.modules()
-        )
-        in_fp32 = in_fp32 and not self._rounds_activations
+        context, layers = runner.context, runner.model.modules()
+        self._rounds_activations = any(isinstance(part, Matrix) and part.rounds_inputs for part in layers)
+        wide = context.kv_format.dtype == "float32" and context.activation_dtype == torch.float32
+        in_fp32 = wide and not self._rounds_activations
         self.rounded = self.exact if in_fp32 else run_reference(runner, texts, exact=False)
         self._rounding_kl = None if in_fp32 else _kl(self.exact.logprobs, self.rounded.logprobs)
 

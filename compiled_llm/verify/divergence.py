@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from compilation.config import ATTENTION_OP
+from compilation.descriptions import named_arguments
 from compilation.ops.cache import from_cache
 from compilation.program import StoredProgram
 from compilation.torch_internals import OpInterceptor, OpOverload, schema
@@ -33,9 +34,7 @@ class _AttentionWatcher(OpInterceptor):
     def intercept(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         if schema(op).name == ATTENTION_OP:
-            named = {
-                argument.name: x for argument, x in zip(schema(op).arguments, args, strict=False)
-            } | kwargs
+            named = named_arguments(op, args, kwargs)
             self.queries.append(named["query"].clone())
             self.attended.append(named["out"].clone())
         return result
@@ -80,9 +79,8 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
             return Divergence(layer, pieces[2 * layer], place)
         if watched and activations_differ("attended", layer):
             return Divergence(layer, pieces[2 * layer + 1], f"the attention of layer {layer}")
-    return Divergence(
-        layers - 1, pieces[-1], f"between layer {layers - 1}'s attention and the logits{caveat}"
-    )
+    last = layers - 1
+    return Divergence(last, pieces[-1], f"between layer {last}'s attention and the logits{caveat}")
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:
