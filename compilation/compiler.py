@@ -18,7 +18,7 @@ from compilation.cache.outside_sources import outside_sources
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig, CompilationMode, code_shaping_values
 from compilation.dump import Dump
-from compilation.inductor import import_object, inductor_settings
+from compilation.inductor import import_object, inductor_settings, require_toolchain
 from compilation.native.launch import Launcher
 from compilation.passes import PassContext
 from compilation.passes.selection import select_passes
@@ -117,7 +117,9 @@ class Compiler:
             with report.timing("load program"):
                 return Program(stored, {**module_state(target.module), **constants}, loader)
 
-        program = self._cache.fetch("program", key, builder.build, load)
+        builds_cpp = config.backend == "inductor" and context.device.type == "cpu"
+        require_tools = require_toolchain if builds_cpp else lambda: None
+        program = self._cache.fetch("program", key, builder.build, load, require_tools)
         report.cache_miss_reason = self._cache.misses.get("program")
         report.cache_hit = report.cache_miss_reason is None
         report.cache_stored = "program" not in self._cache.unstored

@@ -16,7 +16,7 @@ from compilation import torch_internals
 from compilation.cache.temporary_root import claim, temporary_root
 from compilation.config import CompilationConfig
 from compilation.errors import CompilationError, ToolchainError, suggest
-from compilation.native.build import compiler_version
+from compilation.native.build import compiler_version, find_compiler
 from compilation.shapes import SymbolicSizes
 from compilation.splitting import Piece
 
@@ -24,11 +24,13 @@ logger = logging.getLogger(__name__)
 
 # Inductor joins paths into a command line without quoting them, and then splits it as a shell would.
 _BREAKS_COMMAND = re.compile(r"""[ \t\r\n'"\\]""")
+_UNQUOTABLE = "Inductor cannot build C++ with a space, a quote or a backslash in the path"
 
 
 def inductor_settings(config: CompilationConfig, device: torch.device) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if device.type == "cpu":
+        require_toolchain()
         settings |= _avoid_unquotable_paths()
         if compiler_version() >= 12:
             # It knows every vector extension, so Inductor need not spend 6 s on a trial build for each.
@@ -44,15 +46,19 @@ def inductor_settings(config: CompilationConfig, device: torch.device) -> dict[s
     return {**settings, **config.inductor_compile_config, **hooks}
 
 
-def _avoid_unquotable_paths() -> dict[str, Any]:
-    """Inductor's own folders can move. The libraries that it links with cannot."""
-    cause = "Inductor cannot build C++ with a space, a quote or a backslash in the path"
+def require_toolchain() -> None:
+    """For Inductor on CPU: a compiler, and libraries that it can link with."""
+    find_compiler()
     for path in (*torch.__path__, sysconfig.get_config_var("LIBDIR") or ""):
         if _BREAKS_COMMAND.search(path):
             raise ToolchainError(
-                f"{cause} {path!r}. Install Python and its environment in a folder without one; "
+                f"{_UNQUOTABLE} {path!r}. Install Python and its environment in a folder without one; "
                 "-O0 (optimization_level=0) runs as it is."
             )
+
+
+def _avoid_unquotable_paths() -> dict[str, Any]:
+    """Moves Inductor's own folder if need be, and returns the settings that go with that."""
     kernels, headers = torch_internals.inductor_folders()
     if _BREAKS_COMMAND.search(kernels):
         root = temporary_root("/tmp")
@@ -60,9 +66,9 @@ def _avoid_unquotable_paths() -> dict[str, Any]:
             claim(root)
         except OSError as error:
             raise ToolchainError(
-                f"{cause} {kernels!r}, nor in {root}: {error}. Name another in TORCHINDUCTOR_CACHE_DIR."
+                f"{_UNQUOTABLE} {kernels!r}, nor in {root}: {error}. Name another in TORCHINDUCTOR_CACHE_DIR."
             ) from error
-        logger.info("%s %r, so it builds in %s.", cause, kernels, root)
+        logger.info("%s %r, so it builds in %s.", _UNQUOTABLE, kernels, root)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(root / "inductor")
     return {"cpp_cache_precompile_headers": False} if _BREAKS_COMMAND.search(headers) else {}
 

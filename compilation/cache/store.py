@@ -38,12 +38,18 @@ class CompileCache:
         self._contents = "the model" if config.mode is CompilationMode.VLLM_COMPILE else "the kernels"
 
     def fetch(
-        self, kind: str, factors: Mapping[str, Any], build: Callable[[Path], None], load: Callable[[Path], T]
+        self,
+        kind: str,
+        factors: Mapping[str, Any],
+        build: Callable[[Path], None],
+        load: Callable[[Path], T],
+        require_tools: Callable[[], object] = lambda: None,
     ) -> T:
         """Loads the entry for `factors`, after building it if need be.
 
         `build` fills an empty folder with files. `load` must not need the folder once it has returned, and
-        may raise UnusableEntryError.
+        may raise UnusableEntryError. `require_tools` raises if `build` could not succeed, before the log
+        promises that it will.
         """
         flat = dict(_flattened(factors))
         entry = self._entry(kind, flat)
@@ -58,6 +64,7 @@ class CompileCache:
             try:
                 return _load_entry(entry, flat, load)  # another process may have built it meanwhile
             except UnusableEntryError as problem:
+                require_tools()
                 if writable and self._announce:
                     self._announce = False
                     logger.info(

@@ -66,7 +66,9 @@ def load_library(
         for path in objects.values():
             path.unlink()
 
-    return cache.fetch(kind, factors, build, lambda folder: ctypes.CDLL(str(folder / "library.so")))
+    return cache.fetch(
+        kind, factors, build, lambda folder: ctypes.CDLL(str(folder / "library.so")), find_compiler
+    )
 
 
 def _run(command: Sequence[str | Path]) -> None:

@@ -250,3 +250,12 @@ def test_a_temporary_cache_that_others_control_is_not_loaded(tmp_path, log, monk
     tmp_path.chmod(0o777 if fault == "sticky bit" else 0o1777)
     shelf.fetch(size=1)
     assert shelf.builds == 1 and fault in log.messages[-1]
+
+
+def test_a_start_without_a_compiler_promises_nothing(shelf, log, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(ToolchainError):
+        Launcher(shelf.cache)
+    with pytest.raises(ToolchainError):
+        compile_toy(lambda x, weight: x + 1, backend="inductor", cache_dir=str(shelf.root))
+    assert log.messages == []
