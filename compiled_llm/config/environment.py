@@ -6,8 +6,6 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-import platformdirs
-
 from compilation.cache.temporary_root import temporary_root
 from compilation.errors import ConfigError, suggest
 from compilation.option_types import Mismatch, convert, describe
@@ -16,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "COMPILED_LLM_"
 VARIABLES = {
-    "COMPILED_LLM_API_KEY": "The server's key, unless `api_key` is set. It does not show in `ps`.",
+    "COMPILED_LLM_API_KEY": "The server's keys, one a line, unless `api_key` is set. `ps` shows none.",
     "COMPILED_LLM_CACHE_ROOT": "Folder of the compile cache, unless `cache_dir` is set.",
     "COMPILED_LLM_DISABLE_COMPILE_CACHE": "1 turns the compile cache off.",
     "COMPILED_LLM_DEBUG_DUMP_PATH": "Overrides `debug_dump_path`.",
@@ -56,6 +54,8 @@ def default_cache_dir() -> str:
     """The folder of the compile cache when `cache_dir` is unset."""
     if root := read("COMPILED_LLM_CACHE_ROOT", str):
         return os.path.expanduser(root)
+    import platformdirs  # here, so that --help need not wait for it
+
     with contextlib.suppress(RuntimeError):  # the user has no home
         folder = platformdirs.user_cache_path("compiled-llm")
         # One that exists may be read-only, as in an image that was built with it.
