@@ -73,6 +73,7 @@ def _eager_model(runner: ModelRunner, case: Case, exact: bool) -> CausalLM:
     model = build_model(type(runner.model), runner.model.spec, context)
     if runner.adapters is not None:
         runner.adapters.equip(model, context, case.step().sequences)
-    for name, parameter in model.named_parameters():
-        parameter.data = runner.model.get_parameter(name).to(parameter.dtype)
+    loaded = runner.model.state_dict()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = loaded[name].to(tensor.dtype)
     return model
