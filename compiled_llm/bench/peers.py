@@ -104,14 +104,11 @@ def _figure(pattern: str, output: str) -> float:
 def _f16_file(folder: Path, checkpoint: Checkpoint) -> Path:
     if (checkpoint.read_json("config.json") or {}).get("quantization_config"):
         raise ValueError(f"{checkpoint.name!r} is quantized, but the peers start from unquantized weights")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        checkpoint.file(name)
-    config = checkpoint.file("config.json")
-    assert config is not None
-    path = folder / f"{'-'.join(config.parent.resolve().parts[1:])[-150:]}.gguf"
+    checkpoint.tokenizer_files()  # fetches them for the converter
+    path = folder / f"{'-'.join(checkpoint.folder.resolve().parts[1:])[-150:]}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        converter = [sys.executable, folder / "llama.cpp/convert_hf_to_gguf.py", config.parent]
+        converter = [sys.executable, folder / "llama.cpp/convert_hf_to_gguf.py", checkpoint.folder]
         checked_output(
             [*converter, "--outtype", "f16", "--outfile", partial], PYTHONPATH=f"{folder}/converter"
         )

@@ -10,7 +10,7 @@ from compiled_llm.bench import contenders, peers, scoring
 from compiled_llm.bench.options import BenchArgs, PeerFolderOptions, QualityOptions
 from compiled_llm.bench.report import print_report
 from compiled_llm.requests.text_files import read_text
-from compiled_llm.tokenizer import Tokenizer
+from compiled_llm.tokenizer import load_tokenizer
 from model_executor.loader.compressed import checkpoint_schemes
 
 _LOSSY_OPTIONS = ("quantization", "quantization_group_size", "quantize_activations", "kv_cache_dtype")
@@ -44,11 +44,9 @@ def run(args: BenchArgs) -> None:
     args.set_default("max_num_seqs", 1)
     if (limit := args.set_default("max_model_len", options.window)) < options.window:
         raise ValueError(f"--window {options.window} is more than max_model_len {limit}")
-    engine = args.create_engine_config()
-    model = engine.model_config
-    name = model.tokenizer or model.model
-    revision = model.revision if name == model.model else None
-    tokenizer = Tokenizer(name, revision, engine.load_config.download_dir, model.hf_token)
+    engine = args.without("skip_tokenizer_init").create_engine_config()
+    model, tokenizer = engine.model_config, load_tokenizer(engine)
+    assert tokenizer is not None
     windows = scoring.cut_windows(tokenizer, text, options.window)
     # llama.cpp refuses a text of fewer than two.
     if len(windows) < (needed := 2 if options.llama_cpp else 1):
