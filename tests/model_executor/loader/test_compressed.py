@@ -113,6 +113,7 @@ def test_codes_and_scales_go_by_the_name_of_their_weight(wide_llama, w4a16, tmp_
     assert weights.dtype == torch.bfloat16
     matrix = weights.get(f"{UP}.weight", Target("up_proj.weight", (256, 128), print))
     assert (matrix.shape, matrix.scales.shape, matrix.group) == ((256, 128), (256, 1), 128)
+    assert torch.equal(matrix.dequantized(), matrix.codes * matrix.scales)
     assert checkpoint_schemes(Checkpoint(wide_llama), {}) is None
 
 

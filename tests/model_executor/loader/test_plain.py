@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from model_executor.loader import precision
 from model_executor.models import registry
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy
@@ -71,11 +72,24 @@ def test_they_load_update_reload_and_wake_up(save_plain, level):
         assert_runs(llm, first)
 
 
+def test_the_reference_model_shares_them(save_plain):
+    with start(save_plain(0)) as llm:
+        assert llm.verify().passed
+
+
 @pytest.mark.parametrize("name", ["PlainEmbedding", "PlainTables"])
 def test_a_tied_table_reaches_plain_modules(checkpoint, monkeypatch, name):
     monkeypatch.setitem(registry._MODELS, name, f"tests.support.toy_plain:{name}")
     tied = checkpoint("llama_linear")
     assert_same_model(tied, tied, lengths=[5], hf_overrides={"architectures": [name]})
+
+
+def test_they_take_the_type_of_the_activations(save_plain, monkeypatch):
+    monkeypatch.setattr(precision, "_widens", lambda _: False)  # as on a GPU
+    with start(save_plain(0), dtype="bfloat16") as llm:
+        model = llm._engine.runner.model
+        assert (model.mix.weight.dtype, model.norm.weight.dtype) == (torch.bfloat16, torch.float32)
+        assert oracle.generate(llm, [[1, 2]], 1)[0].logprobs.isfinite().all()
 
 
 def test_dummy_weights_fill_them(save_plain):

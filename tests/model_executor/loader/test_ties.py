@@ -3,6 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 
+from tests.support import ranks
 from tests.support.checkpoints import edited_copy
 from tests.support.oracle import assert_float32_promise, generate, random_prompts
 from tests.support.variants import start
@@ -58,6 +59,14 @@ def test_tables_that_were_stored_apart_are_updated_apart_or_reloaded_from_one(st
         assert_float32_promise(original, generate(llm, PROMPTS, 2))
         llm.update_weights({"lm_head.weight": load_file(f"{differing}/model.safetensors")["lm_head.weight"]})
         assert_float32_promise(differing, generate(llm, PROMPTS, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["differing", "head alone"])
+def test_two_ranks_read_a_stored_head_as_one_does(stored_as, form):
+    model = stored_as("llama_linear", form)
+    with ranks.start(model) as llm:
+        ranks.assert_same(ranks.answers(llm), ranks.one_rank_answers(model))
 
 
 def test_an_untied_model_with_no_head_is_refused(checkpoint):
