@@ -148,13 +148,14 @@ def test_an_entry_is_keyed_by_what_can_change_the_ids(save, cache, monkeypatch):
     assert is_built(folder, cache)
 
 
-def test_a_damaged_entry_is_rebuilt(save, cache):
+def test_a_damaged_entry_is_rebuilt_and_entries_are_pruned(save, cache):
     folder = save(byte_level, "GPT2Tokenizer")
     expected = Tokenizer(folder, cache=cache).encode(TEXTS[1])
     (backend,) = cache.root.glob("tokenizer-*/backend.json")
     backend.write_text("{}")
     assert Tokenizer(folder, cache=cache).encode(TEXTS[1]) == expected
     assert not is_built(folder, cache)
+    assert [entry.kind for entry in cache.prune(0)] == ["tokenizer"] and is_built(folder, cache)
 
 
 @pytest.mark.parametrize("enabled", [True, False])
