@@ -140,14 +140,14 @@ def replica_args(args: EngineArgs, number: int, device: str, backend: str) -> En
     """What the user set, in flags or in a file, less what concerns only the endpoint."""
     settings = args.explicit_settings()
     values = {name: settings[name] for name in settings.schema.options if settings.is_explicit(name)}
-    for name in ("data_parallel_size", "ray_address", "api_key"):
+    for name in ("data_parallel_size", "ray_address", "api_key", "seed"):
         values.pop(name, None)
     values |= {"device": device, "distributed_executor_backend": backend}
-    # With one seed, replicas would give a repeated request the same samples.
-    values["seed"] = (settings["seed"] + number) % SEED_LIMIT
     configs = (*settings.schema.groups, EngineConfig)
     paths = {field.name: path for config in configs for path, field in leaves(config)}
-    return type(args)(**{paths[name]: value for name, value in values.items()})
+    # With one seed, replicas would give a repeated request the same samples.
+    seed = (settings["seed"] + number) % SEED_LIMIT
+    return type(args)(seed=seed, **{paths[name]: value for name, value in values.items()})
 
 
 def _remove(names: list[str]) -> None:

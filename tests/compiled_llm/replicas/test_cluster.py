@@ -162,8 +162,8 @@ class TestServing:
         assert server.metric("generation_tokens_total", engine="0") == 8
         log = server.log.read_text()
         (drawn,) = map(int, re.findall(r"--seed (\d+)", log))
-        *first, replacement = map(int, re.findall(r"is ready: .* with the seed (\d+)", log))
-        assert sorted(first) == [drawn, drawn + 1] and replacement not in first
+        seeds = set(map(int, re.findall(r"is ready: .* with the seed (\d+)", log)))
+        assert len(seeds) == 3 and {drawn, drawn + 1} < seeds
 
 
 def test_a_batch_loses_and_repeats_no_row_when_a_replica_is_killed(address, tiny_llama, tmp_path, expected):

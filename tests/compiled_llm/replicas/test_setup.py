@@ -70,6 +70,7 @@ def test_a_replica_has_the_users_options_but_not_the_endpoints(tiny_llama, tmp_p
     options["compilation_config"] = {"cudagraph_mode": "PIECEWISE", "pass_config": {"fuse_silu_mul": True}}
     own = replica_args(AsyncEngineArgs(tiny_llama, config=path, **options), 1, "cpu", "uni")
     assert own.create_engine_config() == AsyncEngineArgs(tiny_llama, seed=6, **options).create_engine_config()
+    assert own.seed == 6
     assert own.build(FrontendConfig).served_model_name == ["a", "b"]
     assert b"sesame" not in pickle.dumps(own)
 
