@@ -29,7 +29,7 @@ async def run_batch(
                 counts["skipped"] += 1
             else:
                 outcome = await _answer(service, line, first_use, seed)
-                results.write(line, outcome)
+                await results.write(line, outcome)
                 counts["failed" if isinstance(outcome, ApiError) else "answered"] += 1
             bar.set_postfix(counts, refresh=False)
             bar.update()
@@ -63,6 +63,7 @@ def _seeded(body: Json, custom_id: str | int, seed: int) -> Json:
     prompt = body.get("prompt")
     # The prompts of one request would share its seed, and equal ones would get equal samples.
     has_several = isinstance(prompt, list) and len(prompt) > 1 and not is_integer(prompt[0])
-    if has_several or body.get("seed") not in (None, -1):
+    needs_seed = body.get("temperature") != 0 and body.get("seed") in (None, -1)
+    if has_several or not needs_seed:
         return body
     return body | {"seed": derived_seed(seed, json.dumps(custom_id))}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from compiled_llm.server.batch_files import Line
 from compiled_llm.server.errors import ApiError
+from compiled_llm.server.large_json import encode
 from compiled_llm.server.openai.protocol import Json
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ class Results:
         self._index.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (key, line.number))
         return self._index.execute("SELECT line FROM seen WHERE custom_id = ?", (key,)).fetchone()[0]
 
-    def write(self, line: Line, outcome: Json | ApiError) -> None:
+    async def write(self, line: Line, outcome: Json | ApiError) -> None:
         record = {
             "id": f"batch_req_{line.number}",
             "custom_id": line.custom_id,
@@ -101,8 +102,9 @@ class Results:
             record["error"] = outcome.body()["error"] | {"line": line.number}
         else:
             record["response"] = {"status_code": 200, "request_id": outcome["id"], "body": outcome}
+        text = b"".join(await encode(record, json.JSONEncoder())).decode()
         try:
-            self._append(json.dumps(record) + "\n")
+            self._append(text + "\n")
         except BrokenPipeError:
             raise
         except OSError as error:
