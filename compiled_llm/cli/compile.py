@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(namespace: argparse.Namespace) -> None:
     from compiled_llm.speculation.draft_config import target_and_draft
     from compiled_llm.speculation.startup import adapt_config
+    from compiled_llm.tokenizer import load_tokenizer
 
     args = read_engine_arguments(namespace, EngineArgs)
     config = args.create_engine_config()
@@ -23,6 +24,7 @@ def run(namespace: argparse.Namespace) -> None:
         raise ValueError("only mode 3 (-O1 and above) is cached, so these settings leave nothing to compile")
     if not compilation.enable_cache:
         raise ValueError("the compile cache is turned off, so nothing would be kept")
+    load_tokenizer(config)  # It is cached too, so that the next start imports no Transformers.
     if config.speculative_config is not None:
         has_draft = config.speculative_config.model is not None
         config = adapt_config(args, config)
