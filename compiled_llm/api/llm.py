@@ -295,7 +295,8 @@ class CompiledLLM:
                         "call ran; the engine is still usable, so call it again"
                     )
         finally:
-            self._engine.abort(unfinished)
+            if unfinished:
+                self._engine.abort(unfinished)
 
 
 LLM = CompiledLLM

@@ -50,7 +50,7 @@ class Engine:
         self._scheduler = self._new_scheduler()
         self._outputs = OutputProcessor(self.stats)
         self._in_flight: tuple[Step, SubmittedStep] | None = None
-        self._lock = threading.RLock()
+        self._lock, self._turnstile = threading.RLock(), threading.RLock()
         self._changing = False
         # Sequences that cannot go on if an exception strikes now, and those of the last step that failed.
         self._in_doubt: list[ScheduledSequence] = []
@@ -87,6 +87,7 @@ class Engine:
         """
         for completion in request.completions:
             completion.sequence.call = call
+        self._wait_in_line()
         with self._lock:
             self.require_ready()
             self._change(lambda: self._add(request, listener, streams))
@@ -97,12 +98,13 @@ class Engine:
 
     def step(self) -> None:
         self._require_own()
+        self._wait_in_line()
         self._change(self._step)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         """Ends those of the requests that have not ended yet."""
+        self._to_abort += request_ids  # which a thread that is stepping sees at once
         with self._lock:
-            self._to_abort += request_ids
             # The garbage collector may close a stream in the middle of a step, which then does the rest.
             if not self._changing:
                 self._change(lambda: None)
@@ -117,10 +119,11 @@ class Engine:
 
     def control(self, command: Command[T], wait: bool = False) -> T:
         """Runs a command between two steps. With `wait`, first steps until every request has ended."""
+        self._wait_in_line()
         with self._lock:
             self._require_open()
             while wait and self.has_requests:
-                self.step()
+                self._change(self._step)
             was_stale = self._stale
             self._stale |= command.ends_requests
             try:
@@ -154,10 +157,15 @@ class Engine:
                 if profiles and self.runner.failure is None and not self.runner.control(FinishProfiling()):
                     logger.warning("No profile was written: call start_profile(), or set profile_from_start.")
 
+    def _wait_in_line(self) -> None:
+        """Locks are not fair: a thread that steps in a loop would take the lock back before another woke."""
+        with self._turnstile, self._lock:
+            pass
+
     def _mend_after_fork(self) -> None:
         """An idle engine whose model is in this process's own memory goes on. Any other is the parent's."""
         was_free = self._lock.acquire(blocking=False)
-        self._lock = threading.RLock()
+        self._lock, self._turnstile = threading.RLock(), threading.RLock()
         if not was_free:
             forks.spoil()
         is_local = self.config.parallel_config.in_process and self.config.device_config.device == "cpu"

@@ -148,7 +148,9 @@ class Sequence:
         rules = self.rules
         if not (rules.bad_words or rules.min_tokens or rules.penalties or self.grammar):
             return rules.sampling
-        banned = [word[-1] for word in rules.bad_words if self._output_ends_with(word[:-1])]
+        last = self.token_ids[-1]
+        possible = (word for word in rules.bad_words if len(word) == 1 or word[-2] == last)
+        banned = [word[-1] for word in possible if self._output_ends_with(word[:-1])]
         if self.length - self.num_prompt_tokens < rules.min_tokens:
             banned += rules.eos_token_ids | rules.stop_token_ids
         mask = None if self.grammar is None else self.grammar.mask

@@ -1,6 +1,8 @@
 """No call starves another, however many prompts or outputs it has."""
 
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -45,6 +47,34 @@ def test_a_call_that_is_alone_takes_every_slot_in_its_own_order(make_llm):
     started = [[item.token_ids for item in step.sequences] for step in llm.runner.steps]
     assert started == [MANY[:4], MANY[4:8], MANY[8:]]
     assert metric(llm, "num_preemptions").value == 0
+
+
+def test_a_thread_that_steps_in_a_loop_lets_one_that_waits_in(make_llm, monkeypatch):
+    llm, waiting, go_on = make_llm(), threading.Event(), threading.Event()
+    engine, real = llm.engine, llm.engine._lock
+
+    class SlowToWake:
+        """As on another core: the waiter gets the lock only once the first thread has stopped taking it."""
+
+        def __enter__(self):
+            if threading.current_thread() is not threading.main_thread() and not waiting.is_set():
+                waiting.set()
+                go_on.wait(0.1)
+            real.acquire()
+
+        def __exit__(self, *exception):
+            real.release()
+
+    stream = llm.stream([1], greedy(20))
+    next(stream)
+    monkeypatch.setattr(engine, "_lock", SlowToWake())
+    request = engine.requests.create([2], greedy(1))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(engine.add, request, lambda output: None)
+        assert waiting.wait(60)
+        list(stream)
+        go_on.set()
+    assert request.metrics.finished_time is not None
 
 
 class Rig:
