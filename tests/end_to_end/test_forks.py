@@ -112,13 +112,15 @@ def ask(llm):
 
 def in_child(action):
     if not (child := os.fork()):
-        signal.alarm(600)
+        signal.alarm(240)
         try:
             print(action())
         except RuntimeError as error:
             print("'spawn'" in str(error))
         sys.exit()  # which runs the handlers and finalizers
-    assert os.waitpid(child, 0)[1] == 0
+    # Ray's native destructors crash in a fork, after Python has ended.
+    ends = (0, -signal.SIGSEGV) if "ray" in sys.modules else (0,)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in ends
 """
 
 
