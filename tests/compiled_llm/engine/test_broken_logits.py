@@ -1,9 +1,11 @@
 """Logits that define no distribution end their own request, and no other."""
 
 import numpy as np
+import pytest
 
 from compiled_llm.requests.outputs import LOGITS_NOT_FINITE, NO_TOKEN_LEFT
-from tests.support.fake_engines import VOCAB, greedy, is_idle, reference
+from tests.support.engines import start
+from tests.support.fake_engines import VOCAB, greedy, is_idle, reference, tokens_of
 from tests.support.fake_runner import logits_after
 
 PROMPT = list(range(10, 21))
@@ -59,3 +61,20 @@ def test_no_prompt_token_is_scored_with_them(make_llm):
 def test_a_request_that_spoils_its_own_logits_is_told_so(make_llm):
     (output,) = make_llm().generate(PROMPT, greedy(repetition_penalty=1e-44))
     assert end_of(output) == ([], "error", NO_TOKEN_LEFT)
+
+
+@pytest.mark.parametrize("level", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_real_model_reuses_blocks_that_held_nan(tiny_llama, level):
+    prompt = list(range(10, 50))
+    with start(
+        tiny_llama, optimization_level=level, num_gpu_blocks_override=32, async_scheduling=True
+    ) as llm:
+        stream = llm.stream(prompt, greedy())
+        first = next(stream)
+        for cache in llm.engine.runner.caches:
+            cache.fill_(np.nan)
+        *sound, last = first, *stream
+        assert end_of(last) == ([], "error", LOGITS_NOT_FINITE)
+        (again,) = llm.generate(prompt, greedy())
+        assert (end_of(again)[1], again.num_cached_tokens) == ("length", 0)
+        assert [[token_id] for token_id in end_of(again)[0][: len(sound)]] == tokens_of(sound)
