@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from compilation.collector import collector_paused
 from compilation.options import config, option
 from compiled_llm.cli.in_order import print_in_order
 from compiled_llm.cli.prompt_file import PromptLine, read_prompts
@@ -60,11 +61,13 @@ def run(namespace: argparse.Namespace) -> None:
                 print(delta.outputs[0].text, end="", flush=True)
             print()
             return
-        requests = []
-        for index, line in enumerate(lines):
-            with _naming(line):
-                prompt = _as_prompt(llm, line, options.chat)
-                requests.append(llm.engine.requests.create(prompt, params, prompt_index=index))
+        requests, prepared = [], llm.engine.requests.prepare(params)
+        # Over many prompts, collecting would delay the first output and find nothing to free.
+        with collector_paused():
+            for index, line in enumerate(lines):
+                with _naming(line):
+                    prompt = _as_prompt(llm, line, options.chat)
+                    requests.append(llm.engine.requests.create(prompt, prepared, prompt_index=index))
         show = _as_json if options.json else lambda output: _as_text(output, lines[output.prompt_index])
         print_in_order(llm.engine, requests, show)
 
