@@ -19,8 +19,10 @@ from tests.support.checkpoints import save_tiny
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_root(tmp_path_factory):
-    """One compile cache for the whole run, so that tests share what they compile and spare the user's."""
-    root = tmp_path_factory.mktemp("compile-cache")
+    """One compile cache for all workers, so that tests share what they compile and spare the user's."""
+    run = tmp_path_factory.getbasetemp()
+    root = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "compile-cache"
+    root.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COMPILED_LLM_CACHE_ROOT", str(root))
         yield root

@@ -5,9 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from compilation.cache.entry import Entry
 from compiled_llm.cli.main import main
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
@@ -33,13 +35,21 @@ def expected(tiny_llama):
         return oracle.generate(llm, [PROMPT])[0].tokens
 
 
-@pytest.fixture
-def warm(tiny_llama, cache_root, tmp_path):
-    """A copy of a cache that holds the model, and no other program."""
+@pytest.fixture(scope="module")
+def entries(tiny_llama):
+    """The folders of the shared cache that the model's engine loads."""
     start(tiny_llama).close()
-    root = shutil.copytree(cache_root, tmp_path / "cache")
-    for entry in sorted(root.glob("program-*"), key=os.path.getmtime)[:-1]:
-        shutil.rmtree(entry)
+    with mock.patch.object(Entry, "verify", autospec=True, side_effect=Entry.verify) as verify:
+        start(tiny_llama).close()
+    return {call.args[0].folder for call in verify.call_args_list}
+
+
+@pytest.fixture
+def warm(entries, tmp_path):
+    """A cache that holds the model, and no other program."""
+    root = tmp_path / "cache"
+    for folder in entries:
+        shutil.copytree(folder, root / folder.name)
     return root
 
 
