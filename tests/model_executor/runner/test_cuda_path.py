@@ -26,7 +26,7 @@ from model_executor.runner import memory, startup
 from model_executor.runner.compiled_model import traceable
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.signature import FlatModel, Signature
-from model_executor.runner.sleep import memory_of
+from model_executor.runner.sleep import DeviceMemory
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import GRAPH_MODES, SMALL, replayed, runner_of, start
@@ -146,7 +146,7 @@ def test_a_moved_buffer_is_caught(model, check, message):
     with start(model, graphs("FULL", mode=0, cudagraph_check_addresses=check), **TRITON) as llm:
         runner = runner_of(llm)
         runner.graphs.state = [cache.clone() for cache in runner.caches]
-        runner.memory = memory_of(runner.context, [], runner.caches)  # the last that holds the old ones
+        runner.memory = DeviceMemory([], [])  # the last that holds the old ones
         with pytest.raises(RuntimeError, match=message):
             oracle.generate(llm, BATCHES[1], 2)
 
