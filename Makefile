@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Two test processes share the cores, so idle threads must sleep and not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
 OTHER_TORCH := 2.11 2.14
 
 .PHONY: demo lint test test-quick test-full test-gpu smoke peers

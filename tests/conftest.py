@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,37 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     with contextlib.suppress(ValueError):  # only the main thread may
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
+from compilation.cache.store import CompileCache
 from tests.support.checkpoints import save_tiny
+
+# The tests of such a folder share servers, ranks or a report, so one worker runs them all.
+SHARING_FOLDERS = ("server", "executor", "explain")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        shared = item.path.parent.name in SHARING_FOLDERS
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name if shared else item.path.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and Transformers
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keeps `make test-quick` free of compiles, even of those that another test has cached."""
+    fetch = CompileCache.fetch
+
+    def fetch_without_tools(cache, kind, factors, build, load, require_tools=None):
+        if require_tools:
+            pytest.fail("this test compiles, so it needs @pytest.mark.compiles")
+        return fetch(cache, kind, factors, build, load)
+
+    may_compile = any(map(item.get_closest_marker, ("compiles", "slow", "gpu")))
+    with mock.patch.object(CompileCache, "fetch", fetch if may_compile else fetch_without_tools):
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

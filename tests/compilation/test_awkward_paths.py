@@ -11,6 +11,7 @@ from compilation.errors import ToolchainError
 from tests.support.toys import WIDTH, compile_toy
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("folder", ["My Files", "Ann's", 'a"b', "a\\b", "a\tb"])
 def test_an_environment_that_inductor_cannot_link_with_counts_as_a_missing_compiler(monkeypatch, folder):
     monkeypatch.setattr(torch, "__path__", [*torch.__path__, f"/{folder}/torch"])

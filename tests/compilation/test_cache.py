@@ -153,6 +153,7 @@ def test_the_size_limit_evicts_the_least_recently_used_and_spares_other_files(tm
     assert shelf.cache.entries() == [] and (tmp_path / "photos").exists()
 
 
+@pytest.mark.compiles
 def test_another_processor_is_a_clean_miss(tmp_path, monkeypatch):
     def scale(x, weight):
         return x * weight
@@ -168,6 +169,7 @@ def test_another_processor_is_a_clean_miss(tmp_path, monkeypatch):
     assert all("cpu_features" in reason for reason in start())
 
 
+@pytest.mark.compiles
 def test_correcting_an_ops_declaration_recompiles(tmp_path):
     def fills(x, weight):
         out = torch.zeros_like(x)
@@ -187,6 +189,7 @@ def test_correcting_an_ops_declaration_recompiles(tmp_path):
     assert run("fill(Tensor x, Tensor(a!) out) -> ()") == (2 * WIDTH, True)
 
 
+@pytest.mark.compiles
 def test_editing_a_users_source_recompiles(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -252,6 +255,7 @@ def test_a_temporary_cache_that_others_control_is_not_loaded(tmp_path, log, monk
     assert shelf.builds == 1 and fault in log.messages[-1]
 
 
+@pytest.mark.compiles
 def test_a_start_without_a_compiler_promises_nothing(shelf, log, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(ToolchainError):

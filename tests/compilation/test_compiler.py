@@ -11,6 +11,8 @@ from compilation.storable import CodeCollector
 from compilation.torch_internals import InductorOutput
 from tests.support.toys import WIDTH, Toy, assert_equals_eager, compile_toy
 
+pytestmark = pytest.mark.compiles
+
 
 def layers(x, weight):
     for _ in range(4):

@@ -74,12 +74,14 @@ def test_a_pass_that_cannot_be_found_again_is_refused(given, message):
         CompilationConfig(custom_passes=[given])
 
 
+@pytest.mark.compiles
 def test_a_graph_pass_need_not_work_out_the_values_of_its_nodes():
     compiled, _ = compile_toy(function, custom_passes=[AddsANegationPair], splitting_ops=["aten::neg"])
     assert len(compiled.stored.calls) == 2
     assert_equals_eager(compiled, function)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("graph_pass", "message"),
     [

@@ -17,6 +17,7 @@ def stages_of(function, folder, **options):
     return json.loads(next(folder.glob("*_stages.json")).read_text())
 
 
+@pytest.mark.compiles
 def test_each_distinct_piece_is_written_before_and_after_a_pass(tmp_path):
     def function(x, weight):
         for _ in range(3):
@@ -44,6 +45,7 @@ class DropsCumsum(PatternPass):
         yield Pattern(lambda x: x.cumsum(-1), lambda x: x.flip(-1).flip(-1), [context.example(3, 4)])
 
 
+@pytest.mark.compiles
 def test_a_pass_may_remove_a_cut(tmp_path):
     def function(x, weight):
         return x.sum(-1, keepdim=True).cumsum(-1).sin().cos()
@@ -53,6 +55,7 @@ def test_a_pass_may_remove_a_cut(tmp_path):
     assert record["stages"][-1]["pieces"][0]["parent"] == 2
 
 
+@pytest.mark.compiles
 def test_a_dump_fills_the_cache_and_reports_what_the_cache_held(tmp_path):
     def run(dump):
         options = {"cache_dir": str(tmp_path / "cache"), "debug_dump_path": dump and tmp_path / dump}
@@ -96,6 +99,7 @@ def subtracts(x, weight):
     return near.reference.rms_norm(x - x.sin(), weight, 1e-5)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -114,6 +118,7 @@ def test_a_pass_that_matched_nothing_says_why(function, reason, tmp_path):
     assert reason in miss["reason"]
 
 
+@pytest.mark.compiles
 def test_a_near_miss_names_the_line_that_differs(tmp_path):
     record = stages_of(near.sum_is_read_early, tmp_path, **near.ADD_NORM)
     excerpt = record["excerpts"][record["stages"][-1]["near_misses"][0]["place"]]

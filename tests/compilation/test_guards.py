@@ -6,6 +6,8 @@ import torch
 from compilation.errors import CompilationError
 from tests.support.toys import assert_equals_eager, compile_toy
 
+pytestmark = pytest.mark.compiles
+
 
 def above_five(x, weight):
     return x * weight if x.shape[0] > 5 else x - weight

@@ -15,6 +15,8 @@ from compilation.shapes import Dim
 from compilation.tracing import Traceable
 from tests.support.kernel_cases import pack_weight
 
+pytestmark = pytest.mark.compiles
+
 SIZE = 8
 LINEAR, NORM, GATE, ADAPT = (
     find_kernel(name, "reference") for name in ("fused_linear", "rms_norm", "gated_activation", "add_lora")

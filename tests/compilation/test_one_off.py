@@ -7,6 +7,8 @@ from compilation.graphs.one_off import OneOffLists
 from compilation.ops import find_kernel, reference
 from model_executor.kernels import cpu
 
+pytestmark = pytest.mark.compiles
+
 WIDTH = 1024
 
 

@@ -7,6 +7,8 @@ from tests.support import oracle
 from tests.support.engines import start
 from tests.support.toys import WIDTH, assert_equals_eager, compile_toy
 
+pytestmark = pytest.mark.compiles
+
 ADD_NORM = {"pass_config": {"fuse_add_rms_norm": True}}
 
 

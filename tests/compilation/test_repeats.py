@@ -6,6 +6,8 @@ from torch import nn
 
 from tests.support.toys import WIDTH, compile_toy
 
+pytestmark = pytest.mark.compiles
+
 
 class Layer(nn.Module):
     def __init__(self, power=1):

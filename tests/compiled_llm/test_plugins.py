@@ -69,6 +69,7 @@ def test_a_plugins_attention(example, tiny_llama, reference):
         assert logits(llm) == pytest.approx(reference, abs=1e-4)
 
 
+@pytest.mark.compiles
 def test_a_plugins_pass(example, tiny_llama, reference):
     compilation = {"backend": "eager", "custom_ops": ["none"], "cudagraph_mode": "NONE"}
     kernels = {"kernel_backend": "reference", "attention_backend": "reference"}

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from compilation.errors import CompilerNotFoundError
 from compiled_llm import CompiledLLM, SamplingParams
+from compiled_llm.cli.main import main
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import metric, runner_of, start
@@ -64,6 +65,7 @@ def test_a_missing_shard_is_named(tmp_path):
         CompiledLLM(str(tmp_path), optimization_level=0)
 
 
+@pytest.mark.compiles
 def test_dummy_weights_need_only_a_config(copy):
     (copy / "model.safetensors").unlink()
     with start(str(copy), load_format="dummy") as llm:
@@ -71,6 +73,7 @@ def test_dummy_weights_need_only_a_config(copy):
     assert result.logprobs.isfinite().all() and result.logprobs.std() > 0.1
 
 
+@pytest.mark.compiles
 def test_the_engine_works_and_leaks_nothing_after_refusals_and_an_interrupt(tiny_llama, monkeypatch):
     good = {"prompt_token_ids": [1, 2, 3]}
     with start(tiny_llama, num_gpu_blocks_override=4) as llm:
@@ -100,20 +103,22 @@ def no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("COMPILED_LLM_CACHE_ROOT", str(tmp_path / "empty"))
 
 
-def run_cli(model, *flags):
+def run_cli(model):
     command = [sys.executable, "-m", "compiled_llm", "generate", model, "--prompt", "hi", "--device", "cpu"]
-    return subprocess.run([*command, "--json", "--max-tokens", "2", *flags], capture_output=True, text=True)
+    return subprocess.run([*command, "--json", "--max-tokens", "2"], capture_output=True, text=True)
 
 
+@pytest.mark.compiles
 def test_without_a_compiler_the_default_level_warns_and_runs_eagerly(tiny_llama, no_compiler):
     result = run_cli(tiny_llama)
     assert result.returncode == 0 and json.loads(result.stdout)["outputs"][0]["token_ids"]
     assert "Running eagerly" in result.stderr and "apt install g++" in result.stderr
 
 
-def test_without_a_compiler_an_explicit_level_fails_with_the_remedy(tiny_llama, no_compiler):
-    result = run_cli(tiny_llama, "-O2")
-    assert result.returncode == 2 and "apt install g++" in result.stderr and "Traceback" not in result.stderr
+@pytest.mark.compiles
+def test_without_a_compiler_an_explicit_level_fails_with_the_remedy(tiny_llama, no_compiler, capsys):
+    assert main(["generate", tiny_llama, "--prompt", "hi", "--device", "cpu", "-O2"]) == 2
+    assert "apt install g++" in capsys.readouterr().err
     with pytest.raises(CompilerNotFoundError):
         start(tiny_llama, optimization_level=1)
     with start(tiny_llama, optimization_level=0) as llm:

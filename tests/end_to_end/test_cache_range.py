@@ -8,6 +8,7 @@ from tests.support import oracle
 from tests.support.engines import start
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("level", [0, 2])
 def test_rescaled_keys_and_values_give_the_same_scores(tiny_llama, level):
     """Powers of two leave the model exactly the same function."""

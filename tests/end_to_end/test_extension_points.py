@@ -11,6 +11,7 @@ from model_executor.models import registry as models
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.engines import metric, replayed, start
+from tests.support.marks import slow
 from tests.support.toy_format import normalised
 
 # An op that keeps state runs between the compiled pieces, as attention does.
@@ -26,6 +27,12 @@ def plugin(monkeypatch):
     plugin.add_format("row-scaled", "tests.support.toy_format:RowScaled")
     yield
     del formats.ADDED_FORMATS["row-scaled"]
+
+
+def start_with(backend, model, compilation, **options):
+    if backend is None:
+        return start(model, optimization_level=0, **options)
+    return start(model, {"backend": backend, **compilation}, **options)
 
 
 def decayed(x):
@@ -47,21 +54,25 @@ def assert_equals_the_whole_sequence_at_once(folder, architecture, results):
         )
 
 
-@pytest.mark.parametrize(("architecture", "level"), [("Hybrid", 0), ("Hybrid", 2), ("Recurrent", 0)])
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("architecture", "backend"),
+    [("Hybrid", None), ("Hybrid", "eager"), slow("Hybrid", "inductor"), ("Recurrent", None)],
+)
 def test_a_recurrent_layer_is_right_when_chunked_padded_preempted_and_repeated(
-    tiny_llama, architecture, level
+    tiny_llama, architecture, backend
 ):
     options = {
         "num_gpu_blocks_override": 8,
         "max_num_seqs": 3,
         "hf_overrides": {"architectures": [architecture]},
     }
-    with start(tiny_llama, SPLIT if level else {}, optimization_level=level, **options) as llm:
+    with start_with(backend, tiny_llama, SPLIT, **options) as llm:
         for lengths in ([110, 1], [30, 46, 31, 5], [30, 46, 31, 5]):
             results = oracle.generate(llm, oracle.random_prompts(lengths), 12)
             assert_equals_the_whole_sequence_at_once(tiny_llama, architecture, results)
         assert metric(llm, "num_preemptions") or architecture == "Recurrent"
-        assert not level or ("full_decode", 4) in replayed(llm)
+        assert not backend or ("full_decode", 4) in replayed(llm)
         params = [SamplingParams(seed=seed, n=n, ignore_eos=True) for seed, n in ((1, 2), (2, 1))]
         both, second = llm.generate([list(range(40))] * 2, params, use_tqdm=False)
         assert both.outputs[1].token_ids == second.outputs[0].token_ids
@@ -75,8 +86,9 @@ def test_what_must_rewind_a_recurrent_state_is_refused(tiny_llama):
         llm.verify()
 
 
-@pytest.mark.parametrize("level", [0, 2])
-def test_a_weight_format_loads_runs_updates_and_verifies(tmp_path, level):
+@pytest.mark.compiles
+@pytest.mark.parametrize("backend", [None, "eager", slow("inductor")])
+def test_a_weight_format_loads_runs_updates_and_verifies(tmp_path, backend):
     def rounded(tensors):
         return {name: torch.mul(*normalised(x)) if x.ndim == 2 else x for name, x in tensors.items()}
 
@@ -84,7 +96,7 @@ def test_a_weight_format_loads_runs_updates_and_verifies(tmp_path, level):
         save_tiny(tmp_path / str(seed), dtype=torch.float32, seed=seed, tie_word_embeddings=True)
         for seed in (0, 1)
     )
-    with start(first, quantization="row-scaled", optimization_level=level) as llm:
+    with start_with(backend, first, {}, quantization="row-scaled") as llm:
         assert {x.dtype for x in llm._engine.runner.model.parameters() if x.shape[1:] > (1,)} == {
             torch.float16
         }

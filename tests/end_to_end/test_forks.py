@@ -15,6 +15,7 @@ import torch
 from compiled_llm import AsyncEngineArgs, AsyncLLM
 from tests.support.engines import SMALL, start
 from tests.support.fake_engines import greedy, tokens_of
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -47,7 +48,7 @@ def names_the_remedy(text):
     return "fork" in text and "'spawn'" in text
 
 
-@pytest.mark.parametrize("level", [0, *(pytest.param(level, marks=pytest.mark.slow) for level in (1, 2, 3))])
+@pytest.mark.parametrize("level", [0, *(slow(level) for level in (1, 2, 3))])
 def test_inherited_and_new_engines_answer_with_all_threads(tiny_llama, level):
     with start(tiny_llama, optimization_level=level, enable_prefix_caching=False) as llm:
         expected = ask(llm)

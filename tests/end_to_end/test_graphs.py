@@ -9,6 +9,8 @@ from model_executor.step import ScheduledSequence, Step
 from tests.support import oracle
 from tests.support.engines import GRAPH_MODES, replayed, runner_of, start
 
+pytestmark = pytest.mark.compiles
+
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("mode", GRAPH_MODES)

@@ -7,7 +7,10 @@ import torch
 
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import FUSIONS, MATMUL_FUSIONS, metric, start
+from tests.support.engines import FUSIONS, MATMUL_FUSIONS, metric, replayed, start
+from tests.support.marks import slow
+
+pytestmark = pytest.mark.compiles
 
 NO_FUSIONS = dict.fromkeys([*FUSIONS, *MATMUL_FUSIONS], False)
 SIZES = oracle.random_prompts([1, 2, 7, 33])
@@ -18,7 +21,7 @@ def check_each_size(model, llm):
         oracle.assert_float32_promise(model, oracle.generate(llm, [prompt], 3))
 
 
-@pytest.mark.parametrize("level", [0, 1, 2])
+@pytest.mark.parametrize("level", [0, slow(1), 2])
 def test_level_alone_batched_chunked_preempted_and_on_a_prefix_hit(tiny_llama, level):
     with start(tiny_llama, optimization_level=level, num_gpu_blocks_override=14) as llm:
         check_each_size(tiny_llama, llm)
@@ -46,9 +49,10 @@ def test_automatic_dtype_uses_a_16_bit_cache_within_its_promise(tiny_llama):
     ],
     ids=["fp16-tied-biases", "fp32-sharded-odd-epsilon"],
 )
-def test_other_checkpoints(tmp_path, saved):
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
+def test_other_checkpoints(tmp_path, saved, backend):
     model = save_tiny(tmp_path, num_hidden_layers=2, **saved)
-    with start(model) as llm:
+    with start(model, {"backend": backend, "custom_ops": ["none"]}) as llm:
         check_each_size(model, llm)
         matches = llm.compile_report().pass_matches
         assert [matches[name] for name in FUSIONS] == [4, 2, 2]
@@ -72,10 +76,10 @@ def generated_code(llm):
 @pytest.mark.parametrize(
     ("name", "fused_op"),
     [
-        ("fuse_add_rms_norm", "rms_norm.cpu"),
-        ("fuse_silu_mul", "'silu'"),
+        slow("fuse_add_rms_norm", "rms_norm.cpu"),
+        slow("fuse_silu_mul", "'silu'"),
         ("fuse_rope_kvcache", "rope_and_cache"),
-        ("eliminate_noops", None),
+        slow("eliminate_noops", None),
     ],
 )
 def test_turning_a_pass_off_changes_the_code_but_not_the_tokens(tiny_llama, name, fused_op):
@@ -103,7 +107,7 @@ def test_turning_a_matmul_fusion_off_changes_the_code_and_no_bit(tiny_llama, nam
             assert torch.equal(fused.logprobs, apart.logprobs)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 @pytest.mark.parametrize("name", FUSIONS)
 def test_each_pass_alone(tiny_llama, name, backend):
     passes = {**NO_FUSIONS, "eliminate_noops": False, name: True}
@@ -112,7 +116,11 @@ def test_each_pass_alone(tiny_llama, name, backend):
         check_each_size(tiny_llama, llm)
 
 
-SLOW = pytest.mark.slow
+def test_level_1_has_graphs_and_no_fusions(tiny_llama):
+    with start(tiny_llama, {"backend": "eager"}, optimization_level=1) as llm:
+        check_each_size(tiny_llama, llm)
+        assert {kind for kind, _ in replayed(llm)} == {"piecewise"}
+        assert set(llm.compile_report().pass_matches) == {"eliminate_noops"}
 
 
 @pytest.mark.parametrize(
@@ -124,10 +132,10 @@ SLOW = pytest.mark.slow
         {"backend": "eager"},
         {"backend": "eager", "splitting_ops": ["vllm::unified_attention", "compiled_llm::fused_linear"]},
         {"splitting_ops": []},
-        pytest.param({"mode": 1}, marks=SLOW),
-        pytest.param({"mode": 2}, marks=SLOW),
-        pytest.param({"custom_ops": ["all"], "pass_config": NO_FUSIONS}, marks=SLOW),
-        pytest.param({"splitting_ops": ["vllm::unified_attention", "aten::rsqrt"]}, marks=SLOW),
+        slow({"mode": 1}),
+        slow({"mode": 2}),
+        slow({"custom_ops": ["all"], "pass_config": NO_FUSIONS}),
+        slow({"splitting_ops": ["vllm::unified_attention", "aten::rsqrt"]}),
     ],
     ids=str,
 )

@@ -18,7 +18,10 @@ from tests.support import engines, oracle
 from tests.support.adapters import LORA, assert_promise, generate, save_adapter, save_each_kind
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import replayed, runner_of
+from tests.support.marks import slow
 from tests.support.variants import VARIANTS
+
+pytestmark = pytest.mark.compiles
 
 # The longest is cut into chunks, so steps mix prompts with decoding.
 PROMPTS = oracle.random_prompts([3, 120, 1, 17, 9, 33])
@@ -57,9 +60,7 @@ def test_adapters_go_into_the_matmuls_and_hinder_no_other_fusion(llm):
     assert "add_lora" not in code and "gated_activation" not in code
 
 
-@pytest.mark.parametrize(
-    "quantization", ["int4", *(pytest.param(x, marks=pytest.mark.slow) for x in (None, "int8"))]
-)
+@pytest.mark.parametrize("quantization", ["int4", *(slow(x) for x in (None, "int8"))])
 def test_fusing_adapters_changes_no_bit(tiny_llama, mix, quantization):
     results = []
     for fused in (True, False):
@@ -83,8 +84,8 @@ def test_each_adapter_changes_the_output(llm, loras):
         ({"enforce_eager": True, "dtype": "auto"}, oracle.assert_auto_promise),
         ({"enforce_eager": True, "max_loras": 1, "async_scheduling": True}, oracle.assert_float32_promise),
         ({"enforce_eager": True, "num_gpu_blocks_override": 9}, oracle.assert_float32_promise),
-        pytest.param({"compilation": {"mode": 1}}, oracle.assert_float32_promise, marks=pytest.mark.slow),
-        pytest.param({"optimization_level": 3}, oracle.assert_float32_promise, marks=pytest.mark.slow),
+        slow({"compilation": {"mode": 1}}, oracle.assert_float32_promise),
+        slow({"optimization_level": 3}, oracle.assert_float32_promise),
     ],
     ids=["O0", "auto", "one_slot", "small_pool", "mode_1", "O3"],
 )

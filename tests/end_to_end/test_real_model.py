@@ -21,6 +21,7 @@ TEXTS = [
 PROMISES = {"float32": oracle.assert_float32_promise, "auto": oracle.assert_auto_promise}
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("level", "dtype"),
     [

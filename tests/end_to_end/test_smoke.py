@@ -6,6 +6,7 @@ from tests.support import oracle
 from tests.support.engines import FUSIONS, replayed, runner_of, start
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("level", [1, 2])
 def test_compile_store_reload_and_replay(tiny_llama, level):
     start(tiny_llama, optimization_level=level).close()

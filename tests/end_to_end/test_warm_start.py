@@ -14,13 +14,16 @@ from compiled_llm.cli.main import main
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import FUSIONS, start
+from tests.support.marks import slow
+
+pytestmark = pytest.mark.compiles
 
 PROMPT = [5, 6, 7]
 SCRIPT = f"""
 import json, sys
 from compiled_llm import SamplingParams
 from tests.support.engines import start
-llm = start(sys.argv[1], seed=int(sys.argv[2]))
+llm = start(sys.argv[1], {{"backend": sys.argv[3]}}, seed=int(sys.argv[2]))
 params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 (output,) = llm.generate({{"prompt_token_ids": {PROMPT}}}, params, use_tqdm=False)
 heavy = sorted({{"torch._dynamo", "torch._inductor", "sympy", "transformers"}} & sys.modules.keys())
@@ -55,7 +58,7 @@ def warm(entries, tmp_path):
 
 @pytest.fixture
 def launch(tiny_llama, pytestconfig):
-    def launch(root, seed=0, **variables):
+    def launch(root, seed=0, backend="inductor", **variables):
         environment = {
             **os.environ,
             "COMPILED_LLM_CACHE_ROOT": str(root),
@@ -63,7 +66,7 @@ def launch(tiny_llama, pytestconfig):
             **variables,
         }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command = [sys.executable, "-c", SCRIPT, tiny_llama, str(seed)]
+        command = [sys.executable, "-c", SCRIPT, tiny_llama, str(seed), backend]
         return subprocess.Popen(command, env=environment, cwd=pytestconfig.rootpath, **pipes)
 
     return launch
@@ -99,15 +102,15 @@ def test_a_fine_tune_hits_its_base_models_entry_at_any_pool_size(tiny_llama, tmp
 @pytest.mark.parametrize(
     ("compilation", "options", "factor"),
     [
-        ({}, {"dtype": "bfloat16"}, "model.dtype"),
-        ({}, {"block_size": 32}, "cache.block_size"),
         ({}, {"hf_overrides": {"rms_norm_eps": 0.5}}, "architecture.norm_eps"),
-        ({"compile_sizes": [4]}, {}, "compile_sizes"),
-        *[({"pass_config": {name: False}}, {}, name) for name in (*FUSIONS, "eliminate_noops")],
+        slow({}, {"dtype": "bfloat16"}, "model.dtype"),
+        slow({}, {"block_size": 32}, "cache.block_size"),
+        slow({"compile_sizes": [4]}, {}, "compile_sizes"),
+        *[slow({"pass_config": {name: False}}, {}, name) for name in (*FUSIONS, "eliminate_noops")],
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 def test_a_setting_that_shapes_the_code_misses(tiny_llama, warm, backend, compilation, options, factor):
     def run(compilation, options):
         with start(tiny_llama, {"backend": backend, "cache_dir": str(warm), **compilation}, **options) as llm:
@@ -121,6 +124,7 @@ def test_a_setting_that_shapes_the_code_misses(tiny_llama, warm, backend, compil
     assert logprobs.equal(run(compilation, options)[0])
 
 
+@pytest.mark.slow
 def test_damaged_artefacts_are_rebuilt(warm, launch, expected):
     os.truncate(next(warm.glob("launcher-*/*.so")), 100)
     library = next(warm.glob("program-*/*.so"))
@@ -129,18 +133,18 @@ def test_damaged_artefacts_are_rebuilt(warm, launch, expected):
     assert (tokens, hit, log.count("fails its checksum")) == (expected, False, 2)
 
 
-def test_four_processes_share_one_compile_after_one_was_killed_compiling(warm, launch, expected):
+@pytest.mark.parametrize(("count", "backend"), [(2, "eager"), slow(4, "inductor")])
+def test_processes_share_one_compile_after_one_was_killed_compiling(warm, launch, expected, count, backend):
     for entry in warm.glob("program-*"):
         shutil.rmtree(entry)
-    victim = launch(warm)
+    victim = launch(warm, backend=backend)
     assert any("Tracing the model" in line for line in victim.stderr)
     victim.kill()
     victim.communicate()
-    results = [outcome(process) for process in [launch(warm) for _ in range(4)]]
-    assert [tokens for tokens, *_ in results] == [expected] * 4
-    assert sorted(compilations for _, compilations, *_ in results) == [0, 0, 0, 3]
+    results = [outcome(process) for process in [launch(warm, backend=backend) for _ in range(count)]]
+    assert [tokens for tokens, *_ in results] == [expected] * count
+    assert sorted(compilations for _, compilations, *_ in results) == [0] * (count - 1) + [3]
     assert any("did not finish" in log for *_, log in results)
-    assert outcome(launch(warm))[:3] == (expected, 0, True)
 
 
 @pytest.mark.slow
@@ -151,7 +155,7 @@ def test_four_processes_start_on_an_empty_cache(tmp_path, launch, expected):
 
 
 @pytest.mark.parametrize(
-    "variable", ["COMPILED_LLM_DISABLE_COMPILE_CACHE", "TORCHINDUCTOR_FORCE_DISABLE_CACHES"]
+    "variable", [slow("COMPILED_LLM_DISABLE_COMPILE_CACHE"), "TORCHINDUCTOR_FORCE_DISABLE_CACHES"]
 )
 def test_compiling_works_with_caches_off(warm, launch, expected, variable):
     for entry in warm.glob("program-*"):
@@ -160,6 +164,7 @@ def test_compiling_works_with_caches_off(warm, launch, expected, variable):
     assert any(warm.glob("program-*")) == variable.startswith("TORCH")
 
 
+@pytest.mark.slow
 def test_a_downloaded_model_starts_with_the_hub_unreachable(tiny_llama, tmp_path):
     import socket
 

@@ -17,6 +17,7 @@ from model_executor.runner.sleep import DeviceMemory
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.engines import runner_of, start
+from tests.support.marks import slow
 from tests.support.variants import VARIANTS
 
 PROMPTS = oracle.random_prompts([3, 40])
@@ -25,7 +26,6 @@ NORM, DOWN, KEY = (
     "model.layers.1.mlp.down_proj.weight",
     "model.layers.0.self_attn.k_proj.weight",
 )
-SLOW = pytest.mark.slow
 eager = functools.partial(start, optimization_level=0)
 
 
@@ -49,6 +49,7 @@ def fresh_scores(folder, **options):
         return scores(llm)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("options", [{}, {"optimization_level": 0}], ids=["O2", "O0"])
 def test_engine_equals_a_fresh_one_after_each_change(tiny_llama, trained, options):
     new = fresh_scores(trained, **options)
@@ -140,7 +141,7 @@ def test_refused_update_writes_nothing(tiny_llama, trained):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"dtype": "auto", "quantization": "int4"}, pytest.param({"optimization_level": 2}, marks=SLOW)],
+    [{}, {"dtype": "auto", "quantization": "int4"}, slow({"optimization_level": 2})],
     ids=["float32", "int4", "compiled"],
 )
 def test_wide_buffers_take_a_trainers_fp32_weights(tiny_llama, trained, tmp_path, options):
@@ -260,6 +261,7 @@ def test_sleep_gives_back_the_pages(tiny_llama):
         assert torch.equal(scores(llm), before)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("level", [1, 2])
 def test_graphs_are_captured_again_when_memory_moves(tiny_llama, monkeypatch, level):
     """What a GPU does, on memory of torch's own allocator."""

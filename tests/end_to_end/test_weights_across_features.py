@@ -10,10 +10,12 @@ from tests.support import engines, oracle
 from tests.support.adapters import LORA, assert_promise, generate, save_adapter, save_each_kind
 from tests.support.checkpoints import save_tiny
 from tests.support.compressed_checkpoints import group, save_compressed
+from tests.support.marks import slow
 from tests.support.variants import VARIANTS
 
+pytestmark = pytest.mark.compiles
+
 PROMPTS = oracle.random_prompts([3, 110, 1, 17])
-SLOW = pytest.mark.slow
 TWO_RANKS = {"tensor_parallel_size": 2}
 KERNELS = {"enforce_eager": True}
 INT8 = {"quantization": "int8", "quantize_activations": False}
@@ -42,8 +44,8 @@ def mix(tiny_llama, tmp_path_factory):
     [
         KERNELS | INT8,
         KERNELS | {"quantization": "int4", "quantize_activations": True, "kv_cache_dtype": "int8"},
-        pytest.param({"quantization": "int4"}, marks=SLOW),
-        pytest.param(TWO_RANKS | INT8, marks=SLOW),
+        slow({"quantization": "int4"}),
+        slow(TWO_RANKS | INT8),
     ],
     ids=["int8", "int4", "int4_compiled", "two_ranks_int8_compiled"],
 )
@@ -79,14 +81,15 @@ def test_quantized_checkpoint_reloads_only_into_its_own_scheme(tiny_llama, train
         llm.reload_weights(second)
 
 
-@pytest.mark.parametrize("options", [KERNELS, pytest.param({}, marks=SLOW)], ids=["kernels", "compiled"])
+@pytest.mark.parametrize("options", [KERNELS, slow({})], ids=["kernels", "compiled"])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_adapters_on_quantized_weights(tiny_llama, mix, tmp_path, bits, options):
     with start(tiny_llama, quantization=f"int{bits}", quantize_activations=False, **LORA, **options) as llm:
         assert_promise(rounded_copy(tiny_llama, tmp_path, bits), generate(llm, PROMPTS, mix), mix)
 
 
-@pytest.mark.parametrize("options", [KERNELS, pytest.param({}, marks=SLOW)], ids=["kernels", "compiled"])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [KERNELS, slow({})], ids=["kernels", "compiled"])
 def test_two_ranks(tiny_llama, trained, mix, tmp_path, options):
     new = load_file(f"{trained}/model.safetensors")
     with start(tiny_llama, **TWO_RANKS, **LORA | {"max_loras": 2}, **options) as llm:
@@ -106,7 +109,7 @@ def test_two_ranks(tiny_llama, trained, mix, tmp_path, options):
         assert llm.compile_report().compilations == compilations
 
 
-@SLOW
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["phi3", "gpt2"])
 def test_two_ranks_shard_an_adapter_of_a_merged_checkpoint(tmp_path, name):
     model_type, overrides = VARIANTS[name]

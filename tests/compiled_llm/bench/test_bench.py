@@ -17,6 +17,7 @@ from compiled_llm.bench.workloads import Request
 from compiled_llm.cli.main import main
 from tests.support.compressed_checkpoints import group, save_compressed
 from tests.support.engines import runner_of, start
+from tests.support.marks import slow
 from tests.support.oracle import generate, mean_kl, transformers_model
 
 TEXT = "The quick brown fox jumps over the lazy dog, and the dog sleeps on. " * 2
@@ -45,6 +46,7 @@ def test_contenders_alternate_on_fresh_prompts_and_are_compared_round_by_round()
     assert (second.ratio, second.ratio_low, second.ratio_high) == (2, 1, 3)
 
 
+@pytest.mark.compiles
 def test_compare_reports_the_lead_and_the_limit_and_draws_them(tiny_llama, tmp_path, capsys):
     flags = ["--levels", 0, "--peers", "transformers", "--workloads", "single", "--rounds", 1]
     result = bench(capsys, "compare", tiny_llama, *flags, "--plot", tmp_path / "one.svg")
@@ -151,7 +153,7 @@ def test_throughput_varies_lengths_after_a_shared_prefix():
     assert len({tuple(request.prompt[:4]) for request in requests}) == 1
 
 
-@pytest.mark.parametrize("level", ["-O0", pytest.param("-O2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("level", ["-O0", slow("-O2")])
 def test_quality_agrees_with_transformers_and_shows_the_loss(tiny_llama, tmp_path, capsys, level):
     (tmp_path / "text.txt").write_text(TEXT)
     (file := tmp_path / "engine.yaml").write_text("quantization: int4\ndtype: float32")

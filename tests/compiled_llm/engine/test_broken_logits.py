@@ -7,6 +7,7 @@ from compiled_llm.requests.outputs import LOGITS_NOT_FINITE, NO_TOKEN_LEFT
 from tests.support.engines import start
 from tests.support.fake_engines import VOCAB, greedy, is_idle, reference, tokens_of
 from tests.support.fake_runner import logits_after
+from tests.support.marks import slow
 
 PROMPT = list(range(10, 21))
 FAULTS = [(7, np.nan), (7, np.inf), (slice(None), -np.inf)]
@@ -63,7 +64,7 @@ def test_a_request_that_spoils_its_own_logits_is_told_so(make_llm):
     assert end_of(output) == ([], "error", NO_TOKEN_LEFT)
 
 
-@pytest.mark.parametrize("level", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("level", [0, slow(2)])
 def test_a_real_model_reuses_blocks_that_held_nan(tiny_llama, level):
     prompt = list(range(10, 50))
     with start(

@@ -8,6 +8,7 @@ import pytest
 
 from compiled_llm import SamplingParams
 from tests.support.fake_engines import greedy, is_idle, reference, tokens_of
+from tests.support.marks import slow
 
 TRACED = ("compiled_llm.engine", "compiled_llm.api.llm", "kv.", "tests.support.fake_runner")
 
@@ -37,7 +38,7 @@ def interrupted(action, line, visits):
     return False, len(counts)
 
 
-@pytest.mark.parametrize("visits", [1, 3])
+@pytest.mark.parametrize("visits", [1, slow(3)])
 def test_ctrl_c_on_any_line_leaves_a_working_engine(make_llm, visits):
     llm = make_llm(num_gpu_blocks_override=5, max_num_batched_tokens=8, max_num_seqs=4)
     params = [greedy(5), SamplingParams(n=2, max_tokens=4, seed=0)]
@@ -71,7 +72,7 @@ def joined(deltas):
     ]
 
 
-@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, slow(1)])
 def test_ctrl_c_on_any_line_of_a_step_never_cuts_another_calls_output(make_llm, stride):
     llm = make_llm(max_num_batched_tokens=4, max_num_seqs=4, enable_prefix_caching=False)
     prompt, params = [1, 2, 3, 4, 5], SamplingParams(n=2, max_tokens=3, seed=0, logprobs=0, prompt_logprobs=0)

@@ -25,6 +25,7 @@ def labels(path):
     return Counter(event["name"] for event in events if event.get("cat") == "user_annotation")
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(("prompt", "graphs"), [("abc", {"piecewise graph 4": 1}), ("a" * 12, {})])
 def test_each_part_of_a_step_is_labelled(tiny_llama, tmp_path, prompt, graphs):
     with start(tiny_llama, profiler_config=to_folder(tmp_path / "new")) as llm:

@@ -5,10 +5,12 @@ import pytest
 from model_executor.platforms import CpuPlatform
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import runner_of
+from tests.support.marks import slow
 from tests.support.ranks import answers, assert_same, one_rank_answers, start
 from tests.support.variants import VARIANTS
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.compiles
+
 KERNELS = {"kernel_backend": "cpu", "attention_backend": "cpu"}
 
 
@@ -20,10 +22,9 @@ def save(folder, variant, **changes):
 @pytest.mark.parametrize(
     ("variant", "changes"),
     [
-        ("gpt2", {}),
-        ("phi3", {"num_key_value_heads": 1}),
+        slow("phi3", {"num_key_value_heads": 1}),
         ("qwen3_moe", {"attention_bias": True, "tie_word_embeddings": True}),
-        *(pytest.param(name, {}, marks=slow) for name in VARIANTS if name != "gpt2"),
+        *(slow(name, {}) for name in VARIANTS),
     ],
 )
 def test_two_ranks(tmp_path, variant, changes):
@@ -32,7 +33,7 @@ def test_two_ranks(tmp_path, variant, changes):
         assert_same(answers(llm), one_rank_answers(model))
 
 
-@pytest.mark.parametrize("quantization", ["int4", pytest.param("int8", marks=slow)])
+@pytest.mark.parametrize("quantization", ["int4", slow("int8")])
 def test_quantized_with_a_tied_head(tmp_path, quantization):
     """The ranks cut between groups here, so they round as one rank does."""
     model = save(tmp_path, "qwen3", head_dim=32, intermediate_size=128)
@@ -41,6 +42,7 @@ def test_quantized_with_a_tied_head(tmp_path, quantization):
         assert_same(answers(llm), one_rank_answers(model, **options, **KERNELS))
 
 
+@pytest.mark.slow
 def test_balanced_int4_through_the_passes(tmp_path):
     """Each rank has two slices of queries, and the one key/value head that both keep."""
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 128}
@@ -54,7 +56,7 @@ def test_balanced_int4_through_the_passes(tmp_path):
         assert llm.compile_report().pass_matches["drop_unsampled_rows"] == 3
 
 
-@slow
+@pytest.mark.slow
 def test_four_ranks_share_two_kv_heads(tmp_path, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "device_count", lambda _: 4)
     model = save(tmp_path, "llama", num_attention_heads=8, intermediate_size=108)

@@ -16,6 +16,7 @@ from tests.support.engines import runner_of
 from tests.support.ranks import PROMPTS, answers, assert_same, start
 
 
+@pytest.mark.slow
 def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path):
     lora = adapters.save_adapter(tiny_llama, tmp_path / "adapter", r=5)
     too_wide = adapters.save_adapter(tiny_llama, tmp_path / "wide", r=21)

@@ -13,6 +13,7 @@ from compiled_llm import AsyncEngineArgs, AsyncLLM, SamplingParams
 from compiled_llm.api.step_thread import EngineDeadError
 from tests.support.checkpoints import edited_copy
 from tests.support.engines import SMALL
+from tests.support.marks import slow
 from tests.support.ranks import assert_gone, descendants, rank_processes, start
 
 # It has no guard for __main__.
@@ -64,9 +65,9 @@ def script(tiny_llama, tmp_path):
 @pytest.mark.parametrize(
     ("backend", "last_signal"),
     [
-        ("mp", signal.SIGINT),
+        slow("mp", signal.SIGINT),
         ("mp", signal.SIGKILL),
-        pytest.param("ray", signal.SIGINT, marks=pytest.mark.slow),
+        slow("ray", signal.SIGINT),
     ],
 )
 def test_a_script_survives_a_caught_ctrl_c_and_takes_its_ranks_with_it(script, backend, last_signal):
@@ -116,6 +117,7 @@ def test_a_rank_that_dies_between_requests_ends_the_other_and_fails_the_health_c
         llm.shutdown()
 
 
+@pytest.mark.slow
 def test_a_dead_rank_fails_all_open_streams(tiny_llama):
     async def main(llm):
         params = SamplingParams(max_tokens=300, ignore_eos=True)

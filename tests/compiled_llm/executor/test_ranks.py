@@ -16,6 +16,7 @@ from compiled_llm.executor.interface import RankFailedError
 from model_executor.control import GetWeightBytes
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import FUSIONS, replayed, runner_of
+from tests.support.marks import slow
 from tests.support.ranks import (
     answers,
     assert_gone,
@@ -27,7 +28,10 @@ from tests.support.ranks import (
 )
 
 
-@pytest.mark.parametrize("level", [0, 2])
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("backend", "level"), [("mp", 2), slow("mp", 0), slow("ray", 0), slow("ray", 2)], indirect=["backend"]
+)
 def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(tiny_llama, one_rank, backend, level):
     kernels = "cpu" if level else "reference"
     with start(tiny_llama, ranks=1, kernel_backend=kernels, attention_backend=kernels) as llm:
@@ -46,6 +50,8 @@ def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(tiny_llama, 
             assert "compiled_llm.all_reduce.default" in report.unrecorded_ops
             # One rank compiled for both.
             assert report.compilations in (0, report.distinct_pieces)
+        with pytest.raises(ValueError, match=r"verify looks inside the model.*tensor_parallel_size"):
+            llm.verify()
         for process in ranks:
             listening = [one for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
             addresses = [ipaddress.ip_address(one.laddr.ip) for one in listening]
@@ -53,6 +59,7 @@ def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(tiny_llama, 
     assert_gone(ranks)
 
 
+@pytest.mark.parametrize("backend", [slow("mp"), "ray"], indirect=True)
 def test_calls_reach_every_rank_and_a_dead_one_fails_the_request(
     tiny_llama, one_rank, backend, tmp_path, monkeypatch
 ):
@@ -101,10 +108,9 @@ def test_more_ranks_than_the_cluster_has_cores_are_refused(tmp_path, local_ray):
         start(model, ranks=ranks, distributed_executor_backend="ray")
 
 
+@pytest.mark.slow
 def test_each_rank_has_a_dump_with_its_collectives(tiny_llama, one_rank, tmp_path):
     with start(tiny_llama, 2, compilation={"backend": "eager", "debug_dump_path": str(tmp_path)}) as llm:
-        with pytest.raises(ValueError, match=r"verify looks inside the model.*tensor_parallel_size"):
-            llm.verify()
         assert_same(answers(llm), one_rank)
     for rank in ("rank_0", "rank_1"):
         assert "all_reduce" in next((tmp_path / rank).glob("*traced_graph.py")).read_text()

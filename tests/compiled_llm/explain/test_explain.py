@@ -11,6 +11,7 @@ from compiled_llm.explain.profile import CudaTimer
 from tests.support.checkpoints import TINY
 
 
+@pytest.mark.compiles
 def test_the_summary_has_matches_and_near_misses(explained):
     lines = [" ".join(line.split()) for line in explained.summary.splitlines()]
     assert "pieces 4, of which 3 are distinct" in lines
@@ -19,6 +20,7 @@ def test_the_summary_has_matches_and_near_misses(explained):
     assert lines[-1] == f"Open {explained.folder / 'index.html'}"
 
 
+@pytest.mark.compiles
 def test_the_dump_is_whole_and_holds_no_secret(explained):
     files = {path.name: path.read_text() for path in explained.folder.iterdir()}
     for stage in ("transformed_bytecode", "traced_graph", "piece_2_before_fuse_silu_mul", "split_graph"):
@@ -28,6 +30,7 @@ def test_the_dump_is_whole_and_holds_no_secret(explained):
     assert files["notes.txt"] == "mine"
 
 
+@pytest.mark.compiles
 def test_every_op_that_computes_has_its_line_of_generated_code(explained):
     found = set()
     for code in explained.report["code"]:
@@ -40,6 +43,7 @@ def test_every_op_that_computes_has_its_line_of_generated_code(explained):
     assert {"aten.rsqrt", "compiled_llm.rope_and_cache.cpu"} < found
 
 
+@pytest.mark.compiles
 def test_each_matmul_of_a_piece_has_a_line_of_its_own(explained):
     for code in explained.report["code"]:
         nodes = explained.report["stages"][-1]["pieces"][code["piece"]]["nodes"]
@@ -47,12 +51,14 @@ def test_each_matmul_of_a_piece_has_a_line_of_its_own(explained):
         assert lines and lines == sorted(set(lines))
 
 
+@pytest.mark.compiles
 def test_a_matmul_that_only_gains_an_argument_counts_as_rewritten(explained):
     stage = next(each for each in explained.report["stages"] if each.get("name") == "drop_unsampled_rows")
     added = [node["fused"] for piece in stage["pieces"] for node in piece["nodes"] if node.get("added")]
     assert added == [" +needed +residual", " +needed +norm +silu", " +needed +residual"]
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(("name", "tokens"), [("prefill", 96), ("decode", 1)])
 def test_the_profile_names_and_counts_each_kernel(explained, name, tokens):
     kernels = {row["name"]: row for row in explained.report["profile"][name]["kernels"]}
@@ -69,6 +75,7 @@ def test_the_profile_names_and_counts_each_kernel(explained, name, tokens):
     assert any(name.startswith("cpp_fused") for name in kernels)
 
 
+@pytest.mark.compiles
 def test_buckets_have_their_padding(explained):
     assert {"kind": "full_decode", "size": 8, "from": 5, "most_padding": 3} in explained.report["buckets"]
 

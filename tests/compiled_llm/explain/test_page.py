@@ -6,6 +6,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from compiled_llm.cli.main import main
+from tests.support.marks import slow
+
+pytestmark = pytest.mark.compiles
 
 OFFLINE = [
     "--disable-gpu",
@@ -85,7 +88,7 @@ def test_a_norm_leads_to_the_matmul_that_took_it_over(browser, explained):
         assert became == {"fused_linear.cpu +norm +silu.", "fused_linear.cpu +norm."}
 
 
-@pytest.mark.parametrize("clicks", [1, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("clicks", [1, slow(1000)])
 def test_each_piece_is_drawn_around_each_pass_and_its_nodes_can_be_clicked(browser, explained, clicks):
     with opened(browser, explained.folder) as page:
         passes = len(explained.report["pass_matches"])

@@ -166,6 +166,7 @@ class TestServing:
         assert len(seeds) == 3 and {drawn, drawn + 1} < seeds
 
 
+@pytest.mark.slow
 def test_a_batch_loses_and_repeats_no_row_when_a_replica_is_killed(address, tiny_llama, tmp_path, expected):
     source, target, log = tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "log"
     bodies = [

@@ -62,7 +62,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(server):
 
 
 def test_sigterm_drains_and_then_ends_what_is_left(tiny_llama, tmp_path):
-    with serving(SCRIPTED, tiny_llama, tmp_path, "--shutdown-timeout", "3") as server:
+    with serving(SCRIPTED, tiny_llama, tmp_path, "--shutdown-timeout", "2") as server:
         endless = server.complete("DAWDLE", max_tokens=370, stream=True)
         short = server.complete("DAWDLE", max_tokens=10, stream=True)
         server.process.terminate()

@@ -152,7 +152,8 @@ def test_unseeded_samples_follow_the_targets_distribution(make_llm, method):
     assert min(accepted, drafted - accepted) > 100
 
 
-@pytest.mark.parametrize("level", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [0, 2])
 def test_a_real_model_in_fp32(tiny_llama, method, fixed_costs, level):
     prompts, params = (
         ["abc abc abc abc", "hello"],

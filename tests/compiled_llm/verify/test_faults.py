@@ -12,11 +12,13 @@ from compiled_llm.verify import bisection
 from tests.support import planted_faults as faults
 from tests.support.adapters import LORA
 from tests.support.engines import SMALL, runner_of, start
+from tests.support.marks import slow
+
+pytestmark = pytest.mark.compiles
 
 HARMLESS, WRONG = (f"{faults.__name__}:{name}" for name in ("Harmless", "WrongEpsilon"))
 # Uncompiled, so that the runners of a bisection start at once.
 EAGER = {"mode": 0}
-SLOW = pytest.mark.slow
 
 
 def verified(model, compilation=None, **options):
@@ -33,7 +35,7 @@ def larger_epsilon(arguments):
     return [*arguments[:-1], 0.01]
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=SLOW)])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 def test_a_users_wrong_pass(tiny_llama, backend):
     with start(tiny_llama, {"backend": backend, "custom_passes": [WRONG, HARMLESS]}) as llm:
         report, calls = llm.verify(), runner_of(llm).program.calls
@@ -41,7 +43,7 @@ def test_a_users_wrong_pass(tiny_llama, backend):
     assert (report.divergence.layer, report.divergence.pieces) == (2, [calls[4].piece])
 
 
-@SLOW
+@pytest.mark.slow
 def test_a_wrong_built_in_pass(tiny_llama, monkeypatch):
     fuse = FuseSiluMul.apply
 
@@ -62,8 +64,8 @@ def test_a_wrong_built_in_pass(tiny_llama, monkeypatch):
     ("compilation", "kernel", "layer"),
     [
         (EAGER, "rms_norm", 0),
-        pytest.param({"pass_config": {"fuse_residual_matmul": False}}, "add_rms_norm", 1, marks=SLOW),
-        pytest.param({"mode": 1, "backend": "eager"}, "rms_norm", 0, marks=SLOW),
+        slow({"pass_config": {"fuse_residual_matmul": False}}, "add_rms_norm", 1),
+        slow({"mode": 1, "backend": "eager"}, "rms_norm", 0),
     ],
 )
 def test_a_wrong_kernel(tiny_llama, monkeypatch, compilation, kernel, layer):
@@ -80,6 +82,7 @@ def test_a_wrong_norm_inside_a_matmul(tiny_llama, monkeypatch):
     assert report.culprit.confirmed and report.divergence.layer == 1
 
 
+@pytest.mark.slow
 def test_a_matmul_that_gives_rows_the_wrong_adapter(tiny_llama, monkeypatch):
     faults.break_kernel(monkeypatch, "adapted_linear", lambda given: [given[0], given[1].roll(1), *given[2:]])
     report = verified(tiny_llama, {"cudagraph_mode": "NONE"}, **LORA)
@@ -133,7 +136,7 @@ def test_a_fault_in_one_bucket(tiny_llama, monkeypatch, bucket, failures):
     assert str(report.divergence) == "piece_0, between the embedding and layer 0's attention"
 
 
-@SLOW
+@pytest.mark.slow
 def test_wrong_code_from_inductor(tiny_llama):
     hooks = {"post_grad_custom_post_pass": f"{faults.__name__}:drop_rsqrt"}
     report = verified(tiny_llama, {"inductor_passes": hooks})
@@ -159,9 +162,7 @@ def test_the_table_survives_a_runner_that_cannot_start(tiny_llama, monkeypatch):
     assert len(report.failures) == 2 and "stopped: out of memory" in str(report)
 
 
-@pytest.mark.parametrize(
-    "fault", ["-cc.mode=0", pytest.param(f"-cc.backend=eager -cc.custom_passes={WRONG}", marks=SLOW)]
-)
+@pytest.mark.parametrize("fault", ["-cc.mode=0", slow(f"-cc.backend=eager -cc.custom_passes={WRONG}")])
 def test_the_command_exits_1_and_then_0_with_the_flag_that_it_printed(tiny_llama, monkeypatch, capsys, fault):
     faults.break_bucket(monkeypatch, ("full_decode", 4) if "mode" in fault else None)
     command = ["verify", tiny_llama, *(f"--{name}={value}" for name, value in SMALL.items()), *fault.split()]

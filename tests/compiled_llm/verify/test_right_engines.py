@@ -7,6 +7,8 @@ from compiled_llm import SamplingParams
 from tests.support import oracle
 from tests.support.engines import replayed, runner_of, start
 
+pytestmark = pytest.mark.compiles
+
 EAGER = {"mode": 0}
 
 

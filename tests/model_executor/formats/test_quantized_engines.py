@@ -9,11 +9,11 @@ from model_executor.layers.context import state_layout
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.engines import runner_of, start
+from tests.support.marks import slow
 from tests.support.variants import VARIANTS
 
 PROMPTS = oracle.random_prompts([1, 7, 110])
 EAGER = {"backend": "eager"}
-SLOW = pytest.mark.slow
 
 
 def rounded_copy(model, folder, bits):
@@ -40,6 +40,7 @@ def rounded_copy(model, folder, bits):
     return edited_copy(model, folder, tensors=edit)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "qwen3_moe", "gemma2", "phi3", "gpt2"])
 def test_each_architecture_on_the_references_and_the_kernels(tmp_path, variant, bits):
@@ -51,7 +52,8 @@ def test_each_architecture_on_the_references_and_the_kernels(tmp_path, variant, 
             oracle.assert_float32_promise(expected, oracle.generate(llm, PROMPTS, 3))
 
 
-@pytest.mark.parametrize("level", [pytest.param(1, marks=SLOW), 2, pytest.param(3, marks=SLOW)])
+@pytest.mark.compiles
+@pytest.mark.parametrize("level", [slow(1), 2, slow(3)])
 def test_compiled_and_then_from_the_cache(tmp_path, level):
     model = save_tiny(tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=2)
     expected = rounded_copy(model, tmp_path / "rounded", 4)
@@ -63,6 +65,7 @@ def test_compiled_and_then_from_the_cache(tmp_path, level):
             assert report.pass_matches.get("fuse_silu_mul") == (2 if level > 1 else None)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("bits", [4, 8])
 def test_rounded_activations_stay_close_and_their_fusion_changes_no_bit(tiny_llama, tmp_path, bits):
     options = {"quantization": f"int{bits}", "quantize_activations": True}
@@ -96,6 +99,7 @@ def test_no_wide_copy_of_a_matrix_stays(tmp_path, quantization, share):
     assert weight_bytes(quantization=quantization) < share * weight_bytes()
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("dtype", "limit"), [("float32", 1e-9), ("float16", 1e-5), ("bfloat16", 1e-3), ("int8", 3e-3)]
 )

@@ -12,6 +12,8 @@ from model_executor.kernels import cpu
 from tests.support import kernel_cases
 from tests.support.kernel_cases import CASES, Target, assert_result_matches, pack_weight
 
+pytestmark = pytest.mark.compiles
+
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # The narrower vector widths, which this machine's own build would never use.
 OTHER_TARGETS = [

@@ -20,6 +20,8 @@ from model_executor.kernels.cpu.matmul import Tuning
 from tests.support import kernel_cases
 from tests.support.kernel_cases import ATTENTION_CASES, Target, assert_matches, pack_weight
 
+pytestmark = pytest.mark.compiles
+
 ROWS = [*range(1, 11), 13, 25, 130]
 OTHER_TARGETS = [
     pytest.param(

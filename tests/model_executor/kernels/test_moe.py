@@ -13,6 +13,7 @@ from compilation.ops import reference
 from compilation.ops.packing import packed_shape
 from model_executor.kernels import cpu
 from tests.support.kernel_cases import Target, assert_matches, assert_result_matches, pack_weight
+from tests.support.marks import slow
 
 # NumPy warns about the infinities and NaN that a GPU handles quietly.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -23,7 +24,7 @@ ON_GPU = [Target("triton", "cuda", dtype) for dtype in (torch.bfloat16, torch.fl
 @pytest.fixture(
     params=[
         Target("cpu"),
-        Target("triton"),
+        slow(Target("triton")),
         Target("triton", dtype=torch.float16),
         *(pytest.param(target, marks=pytest.mark.gpu) for target in ON_GPU),
     ],
@@ -79,6 +80,7 @@ class Mixture:
         return reference.mixture_of_experts(x, logits, *self.plain, *self.options)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("tokens", "options"),
     [
@@ -97,6 +99,7 @@ def test_kernel_equals_reference(target, tokens, options):
     assert_result_matches(mixture.run(*inputs), mixture.expected(*inputs))
 
 
+@pytest.mark.compiles
 def test_ties_go_to_the_first_experts_and_large_logits_do_not_overflow(target):
     mixture = Mixture(target, renormalize=False)
     x, logits = mixture.inputs(100)
@@ -104,6 +107,7 @@ def test_ties_go_to_the_first_experts_and_large_logits_do_not_overflow(target):
     assert_result_matches(mixture.run(x, logits), mixture.expected(x, logits))
 
 
+@pytest.mark.compiles
 def test_a_row_depends_on_no_other_not_even_on_nan(target, monkeypatch):
     # Triton's interpreter multiplies with NumPy, whose BLAS may sum each row of a tile in another order.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("...ij,...jk", a, b).astype(dtype))
@@ -118,6 +122,7 @@ def test_a_row_depends_on_no_other_not_even_on_nan(target, monkeypatch):
     assert torch.equal(poisoned[22:], clean[22:])
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("target", [Target("cpu")], indirect=True)
 def test_cpu_kernel_gives_the_same_bits_on_any_threads_and_has_a_packed_reference(target):
     mixture, before = Mixture(target), torch.get_num_threads()
@@ -131,6 +136,7 @@ def test_cpu_kernel_gives_the_same_bits_on_any_threads_and_has_a_packed_referenc
     assert_matches(results[0], reference.mixture_of_experts(*inputs, *mixture.weights, *mixture.options))
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("target", [Target("cpu")], indirect=True)
 def test_cpu_kernel_refuses_what_it_would_misread(target):
     mixture = Mixture(target)

@@ -12,6 +12,8 @@ from kv.tensors import allocate_state
 from model_executor.kernels import cpu
 from tests.support.kernel_cases import run_attention
 
+pytestmark = pytest.mark.compiles
+
 TOKENS, HEADS = 300, 2
 
 

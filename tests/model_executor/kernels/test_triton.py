@@ -19,6 +19,7 @@ from tests.support.kernel_cases import (
     decode,
     run_attention,
 )
+from tests.support.marks import slow
 from tests.support.quantized_triton_cases import (
     CACHE_CASES,
     WEIGHT_CASES,
@@ -47,13 +48,13 @@ def nan_in_new_tensors():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("target", [FP16, FP32], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("target", [FP16, slow(FP32)], ids=["fp16", "fp32"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_kernel_equals_reference(case, target):
     case.check(target)
 
 
-@pytest.mark.parametrize("target", [FP16, pytest.param(FP32, marks=pytest.mark.slow)], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("target", [FP16, slow(FP32)], ids=["fp16", "fp32"])
 @pytest.mark.parametrize("case", WEIGHT_CASES + CACHE_CASES, ids=str)
 def test_quantized_kernel_equals_reference(case, target):
     case.check(target)

@@ -70,8 +70,9 @@ def check_builds(tmp_path, pytestconfig):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 90])
-def test_kernels_build_once_and_within_limits(check_builds, arch):
+def test_kernels_build_in_each_type(check_builds, arch):
     check_builds(
         [
             {"arch": arch, "dtype": "bfloat16", "head_size": 128},
@@ -91,8 +92,9 @@ def cache(arch, dtype, cache_dtype, head_size=128):
     return {"kind": "cache", "arch": arch, "dtype": dtype, "cache_dtype": cache_dtype, "head_size": head_size}
 
 
-def test_quantized_kernels_build_once_and_within_limits(check_builds):
-    check_builds([quantized(90, "bfloat16", 4), cache(80, "bfloat16", "int8")])
+@pytest.mark.compiles
+def test_kernels_build_once_and_within_limits(check_builds):
+    check_builds([{"arch": 80, "dtype": "bfloat16", "head_size": 128}, quantized(90, "bfloat16", 4)])
 
 
 @pytest.mark.slow

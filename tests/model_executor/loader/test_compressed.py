@@ -15,6 +15,7 @@ from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.compressed_checkpoints import group, save_compressed, save_compressed_experts
 from tests.support.engines import start
+from tests.support.marks import slow
 
 pytest.importorskip("compressed_tensors")
 
@@ -66,6 +67,7 @@ def test_quantized_weights_give_what_transformers_gives(
     oracle.assert_float32_promise(model, generate(model))
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("groups", [{"W4A16": ["Linear"]}, {"a": group(num_bits=8, strategy="channel")}])
 def test_quantized_experts_give_what_their_weights_stand_for(tmp_path, groups):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -83,9 +85,7 @@ def test_scales_beside_uncompressed_weights_are_refused(tiny_llama, tmp_path):
         generate(model)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, pytest.param({"optimization_level": 2}, marks=pytest.mark.slow)], ids=["O0", "O2"]
-)
+@pytest.mark.parametrize("options", [{}, slow({"optimization_level": 2})], ids=["O0", "O2"])
 def test_w8a8_is_no_further_from_its_exact_weights_than_transformers_is(tiny_llama, tmp_path, options):
     """We round activations by blocks, and Transformers by whole rows, so the two differ in their errors."""
     model = save_compressed(tiny_llama, tmp_path / "w8a8", {"W8A8": ["Linear"]})

@@ -10,6 +10,7 @@ from model_executor.loader import precision
 from model_executor.models import registry
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import slow
 from tests.support.variants import assert_same_model, start
 
 SHAPES = {
@@ -59,7 +60,7 @@ def assert_runs(llm, folder):
     torch.testing.assert_close(result.logprobs, logits.log_softmax(-1), rtol=0, atol=oracle.LOGPROB_TOLERANCE)
 
 
-@pytest.mark.parametrize("level", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("level", [0, slow(2)])
 def test_they_load_update_reload_and_wake_up(save_plain, level):
     first, second = save_plain(0), save_plain(1)
     with start(first, level) as llm:

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 
 from tests.support import ranks
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import slow
 from tests.support.oracle import assert_float32_promise, generate, random_prompts
 from tests.support.variants import start
 
@@ -32,7 +33,7 @@ def stored_as(checkpoint, tmp_path):
     return stored_as
 
 
-@pytest.mark.parametrize("variant", ["gpt2", pytest.param("gemma3_multimodal", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variant", ["gpt2", slow("gemma3_multimodal")])
 @pytest.mark.parametrize("form", ["differing", "equal", "head alone"])
 def test_a_stored_head_is_used_and_kept_apart_only_if_it_differs(stored_as, variant, form):
     model = stored_as(variant, form)

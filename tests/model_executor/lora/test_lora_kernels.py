@@ -20,14 +20,15 @@ from tests.support import engines, oracle
 from tests.support.adapters import LORA, assert_promise, generate, save_each_kind
 from tests.support.kernel_cases import Target, assert_matches, pack_weight
 from tests.support.lora_cases import CASES, Case
+from tests.support.marks import slow
 
 
 @pytest.fixture(
     scope="module",
     params=[
         pytest.param(("native", library.vector_lanes(), True), id="native"),
-        pytest.param(("haswell", 8, "avx2" in cpu_features()), id="haswell", marks=pytest.mark.slow),
-        pytest.param(("x86-64", 4, platform.machine() == "x86_64"), id="x86-64", marks=pytest.mark.slow),
+        slow(("haswell", 8, "avx2" in cpu_features()), id="haswell"),
+        slow(("x86-64", 4, platform.machine() == "x86_64"), id="x86-64"),
     ],
 )
 def on_cpu(request, cache_root):
@@ -50,11 +51,13 @@ def interpreter():
     importlib.import_module("model_executor.kernels.triton.lora")
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_cpu_kernel(on_cpu, case):
     case.check(on_cpu)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_cpu_kernel_widens_fp16_adapters(on_cpu, case):
     (*inputs, down, up, widths), _ = case.inputs(on_cpu)
@@ -62,6 +65,7 @@ def test_cpu_kernel_widens_fp16_adapters(on_cpu, case):
     assert_matches(cpu.lora.add_lora(*arguments), ops.add_lora(*arguments))
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("case", CASES[1:3], ids=str)
 def test_cpu_row_depends_on_neither_batch_nor_threads(on_cpu, case, monkeypatch):
     (base, x, slots, *weights), _ = case.inputs(on_cpu)
@@ -70,6 +74,7 @@ def test_cpu_row_depends_on_neither_batch_nor_threads(on_cpu, case, monkeypatch)
     assert torch.equal(cpu.lora.add_lora(base, x, slots, *weights), torch.cat(alone))
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "norm_bias_residual_needed"])
 @pytest.mark.parametrize(
     ("case", "activation"),
@@ -126,7 +131,8 @@ def test_triton_engine_replays_one_graph_for_changing_adapters(
         assert ("full_decode", 2) in engines.replayed(llm)
 
 
-@pytest.mark.parametrize("arch", [80, pytest.param(90, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
 def test_triton_kernels_build_once_for_all_batches(arch, tmp_path, pytestconfig):
     pytest.importorskip("triton")
     process = subprocess.run(

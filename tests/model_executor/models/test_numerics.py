@@ -5,6 +5,7 @@ import torch
 
 from tests.support.checkpoints import edited_copy
 from tests.support.engines import MATMUL_FUSIONS
+from tests.support.marks import slow
 from tests.support.oracle import assert_auto_promise, assert_float32_promise, generate, random_prompts
 from tests.support.variants import (
     BLOCK_SIZE,
@@ -43,9 +44,12 @@ def test_eager_keeps_the_promise_and_reads_every_tensor(checkpoint, variant, loa
     assert loader_warnings == []
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 @pytest.mark.parametrize("variant", FUSIONS)
-def test_compiled_keeps_the_promise_and_fuses_every_layer(checkpoint, variant):
-    with start(checkpoint(variant), level=2) as llm:
+def test_compiled_keeps_the_promise_and_fuses_every_layer(checkpoint, variant, backend):
+    compilation = {"backend": backend, "custom_ops": ["none"]}
+    with start(checkpoint(variant), level=2, compilation_config=compilation) as llm:
         assert_float32_promise(checkpoint(variant), generate(llm, random_prompts(PROMPT_LENGTHS)))
         report = llm.compile_report()
     assert fusions(report) == FUSIONS[variant]

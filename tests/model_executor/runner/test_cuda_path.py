@@ -30,6 +30,7 @@ from model_executor.runner.sleep import DeviceMemory
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import GRAPH_MODES, SMALL, replayed, runner_of, start
+from tests.support.marks import slow
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -73,13 +74,17 @@ def run_batches(llm):
     return [result for prompts in BATCHES for result in oracle.generate(llm, prompts, max_tokens=3)]
 
 
-@pytest.mark.parametrize("mode", GRAPH_MODES)
-def test_triton_engine_gives_the_reference_tokens(model, mode):
-    with start(model, graphs(mode), **TRITON) as llm:
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("mode", "backend"), [("FULL_AND_PIECEWISE", "eager"), *(slow(mode, "inductor") for mode in GRAPH_MODES)]
+)
+def test_triton_engine_gives_the_reference_tokens(model, mode, backend):
+    with start(model, graphs(mode, backend=backend), **TRITON) as llm:
         oracle.assert_float32_promise(model, run_batches(llm))
         assert {kind for kind, _ in replayed(llm)} == KINDS[mode]
 
 
+@pytest.mark.slow
 def test_full_graphs_work_with_compilation_off(model):
     with start(model, graphs("FULL", mode=0, cudagraph_num_of_warmups=1), **TRITON) as llm:
         oracle.assert_float32_promise(model, run_batches(llm))
@@ -87,6 +92,7 @@ def test_full_graphs_work_with_compilation_off(model):
         assert llm.compile_report().compilations == 0
 
 
+@pytest.mark.compiles
 def test_flash_attn_engine_is_as_close_to_fp32_as_transformers(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
     options = {**TRITON, "attention_backend": "flash_attn", "dtype": "float16"}

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from model_executor.runner.threads import limit_threads, usable_cores
+from tests.support.marks import slow
 
 
 def write(root, files):
@@ -57,7 +58,7 @@ def test_threads_follow_a_quota(tmp_path, caplog):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="no affinity masks here")
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [1, slow(2)])
 def test_threads_follow_the_affinity_mask_and_are_logged(tiny_llama, count):
     import psutil
 
