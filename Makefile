@@ -6,7 +6,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
 OTHER_TORCH := 2.11 2.14
 
-.PHONY: demo lint test test-quick test-full test-gpu smoke peers
+.PHONY: demo lint test pytest test-quick test-full test-gpu smoke peers
 
 # What it takes to run the engine.
 $(VENV)/runnable: pyproject.toml constraints.txt
@@ -29,7 +29,11 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# Side by side, since tests that wait for a server or a rank leave a core idle.
+test: $(VENV)/installed
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: $(VENV)/installed
 	$(PYTEST)
 
 # Only the tests that compile nothing.

@@ -21,7 +21,7 @@ class SpeculativeConfig:
     method: Literal["ngram", "draft_model"] | None = option(
         None, "ngram looks the context up in itself. Default: draft_model, if model is given."
     )
-    model: str | None = option(None, "The draft model, with the target's vocabulary.", normalize=expand_home)
+    model: str | None = option(None, "The draft model, with the target's token ids.", normalize=expand_home)
     num_speculative_tokens: int | None = option(
         None,
         "Most tokens in a draft; fewer are drafted where more would not pay. Default: 16 for ngram, else 8.",

@@ -39,7 +39,7 @@ def test_a_model_that_depends_on_the_size_is_refused(function, size, mode):
 
 
 def test_the_refusal_names_the_line():
-    with pytest.raises(CompilationError, match=r"tokens > 5.*test_guards\.py:11"):
+    with pytest.raises(CompilationError, match=r"tokens > 5.*test_guards\.py:\d+ in above_five"):
         compile_toy(above_five)
 
 

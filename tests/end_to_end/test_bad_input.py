@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -103,21 +101,22 @@ def no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("COMPILED_LLM_CACHE_ROOT", str(tmp_path / "empty"))
 
 
-def run_cli(model):
-    command = [sys.executable, "-m", "compiled_llm", "generate", model, "--prompt", "hi", "--device", "cpu"]
-    return subprocess.run([*command, "--json", "--max-tokens", "2"], capture_output=True, text=True)
+def generate(model, *flags):
+    return main(
+        ["generate", model, "--prompt", "hi", "--device", "cpu", "--json", "--max-tokens", "2", *flags]
+    )
 
 
 @pytest.mark.compiles
-def test_without_a_compiler_the_default_level_warns_and_runs_eagerly(tiny_llama, no_compiler):
-    result = run_cli(tiny_llama)
-    assert result.returncode == 0 and json.loads(result.stdout)["outputs"][0]["token_ids"]
-    assert "Running eagerly" in result.stderr and "apt install g++" in result.stderr
+def test_without_a_compiler_the_default_level_warns_and_runs_eagerly(tiny_llama, no_compiler, capsys, caplog):
+    assert generate(tiny_llama) == 0
+    assert json.loads(capsys.readouterr().out)["outputs"][0]["token_ids"]
+    assert "Running eagerly" in caplog.text and "apt install g++" in caplog.text
 
 
 @pytest.mark.compiles
 def test_without_a_compiler_an_explicit_level_fails_with_the_remedy(tiny_llama, no_compiler, capsys):
-    assert main(["generate", tiny_llama, "--prompt", "hi", "--device", "cpu", "-O2"]) == 2
+    assert generate(tiny_llama, "-O2") == 2
     assert "apt install g++" in capsys.readouterr().err
     with pytest.raises(CompilerNotFoundError):
         start(tiny_llama, optimization_level=1)

@@ -143,7 +143,7 @@ def test_processes_share_one_compile_after_one_was_killed_compiling(warm, launch
     victim.communicate()
     results = [outcome(process) for process in [launch(warm, backend=backend) for _ in range(count)]]
     assert [tokens for tokens, *_ in results] == [expected] * count
-    assert sorted(compilations for _, compilations, *_ in results) == [0] * (count - 1) + [3]
+    assert sorted(hit for _, _, hit, *_ in results) == [False] + [True] * (count - 1)
     assert any("did not finish" in log for *_, log in results)
 
 

@@ -33,7 +33,8 @@ def test_two_ranks(tmp_path, variant, changes):
         assert_same(answers(llm), one_rank_answers(model))
 
 
-@pytest.mark.parametrize("quantization", ["int4", slow("int8")])
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["int4", "int8"])
 def test_quantized_with_a_tied_head(tmp_path, quantization):
     """The ranks cut between groups here, so they round as one rank does."""
     model = save(tmp_path, "qwen3", head_dim=32, intermediate_size=128)

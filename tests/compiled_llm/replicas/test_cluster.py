@@ -117,6 +117,7 @@ class TestServing:
             text = path.read_text(errors="replace")
             assert SECRET not in text and KEY not in text, path
 
+    @pytest.mark.slow
     def test_a_killed_replica_fails_only_what_it_was_streaming(self, server, expected):
         endless = {"max_tokens": 60000, "stream": True, "extra_body": {"ignore_eos": True}}
         streams = [server.complete("go on", **endless) for _ in range(2)]

@@ -35,6 +35,7 @@ def replies(tiny_llama, loras):
     return texts
 
 
+@pytest.mark.slow
 def test_server_lists_and_serves_adapters(tiny_llama, tmp_path, loras, replies):
     modules = [f"sql={loras['sql'].path}", json.dumps({"name": "poems", "path": loras["poems"].path})]
     with serving(

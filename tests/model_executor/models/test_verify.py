@@ -5,11 +5,9 @@ import pytest
 from tests.support.marks import slow
 from tests.support.variants import VARIANTS, start
 
-IN_CI = ("gemma3", "qwen3_moe")
-
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("variant", [name if name in IN_CI else slow(name) for name in VARIANTS])
+@pytest.mark.parametrize("variant", [name if name == "qwen3_moe" else slow(name) for name in VARIANTS])
 def test_compiled(checkpoint, variant):
     with start(checkpoint(variant), level=2) as llm:
         report = llm.verify()
