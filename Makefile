@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Two test processes share the cores, so idle threads must sleep and not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
+# Tests start many more, which should not each compile our source to bytecode.
+PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 OTHER_TORCH := 2.11 2.14
 
 .PHONY: demo lint test pytest test-quick test-full test-gpu smoke peers

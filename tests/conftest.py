@@ -31,7 +31,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all of torch and Transformers
+    # Tracing makes millions of objects, and each full collection would walk all of torch and Transformers.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)

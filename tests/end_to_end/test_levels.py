@@ -98,7 +98,7 @@ def test_turning_a_pass_off_changes_the_code_but_not_the_tokens(tiny_llama, name
         check_each_size(tiny_llama, off)
 
 
-@pytest.mark.parametrize("name", MATMUL_FUSIONS)
+@pytest.mark.parametrize("name", [MATMUL_FUSIONS[0], *map(slow, MATMUL_FUSIONS[1:])])
 def test_turning_a_matmul_fusion_off_changes_the_code_and_no_bit(tiny_llama, name):
     eager = {"backend": "eager"}
     with start(tiny_llama, eager) as on, start(tiny_llama, {**eager, "pass_config": {name: False}}) as off:
@@ -108,7 +108,7 @@ def test_turning_a_matmul_fusion_off_changes_the_code_and_no_bit(tiny_llama, nam
 
 
 @pytest.mark.parametrize("backend", ["eager", slow("inductor")])
-@pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.parametrize("name", [FUSIONS[0], *map(slow, FUSIONS[1:])])
 def test_each_pass_alone(tiny_llama, name, backend):
     passes = {**NO_FUSIONS, "eliminate_noops": False, name: True}
     with start(tiny_llama, {"pass_config": passes, "backend": backend, "custom_ops": ["none"]}) as llm:

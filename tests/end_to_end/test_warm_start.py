@@ -154,8 +154,9 @@ def test_four_processes_start_on_an_empty_cache(tmp_path, launch, expected):
     assert outcome(launch(tmp_path, PATH=""))[:3] == (expected, 0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "variable", [slow("COMPILED_LLM_DISABLE_COMPILE_CACHE"), "TORCHINDUCTOR_FORCE_DISABLE_CACHES"]
+    "variable", ["COMPILED_LLM_DISABLE_COMPILE_CACHE", "TORCHINDUCTOR_FORCE_DISABLE_CACHES"]
 )
 def test_compiling_works_with_caches_off(warm, launch, expected, variable):
     for entry in warm.glob("program-*"):

@@ -30,13 +30,16 @@ from tests.support.ranks import (
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("backend", "level"), [("mp", 2), slow("mp", 0), slow("ray", 0), slow("ray", 2)], indirect=["backend"]
+    ("backend", "compiler"),
+    [("mp", "eager"), *(slow(ranks, each) for ranks in ("mp", "ray") for each in (None, "inductor"))],
+    indirect=["backend"],
 )
-def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(tiny_llama, one_rank, backend, level):
-    kernels = "cpu" if level else "reference"
+def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(tiny_llama, one_rank, backend, compiler):
+    level, kernels = (2, "cpu") if compiler else (0, "reference")
     with start(tiny_llama, ranks=1, kernel_backend=kernels, attention_backend=kernels) as llm:
         whole = sum(parameter.nbytes for parameter in runner_of(llm).model.parameters())
-    with start(tiny_llama, level, distributed_executor_backend=backend) as llm:
+    compilation = {"backend": compiler} if compiler else {}
+    with start(tiny_llama, level, compilation=compilation, distributed_executor_backend=backend) as llm:
         ranks = rank_processes(descendants())
         assert len(ranks) == 2
         assert_same(answers(llm), one_rank)

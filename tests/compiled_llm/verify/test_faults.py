@@ -75,6 +75,7 @@ def test_a_wrong_kernel(tiny_llama, monkeypatch, compilation, kernel, layer):
     assert report.divergence.layer == layer
 
 
+@pytest.mark.slow
 def test_a_wrong_norm_inside_a_matmul(tiny_llama, monkeypatch):
     faults.break_kernel(monkeypatch, "packed_linear", larger_epsilon)
     report = verified(tiny_llama, {"cudagraph_mode": "NONE"})

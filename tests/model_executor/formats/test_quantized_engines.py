@@ -101,7 +101,7 @@ def test_no_wide_copy_of_a_matrix_stays(tmp_path, quantization, share):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("dtype", "limit"), [("float32", 1e-9), ("float16", 1e-5), ("bfloat16", 1e-3), ("int8", 3e-3)]
+    ("dtype", "limit"), [slow("float32", 1e-9), ("float16", 1e-5), slow("bfloat16", 1e-3), ("int8", 3e-3)]
 )
 def test_each_cache_type(tiny_llama, dtype, limit):
     for options in ({"optimization_level": 0}, {"compilation": EAGER}):

@@ -100,7 +100,7 @@ def test_write_to_a_narrower_cache(case):
 
 @pytest.mark.parametrize(
     ("sequences", "window"),
-    [(decode(2100), 0), (decode(700, 0, 3), 200), ([(1, 300), (70, 200)], 0), ([(70, 400)], 100)],
+    [slow(decode(2100), 0), (decode(700, 0, 3), 200), slow([(1, 300), (70, 200)], 0), slow([(70, 400)], 100)],
 )
 def test_attention_with_the_splits_of_a_large_gpu(monkeypatch, sequences, window):
     monkeypatch.setattr(attention, "count_processors", lambda device: 132)

@@ -94,14 +94,15 @@ def cache(arch, dtype, cache_dtype, head_size=128):
 
 @pytest.mark.compiles
 def test_kernels_build_once_and_within_limits(check_builds):
-    check_builds([{"arch": 80, "dtype": "bfloat16", "head_size": 128}, quantized(90, "bfloat16", 4)])
+    check_builds([{"arch": 80, "dtype": "bfloat16", "head_size": 128}])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 90])
-def test_quantized_kernels_build_in_other_types(check_builds, arch):
+def test_quantized_kernels_build_in_each_type(check_builds, arch):
     check_builds(
         [
+            quantized(arch, "bfloat16", 4),
             quantized(arch, "float16", 4, 128, "float32"),
             cache(arch, "bfloat16", "int8"),
             quantized(arch, "bfloat16", 8, 2048, "float32"),

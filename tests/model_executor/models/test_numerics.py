@@ -47,7 +47,7 @@ def test_eager_keeps_the_promise_and_reads_every_tensor(checkpoint, variant, loa
 @pytest.mark.compiles
 @pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 @pytest.mark.parametrize(
-    "variant", [slow(name) if name in ("mistral", "qwen2") else name for name in FUSIONS]
+    "variant", [name if name in ("qwen3_moe", "gemma3", "gpt2") else slow(name) for name in FUSIONS]
 )
 def test_compiled_keeps_the_promise_and_fuses_every_layer(checkpoint, variant, backend):
     compilation = {"backend": backend, "custom_ops": ["none"]}
