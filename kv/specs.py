@@ -41,11 +41,13 @@ class KeyValueFormat:
     # Features that follow those of each key, and of each value, and hold their scales.
     scale_features: tuple[int, int] = (0, 0)
 
-    def spec(self, num_heads: int, head_dim: int) -> StateSpec:
+    def spec(self, num_heads: int, head_dim: int, value_dim: int | None = None) -> StateSpec:
         orders = ((1, 2, 0), (1, 0, 2)) if self.heads_first else ((), ())
         keys, values = (
-            TensorSpec((self.block_size, num_heads, head_dim + extra), self.dtype, order)
-            for extra, order in zip(self.scale_features, orders, strict=True)
+            TensorSpec((self.block_size, num_heads, dim + extra), self.dtype, order)
+            for dim, extra, order in zip(
+                (head_dim, value_dim or head_dim), self.scale_features, orders, strict=True
+            )
         )
         return StateSpec((keys, values), self.block_size)
 

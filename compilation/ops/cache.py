@@ -20,7 +20,7 @@ def to_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor)
     dtype, key, value = key_cache.dtype, key.float(), value.float()
     if dtype == torch.int8:
         return to_scaled_int8(key), to_scaled_int8(value)
-    if key_cache.shape[-1] == value_cache.shape[-1]:
+    if key_cache.shape[-1] == key.shape[-1]:
         limit = torch.finfo(dtype).max  # it saturates instead of storing infinity
         return key.clamp(-limit, limit).to(dtype), value.clamp(-limit, limit).to(dtype)
     exponents = _exponent(key), _exponent(value)
@@ -28,13 +28,13 @@ def to_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor)
     return stored_key.to(dtype), (value / exponents[1].exp2()).to(dtype)
 
 
-def from_cache(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def from_cache(keys: Tensor, values: Tensor, key_size: int) -> tuple[Tensor, Tensor]:
     """In fp32."""
     if keys.dtype == torch.int8:
         return from_scaled_int8(keys), from_scaled_int8(values)
-    if keys.shape[-1] == values.shape[-1]:
+    if keys.shape[-1] == key_size:
         return keys.float(), values.float()
-    keys, key_exponents, value_exponents = keys.float().split([values.shape[-1], 1, 1], dim=-1)
+    keys, key_exponents, value_exponents = keys.float().split([key_size, 1, 1], dim=-1)
     return keys * key_exponents.exp2(), values * value_exponents.exp2()
 
 

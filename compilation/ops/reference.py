@@ -26,6 +26,8 @@ from compilation.ops.quantized import (
     to_scaled_int8,
 )
 
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu", "relu2")
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
@@ -39,8 +41,14 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
-    """`activation` is "silu" or "gelu_tanh". Not an op, but a part of several."""
-    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+    """Not an op, but a part of several."""
+    if activation in ("relu", "relu2"):
+        return x.relu() if activation == "relu" else x.relu().square()
+    return (
+        F.silu(x)
+        if activation == "silu"
+        else F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+    )
 
 
 def gated_activation(x: Tensor, activation: str) -> Tensor:
@@ -50,15 +58,28 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
     return activate(gate, activation) * up
 
 
-def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
-    """x is [T, heads, D]; cos_sin is [positions, cos | sin]. Features past its width are not rotated."""
+def rotary_embedding(
+    x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool = False, offset: int = 0
+) -> Tensor:
+    """x is [T, heads, D]; cos_sin is [positions, cos | sin], as wide as the features that turn, from `offset` on.
+
+    Each feature of their first half turns with its like in the second, or if `interleaved` with its neighbour.
+    """
     half = cos_sin.shape[-1] // 2
     angles = cos_sin.index_select(0, positions).unsqueeze(1)
     cos, sin = angles.narrow(-1, 0, half), angles.narrow(-1, half, half)
-    first, second = x.narrow(-1, 0, half), x.narrow(-1, half, half)
+    if interleaved:
+        pairs = x.narrow(-1, offset, 2 * half).unflatten(-1, (half, 2))
+        first, second = pairs.select(-1, 0), pairs.select(-1, 1)
+    else:
+        first, second = x.narrow(-1, offset, half), x.narrow(-1, offset + half, half)
     parts = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
-    if 2 * half < x.shape[-1]:
-        parts.append(x.narrow(-1, 2 * half, x.shape[-1] - 2 * half))
+    if interleaved:
+        parts = [torch.stack(parts, dim=-1).flatten(-2)]
+    if offset:
+        parts.insert(0, x.narrow(-1, 0, offset))
+    if (end := offset + 2 * half) < x.shape[-1]:
+        parts.append(x.narrow(-1, end, x.shape[-1] - end))
     return torch.cat(parts, dim=-1)
 
 
@@ -83,12 +104,15 @@ def rope_and_cache(
     query_norm: Tensor | None,
     key_norm: Tensor | None,
     eps: float,
+    interleaved: bool = False,
+    offset: int = 0,
 ) -> Tensor:
     """Normalises each head (given both weights), rotates, writes the cache, and returns the query."""
     if query_norm is not None and key_norm is not None:
         query, key = rms_norm(query, query_norm, eps), rms_norm(key, key_norm, eps)
-    write_kv_cache(rotary_embedding(key, positions, cos_sin), value, key_cache, value_cache, slots)
-    return rotary_embedding(query, positions, cos_sin)
+    query, key = (rotary_embedding(x, positions, cos_sin, interleaved, offset) for x in (query, key))
+    write_kv_cache(key, value, key_cache, value_cache, slots)
+    return query
 
 
 def paged_attention(
@@ -102,13 +126,19 @@ def paged_attention(
     scale: float,
     window: int,
     softcap: float,
+    chunk: int = 0,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> None:
-    """Causal attention of query [T, heads, D] over the cache, into the contiguous `out` of the same shape.
+    """Causal attention of query [T, heads, D] over the cache, into the contiguous `out` [T, heads, value size].
 
     Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last of its seq_lens[s] cached
     tokens; block_tables is [S, max blocks]. All three are int32. A token sees `window` keys, itself included;
     0 turns the window or the softcap off. A sequence with no rows or no keys is padding. Its rows of `out`,
     and rows that nobody owns, are unspecified. Unused slots and table entries may hold anything.
+
+    With a `chunk`, a token sees only the keys of its own stretch of so many positions. `sinks` and `slopes` are
+    fp32 [heads]. A sink is one more score, whose value is zero. A slope times a key's age is taken off its score.
     """
     block_size, kv_heads = key_cache.shape[1:3]
     starts = query_starts.tolist()
@@ -117,18 +147,60 @@ def paged_attention(
         if start == end or length == 0:
             continue
         blocks = table[: -(-length // block_size)].long()
-        keys, values = from_cache(
-            *(cache[blocks].flatten(0, 1)[:length] for cache in (key_cache, value_cache))
-        )
+        stored = [cache[blocks].flatten(0, 1)[:length] for cache in (key_cache, value_cache)]
+        keys, values = from_cache(stored[0], stored[1], query.shape[2])
         key_positions = torch.arange(length, device=query.device)
         for rows in torch.arange(start, end, device=query.device).split(256):  # bounds the scores' memory
             grouped = query[rows].float().unflatten(1, (kv_heads, -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
             if softcap:
                 scores = torch.tanh(scores / softcap) * softcap
-            age = (rows + length - end)[:, None] - key_positions
-            scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
-            out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2).to(out.dtype)
+            positions = (rows + length - end)[:, None]
+            age, reach = positions - key_positions, min(window or length, length)
+            if slopes is not None:
+                scores -= slopes.view(kv_heads, -1, 1, 1) * age
+            scores.masked_fill_(
+                (age < 0) | (age >= reach) | (age > positions % (chunk or length)), -torch.inf
+            )
+            if sinks is not None:
+                scores = torch.cat(
+                    [scores, sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)], dim=-1
+                )
+            weights = scores.softmax(-1)[..., :length]
+            out[rows] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2).to(out.dtype)
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap
+
+
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The largest of the last dimension, in falling order, and their indices. A tie goes to the lower index."""
+    values, indices = x.sort(dim=-1, descending=True, stable=True)
+    return values.narrow(-1, 0, k).contiguous(), indices.narrow(-1, 0, k).contiguous()
+
+
+def routed_linear(
+    x: Tensor,
+    ids: Tensor,
+    weight: Tensor,
+    features: int,
+    scales: Tensor | None = None,
+    bits: int = 0,
+    group: int = 0,
+) -> Tensor:
+    """[T, k, features]: each row of x [T, 1 or k, K] times the matrix of its expert in the int64 `ids` [T, k].
+
+    The weight is [E, features, K], or a stack of one-part packed or quantized ones.
+    """
+    x, out = x.expand(-1, ids.shape[1], -1), x.new_empty(*ids.shape, features)
+    for expert in ids.unique().tolist():
+        if scales is not None:
+            matrix = dequantize_weight(weight[expert], scales[expert], features, x.shape[2], bits, group)
+        else:
+            matrix = weight[expert] if weight.ndim == 3 else unpack_weight(weight[expert], features)
+        out[ids == expert] = F.linear(x[ids == expert].float(), matrix.float()).to(x.dtype)
+    return out
 
 
 def packed_rows(weight: Tensor, features: Tensor) -> Tensor:

@@ -67,6 +67,12 @@ _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
     "quantized_rows": (_quantized_rows, ()),
     "quantized_experts": (_like_first, ()),
     "add_lora": (_like_first, ()),
+    "softcap": (_like_first, ()),
+    "top_k": (
+        lambda x, k: (x.new_empty(*x.shape[:-1], k), x.new_empty(*x.shape[:-1], k, dtype=torch.int64)),
+        (),
+    ),
+    "routed_linear": (lambda x, ids, _, features, *__: x.new_empty(*ids.shape, features), ()),
 }
 
 # Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import Dynamo.

@@ -44,11 +44,14 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
     """Without `watch`, or inside a full graph, only what the step leaves in the cache can be seen."""
     runner, exact, rounded = comparison.runner, comparison.exact, comparison.rounded
     step, rows, slots = case.step(), case.rows, comparison.slots(case)
-    watcher = _AttentionWatcher()
+    watcher, key_sizes = _AttentionWatcher(), [keys.shape[-1] for keys, _ in exact.caches]
     with comparison.cache_before(case):
         with watcher if watch else contextlib.nullcontext():
             runner.forward(step, runner.bucket_for(step) if graphs else None)
-        written = [from_cache(keys[slots], values[slots]) for keys, values in in_pairs(runner.caches)]
+        written = [
+            from_cache(keys[slots], values[slots], size)
+            for (keys, values), size in zip(in_pairs(runner.caches), key_sizes, strict=True)
+        ]
 
     def differs(actual: Tensor, expected: Tensor, rounding: float) -> bool:
         error = _relative_error(actual[: len(rows)], expected)
@@ -60,7 +63,8 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
 
     def cache_differs(layer: int) -> bool:
         pairs = (
-            from_cache(*(x.flatten(0, 1)[exact.slots] for x in run.caches[layer])) for run in (exact, rounded)
+            from_cache(*(x.flatten(0, 1)[exact.slots] for x in run.caches[layer]), key_size=key_sizes[layer])
+            for run in (exact, rounded)
         )
         return any(
             differs(actual, expected[rows], _relative_error(eager, expected))

@@ -51,7 +51,7 @@ class Matrix(nn.Module):
     """A format: it allocates in `__init__`, and has `write`, `forward` (the matmul) and `rows`."""
 
     rounds_inputs = False
-    # True of a format that has `mix`, and whose `write` heeds `expert`.
+    # True of a format that has `mix` and `routed`, and whose `write` heeds `expert`.
     holds_experts = False
     # A weight of greater magnitude would overflow, and is refused.
     weight_limit = torch.finfo(torch.float32).max
@@ -85,6 +85,10 @@ class Matrix(nn.Module):
 
     def mix(self, x: Tensor, router_logits: Tensor, down: Any, *routing: Any) -> Tensor:
         """A mixture of experts, of which this has the gates and ups."""
+        raise NotImplementedError
+
+    def routed(self, x: Tensor, ids: Tensor) -> Tensor:
+        """The op `routed_linear`, for a stack of one part."""
         raise NotImplementedError
 
     def to_tune(self) -> Matmul | None:

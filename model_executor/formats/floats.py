@@ -25,11 +25,14 @@ class _FloatMatrix(Matrix):
         super().__init__(shape, storage)
         self.weight = storage.parameter((*shape.stack, *size), storage.weight_dtype)
         self.weight_limit = torch.finfo(storage.weight_dtype).max
-        self.experts_op = storage.ops.kernel("mixture_of_experts") if shape.stack else None
+        self.experts_op = storage.ops.kernel("mixture_of_experts")
+        self.ops = storage.ops
 
     def mix(self, x: Tensor, router_logits: Tensor, down: Any, *routing: Any) -> Tensor:
-        assert self.experts_op is not None
         return self.experts_op(x, router_logits, self.weight, down.weight, *routing)
+
+    def routed(self, x: Tensor, ids: Tensor) -> Tensor:
+        return self.ops.kernel("routed_linear")(x, ids, self.weight, self.features)
 
 
 class PlainMatrix(_FloatMatrix):

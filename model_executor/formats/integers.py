@@ -58,7 +58,7 @@ class IntegerMatrix(Matrix):
         self.is_fused = bool(ops.panel_width)
         self.linear_op = ops.kernel("fused_linear" if self.is_fused else "quantized_linear")
         self.rounding_op, self.rows_op = ops.kernel("quantize_activations"), ops.kernel("quantized_rows")
-        self.experts_op = ops.kernel("quantized_experts")
+        self.experts_op, self.ops = ops.kernel("quantized_experts"), ops
 
     @property
     def cache_key(self) -> str:
@@ -84,6 +84,11 @@ class IntegerMatrix(Matrix):
     def mix(self, x: Tensor, router_logits: Tensor, down: Any, *routing: Any) -> Tensor:
         stored = (self.weight, self.scales, down.weight, down.scales, down.depth, self.bits)
         return self.experts_op(x, router_logits, *stored, max(self.group, down.group), *routing)
+
+    def routed(self, x: Tensor, ids: Tensor) -> Tensor:
+        return self.ops.kernel("routed_linear")(
+            x, ids, self.weight, self.features, self.scales, self.bits, self.group
+        )
 
     def to_tune(self) -> Matmul:
         return Matmul(self.depth, self.weight, self.scales, self.bits, self.group, self.rounds_inputs)

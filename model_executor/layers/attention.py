@@ -15,7 +15,7 @@ from model_executor.layers.rotary import RotaryEmbedding
 
 @dataclass(frozen=True)
 class Heads:
-    """Those of the whole layer, on all ranks together. A `window` or `softcap` of 0 is none."""
+    """Those of the whole layer, on all ranks together. A `window`, `softcap` or `chunk` of 0 is none."""
 
     queries: int
     kv: int
@@ -23,6 +23,9 @@ class Heads:
     scale: float
     window: int = 0
     softcap: float = 0.0
+    chunk: int = 0
+    # 0 is `dim`.
+    value_dim: int = 0
 
     def rows(self, shard: ShardConfig) -> list[range]:
         """A rank's features among all the queries, keys and values, in that order."""
@@ -33,28 +36,48 @@ class Heads:
         ]
 
 
-class PagedAttention(StatefulLayer):
-    """Stores the step's keys and values, then attends. Takes [T, heads * D] or [T, heads, D]."""
+class CachedAttention(nn.Module):
+    """Attends to keys and values that are in the cache already. Takes [T, heads * D] or [T, heads, D]."""
 
     def __init__(self, heads: Heads, context: BuildContext) -> None:
         super().__init__()
         self.query_heads = (len(context.shard.span(heads.queries)), heads.dim)
-        self.kv_heads = (len(context.shard.kv_span(heads.kv)), heads.dim)
-        self.state = context.kv_format.spec(*self.kv_heads)
-        self.options = (heads.scale, heads.window, heads.softcap)
-        self.write_kv_cache = context.ops.kernel("write_kv_cache")
-        self.attend = context.ops.kernel("paged_attention")
+        self.value_dim = heads.value_dim or heads.dim
+        self.options = (heads.scale, heads.window, heads.softcap, heads.chunk)
+        self.attention_op = context.ops.kernel("paged_attention")
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        tokens = query.shape[0]
-        key, value = key.view(tokens, *self.kv_heads), value.view(tokens, *self.kv_heads)
-        self.write_kv_cache(key, value, *cache.tensors, cache.slots)
-        query = query.view(tokens, *self.query_heads)
+    def attend(self, query: Tensor, batch: Batch, cache: LayerCache, *by_head: Tensor | None) -> Tensor:
+        """`by_head` are the op's sinks and slopes."""
+        query = query.view(query.shape[0], *self.query_heads)
         # Allocated outside the op, so that its address is fixed for the graph that reads it.
-        out = query.new_empty(query.shape)
+        out = query.new_empty(*query.shape[:2], self.value_dim)
         sequences = (cache.block_tables, batch.query_starts, batch.seq_lens)
-        self.attend(query, *cache.tensors, *sequences, out, *self.options)
+        self.attention_op(query, *cache.tensors, *sequences, out, *self.options, *by_head)
         return out.flatten(1)
+
+
+class PagedAttention(CachedAttention, StatefulLayer):
+    """Stores the step's keys and values, then attends."""
+
+    def __init__(self, heads: Heads, context: BuildContext) -> None:
+        super().__init__(heads, context)
+        self.kv_heads = len(context.shard.kv_span(heads.kv))
+        self.state = context.kv_format.spec(self.kv_heads, heads.dim, self.value_dim)
+        self.write_kv_cache = context.ops.kernel("write_kv_cache")
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        *by_head: Tensor | None,
+    ) -> Tensor:
+        heads = (query.shape[0], self.kv_heads)
+        key, value = key.view(*heads, self.query_heads[1]), value.view(*heads, self.value_dim)
+        self.write_kv_cache(key, value, *cache.tensors, cache.slots)
+        return self.attend(query, batch, cache, *by_head)
 
 
 class SelfAttention(nn.Module):

@@ -53,10 +53,13 @@ class Linear(WeightedLayer):
         self.parts, self.balanced_parts = parts, balanced_parts
         self.bias = context.parameter([self.out_features], context.activation_dtype) if bias else None
 
+    def stored_names(self, name: str) -> list[str]:
+        """Those by which its format is chosen."""
+        return [name] if name == "lm_head" else [source.name for source in self.sources(name)]
+
     def allocate(self, name: str, context: BuildContext) -> None:
-        names = [name] if name == "lm_head" else [source.name for source in self.sources(name)]
         shape = MatrixShape(self.out_features, self.columns, self.parts, self.balanced_parts)
-        self.matrix = context.matrix(shape, names)
+        self.matrix = context.matrix(shape, self.stored_names(name))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.matrix(x, self.bias)

@@ -47,7 +47,7 @@ def test_a_head_of_any_magnitude_keeps_eleven_bits(head_dim, block_size):
     contents[:, 0] = 0
     ours, theirs = (written(backend, *contents, block_size) for backend in ("cpu", "reference"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
-    read = torch.stack(from_cache(*(cache.flatten(0, 1)[:TOKENS] for cache in ours)))
+    read = torch.stack(from_cache(*(cache.flatten(0, 1)[:TOKENS] for cache in ours), head_dim))
     assert ((read - contents).abs() <= contents.abs().amax(-1, keepdim=True) * 2**-11).all()
 
 
@@ -76,4 +76,4 @@ def test_infinity_is_not_hidden():
     contents = torch.ones(2, TOKENS, HEADS, 64)
     contents[1, 5, 0, 3] = torch.inf
     for backend in ("cpu", "reference"):
-        assert from_cache(*written(backend, *contents, 16))[1][0, 5, 0, 3] == torch.inf
+        assert from_cache(*written(backend, *contents, 16), 64)[1][0, 5, 0, 3] == torch.inf
