@@ -13,6 +13,7 @@ import torch
 
 from compilation.ops import find_kernel, reference
 from compilation.ops.packing import write_rows
+from compilation.ops.quantized import SCALE_BYTES
 
 # Both relative and absolute. For the 16-bit types, two units in the last place of a value near 1.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -70,10 +71,17 @@ def assert_result_matches(actual, expected):
     assert_matches(actual, expected)
 
 
-def merged_projection(target, tokens, heads, kv_heads, head_size):
+def merged_projection(target, tokens, heads, kv_heads, head_size, value_size=None):
     """Query, key and value, as the strided views that a model passes."""
-    merged = target.randn(tokens, heads + 2 * kv_heads, head_size)
-    return merged.split([heads, kv_heads, kv_heads], dim=1)
+    shapes = [(heads, head_size), (kv_heads, head_size), (kv_heads, value_size or head_size)]
+    widths = [count * size for count, size in shapes]
+    parts = target.randn(tokens, sum(widths)).split(widths, dim=1)
+    return tuple(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
+
+
+def key_and_value_contents(contents, head_size, value_size):
+    """`contents` is [2, ..., the larger size]."""
+    return contents[0, ..., :head_size].contiguous(), contents[1, ..., : value_size or head_size].contiguous()
 
 
 def norm_weight(target, width):
@@ -86,14 +94,15 @@ def rotary_inputs(target, tokens, rotary_size):
     return positions.to(target.device), torch.cat([angles.cos(), angles.sin()], dim=1).to(target.device)
 
 
-def cache_write_inputs(target, tokens, kv_heads, head_size, block_size):
+def cache_write_inputs(target, tokens, kv_heads, head_size, block_size, value_size=None):
     """Two equal pairs of full caches, and shuffled slots of which every third is padding.
 
     No token writes the first or last slot, which is where a mishandled -1 would land.
     """
     block_size = target.block_size or block_size
     blocks = tokens // block_size + 3
-    contents = torch.randn(2, blocks, block_size, kv_heads, head_size)
+    contents = torch.randn(2, blocks, block_size, kv_heads, max(head_size, value_size or 0))
+    contents = key_and_value_contents(contents, head_size, value_size)
     slots = torch.randperm(blocks * block_size - 2)[:tokens] + 1
     slots[2::3] = -1
     return target.caches(*contents), target.caches(*contents), slots.to(target.device)
@@ -122,38 +131,56 @@ def check_gated_activation(target, tokens, width, activation):
     assert_result_matches(actual, reference.gated_activation(x, activation))
 
 
-def check_rotary_embedding(target, tokens, heads, head_size, rotary_size=None):
+def check_rotary_embedding(target, tokens, heads, head_size, rotary_size=None, layout=()):
+    """`layout` is the op's `interleaved` and `offset`."""
     x = target.randn(tokens, heads + 3, head_size)[:, 1:-2]
-    inputs = x, *rotary_inputs(target, tokens, rotary_size or head_size)
+    inputs = x, *rotary_inputs(target, tokens, rotary_size or head_size), *layout
     assert_result_matches(target.kernel("rotary_embedding")(*inputs), reference.rotary_embedding(*inputs))
 
 
-def check_write_kv_cache(target, tokens, kv_heads, head_size, block_size=16):
-    _, key, value = merged_projection(target, tokens, 2, kv_heads, head_size)
+def check_write_kv_cache(target, tokens, kv_heads, head_size, block_size=16, value_size=None):
+    _, key, value = merged_projection(target, tokens, 2, kv_heads, head_size, value_size)
     key[0, 0, 0], value[0, 0, 0] = torch.inf, -torch.inf  # must saturate
-    actual, expected, slots = cache_write_inputs(target, tokens, kv_heads, head_size, block_size)
+    actual, expected, slots = cache_write_inputs(target, tokens, kv_heads, head_size, block_size, value_size)
     target.kernel("write_kv_cache")(key, value, *actual, slots)
     reference.write_kv_cache(key, value, *expected, slots)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def check_rope_and_cache(
-    target, tokens, heads, kv_heads, head_size, rotary_size=None, norms=False, block_size=16
+    target,
+    tokens,
+    heads,
+    kv_heads,
+    head_size,
+    rotary_size=None,
+    norms=False,
+    block_size=16,
+    value_size=None,
+    layout=(),
 ):
     inputs = (
-        *merged_projection(target, tokens, heads, kv_heads, head_size),
+        *merged_projection(target, tokens, heads, kv_heads, head_size, value_size),
         *rotary_inputs(target, tokens, rotary_size or head_size),
     )
     weights = [norm_weight(target, head_size) if norms else None for _ in range(2)]
-    actual, expected, slots = cache_write_inputs(target, tokens, kv_heads, head_size, block_size)
-    query = target.kernel("rope_and_cache")(*inputs, *actual, slots, *weights, EPS)
-    assert_result_matches(query, reference.rope_and_cache(*inputs, *expected, slots, *weights, EPS))
+    actual, expected, slots = cache_write_inputs(target, tokens, kv_heads, head_size, block_size, value_size)
+    query = target.kernel("rope_and_cache")(*inputs, *actual, slots, *weights, EPS, *layout)
+    assert_result_matches(query, reference.rope_and_cache(*inputs, *expected, slots, *weights, EPS, *layout))
     assert_matches(actual[0], expected[0])
     torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=0)
 
 
 def attention_inputs(
-    target, sequences, heads=4, kv_heads=2, head_size=32, block_size=16, padding_rows=0, max_len=0
+    target,
+    sequences,
+    heads=4,
+    kv_heads=2,
+    head_size=32,
+    block_size=16,
+    padding_rows=0,
+    max_len=0,
+    value_size=None,
 ):
     """The six input tensors of `paged_attention`, for sequences given as (rows, cached tokens).
 
@@ -163,7 +190,9 @@ def attention_inputs(
     rows, lengths = zip(*sequences, strict=True)
     width = -(-max(max_len, *lengths) // block_size) + 1
     free = (torch.randperm(sum(-(-length // block_size) for length in lengths) + 2) + 1).tolist()
-    contents = torch.full((2, len(free) + 1, block_size, kv_heads, head_size), torch.nan)
+    contents = torch.full(
+        (2, len(free) + 1, block_size, kv_heads, max(head_size, value_size or 0)), torch.nan
+    )
     tables = []
     for length in lengths:
         blocks = [free.pop() for _ in range(0, length, block_size)]
@@ -176,7 +205,7 @@ def attention_inputs(
     query_starts = [0, *itertools.accumulate(rows)]
     query[~real_rows(query, query_starts, lengths)] = torch.nan
     metadata = (target.tensor(values, torch.int32) for values in (tables, query_starts, lengths))
-    return query, *target.caches(*contents), *metadata
+    return query, *target.caches(*key_and_value_contents(contents, head_size, value_size)), *metadata
 
 
 def real_rows(query, query_starts, seq_lens):
@@ -186,23 +215,57 @@ def real_rows(query, query_starts, seq_lens):
     return real
 
 
-def run_attention(kernel, inputs, window=0, softcap=0.0):
-    query = inputs[0]
-    out = query.new_full(query.shape, torch.nan)
-    kernel(*inputs, out, query.shape[-1] ** -0.5, window, softcap)
+def run_attention(kernel, inputs, window=0, softcap=0.0, **more):
+    """`more` are the op's chunk, sinks and slopes."""
+    query, _, values, *_ = inputs
+    value_size = values.shape[-1] - (SCALE_BYTES if values.dtype == torch.int8 else 0)
+    out = query.new_full((*query.shape[:2], value_size), torch.nan)
+    kernel(*inputs, out, query.shape[-1] ** -0.5, window, softcap, **more)
     return out
 
 
-def assert_attention_matches(out, inputs, window=0, softcap=0.0):
+def assert_attention_matches(out, inputs, window=0, softcap=0.0, **more):
     query, *_, query_starts, seq_lens = inputs
     real = real_rows(query, query_starts.tolist(), seq_lens.tolist())
-    assert_matches(out[real], run_attention(reference.paged_attention, inputs, window, softcap)[real])
+    assert_matches(out[real], run_attention(reference.paged_attention, inputs, window, softcap, **more)[real])
 
 
-def check_paged_attention(target, sequences, window=0, softcap=0.0, **shape):
-    inputs = attention_inputs(target, sequences, **shape)
-    out = run_attention(target.kernel("paged_attention"), inputs, window, softcap)
-    assert_attention_matches(out, inputs, window, softcap)
+def attention_case_inputs(target, window=0, softcap=0.0, chunk=0, sinks=False, slopes=False, **shape):
+    """The tensors and the options of `run_attention`, from the arguments of a case."""
+    inputs, options = attention_inputs(target, **shape), {"window": window, "softcap": softcap}
+    heads = inputs[0].shape[1]
+    if chunk:
+        options["chunk"] = chunk
+    if sinks:  # exp of the first overflows
+        options["sinks"] = target.tensor([200, *torch.linspace(-2, 5, heads - 1)], torch.float32)
+    if slopes:
+        options["slopes"] = torch.logspace(-1, -8, heads, base=2, device=target.device)
+    return inputs, options
+
+
+def check_paged_attention(target, sequences, window=0, softcap=0.0, **arguments):
+    inputs, options = attention_case_inputs(target, window, softcap, sequences=sequences, **arguments)
+    out = run_attention(target.kernel("paged_attention"), inputs, **options)
+    assert_attention_matches(out, inputs, **options)
+
+
+def check_softcap(target, shape):
+    x = (target.randn(*shape[:-1], shape[-1] + 16) * 20)[..., 16:]
+    x[..., :2] = target.tensor([-6e4, 6e4], target.dtype)
+    assert_result_matches(target.kernel("softcap")(x, 30.0), reference.softcap(x.float(), 30.0).to(x.dtype))
+
+
+def check_top_k(target, shape, k, step=1):
+    """On few distinct values, so that many tie. A padding row, whatever it holds, gets k different indices."""
+    x = (target.randn(*shape[:-1], shape[-1] * step + 3) * 2).round()[..., 3::step]
+    x[..., 1::5] = -torch.inf
+    actual = target.kernel("top_k")(x, k)
+    assert all(result.is_contiguous() for result in actual)
+    torch.testing.assert_close(actual, reference.top_k(x, k), rtol=0, atol=0)
+    for step, garbage in [(2, torch.nan), (1, -torch.inf), (1, torch.nan)]:
+        x[..., ::step] = garbage
+        for row in target.kernel("top_k")(x, k)[1].view(-1, k).tolist():
+            assert len(set(row) & set(range(shape[-1]))) == k
 
 
 @dataclass(frozen=True)
@@ -303,6 +366,61 @@ MIXED_GRAPH_CASES = [
 ]
 
 CASES = POINTWISE_CASES + ATTENTION_CASES + MIXED_GRAPH_CASES
+
+# What only imported models need.
+IMPORTED_POINTWISE_CASES = [
+    case(check_softcap, "logits", shape=(2, 9001)),
+    case(check_softcap, "heads", shape=(3, 2, 21)),
+    case(check_top_k, "experts", shape=(70, 128), k=8),
+    case(check_top_k, "groups", shape=(5, 3, 7), k=2, step=2),
+    case(check_top_k, "all_of_one_row", shape=(6,), k=6),
+    case(check_top_k, "four_dimensions", shape=(2, 3, 2, 5), k=1),
+    *(
+        case(check_gated_activation, name, tokens=3, width=100, activation=name)
+        for name in ("gelu", "relu", "relu2")
+    ),
+    *(
+        case(checker, name, tokens=4, heads=3, head_size=80, rotary_size=size, layout=layout, **more)
+        for checker, more in [(check_rotary_embedding, {}), (check_rope_and_cache, {"kv_heads": 1})]
+        for name, size, layout in [
+            ("interleaved", 80, (True, 0)),
+            ("interleaved_middle", 20, (True, 7)),
+            ("trailing", 32, (False, 48)),
+        ]
+    ),
+    case(check_write_kv_cache, "narrow_values", tokens=7, kv_heads=3, head_size=48, value_size=32),
+    case(
+        check_write_kv_cache, "wide_values", tokens=7, kv_heads=2, head_size=24, value_size=44, block_size=5
+    ),
+    case(
+        check_rope_and_cache,
+        "everything",
+        tokens=4,
+        heads=4,
+        kv_heads=2,
+        head_size=48,
+        value_size=32,
+        rotary_size=16,
+        layout=(True, 32),
+        norms=True,
+    ),
+]
+
+IMPORTED_ATTENTION_CASES = [
+    attention("chunked", [*MIXED, (150, 200)], chunk=24),
+    attention("chunked_decode", decode(199, 200, 201, 700), chunk=200),
+    attention("chunked_window", [(40, 420)], chunk=200, window=130),
+    attention("sinks", MIXED, sinks=True, padding_rows=2),
+    attention("sinks_decode", decode(1, 700), sinks=True),
+    attention("slopes", MIXED, heads=6, slopes=True),
+    attention("slopes_decode", decode(1, 700), kv_heads=4, slopes=True),
+    attention("narrow_values", MIXED, head_size=48, value_size=32),
+    attention("narrow_values_decode", decode(3, 700), head_size=192, value_size=128),
+    attention("wide_values", MIXED, head_size=24, value_size=44, block_size=5),
+    attention("everything", MIXED, window=50, softcap=2.0, chunk=64, sinks=True, slopes=True, value_size=16),
+]
+
+IMPORTED_CASES = IMPORTED_POINTWISE_CASES + IMPORTED_ATTENTION_CASES
 
 # The wider sweep: too slow for every commit under an interpreter.
 SWEEP_CASES = [

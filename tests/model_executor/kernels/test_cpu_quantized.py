@@ -219,9 +219,9 @@ INT8_CACHE = Target("cpu", cache_dtype=torch.int8, heads_first=True)
 
 @pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
 def test_attention_over_an_int8_cache(case):
-    shape = dict(case.arguments)
-    options = {name: shape.pop(name) for name in ("window", "softcap") if name in shape}
-    query, keys, values, *metadata = kernel_cases.attention_inputs(Target("cpu"), **shape)
+    (query, keys, values, *metadata), options = kernel_cases.attention_case_inputs(
+        Target("cpu"), **case.arguments
+    )
     # The unused slots get NaN for a scale.
     inputs = (query, *INT8_CACHE.caches(to_scaled_int8(keys), to_scaled_int8(values)), *metadata)
     out = kernel_cases.run_attention(find_kernel("paged_attention", "cpu"), inputs, **options)
