@@ -61,9 +61,10 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
 def rotary_embedding(
     x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool = False, offset: int = 0
 ) -> Tensor:
-    """x is [T, heads, D]; cos_sin is [positions, cos | sin], as wide as the features that turn, from `offset` on.
+    """x is [T, heads, D]; cos_sin is [positions, cos | sin], as wide as the features that turn.
 
-    Each feature of their first half turns with its like in the second, or if `interleaved` with its neighbour.
+    Those start at `offset`. Each of their first half turns with its like in the second, or if `interleaved`
+    with its neighbour.
     """
     half = cos_sin.shape[-1] // 2
     angles = cos_sin.index_select(0, positions).unsqueeze(1)
@@ -130,15 +131,16 @@ def paged_attention(
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
 ) -> None:
-    """Causal attention of query [T, heads, D] over the cache, into the contiguous `out` [T, heads, value size].
+    """Causal attention of query [T, heads, D] over the cache, into the contiguous `out` [T, heads, value D].
 
     Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last of its seq_lens[s] cached
     tokens; block_tables is [S, max blocks]. All three are int32. A token sees `window` keys, itself included;
     0 turns the window or the softcap off. A sequence with no rows or no keys is padding. Its rows of `out`,
     and rows that nobody owns, are unspecified. Unused slots and table entries may hold anything.
 
-    With a `chunk`, a token sees only the keys of its own stretch of so many positions. `sinks` and `slopes` are
-    fp32 [heads]. A sink is one more score, whose value is zero. A slope times a key's age is taken off its score.
+    With a `chunk`, a token sees only the keys of its own stretch of so many positions. `sinks` and `slopes`
+    are fp32 [heads]. A sink is one more score, whose value is zero. A slope times a key's age is taken off
+    its score.
     """
     block_size, kv_heads = key_cache.shape[1:3]
     starts = query_starts.tolist()
@@ -175,7 +177,7 @@ def softcap(x: Tensor, cap: float) -> Tensor:
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The largest of the last dimension, in falling order, and their indices. A tie goes to the lower index."""
+    """The largest of the last dimension, in falling order, and their indices. The lower index wins a tie."""
     values, indices = x.sort(dim=-1, descending=True, stable=True)
     return values.narrow(-1, 0, k).contiguous(), indices.narrow(-1, 0, k).contiguous()
 
@@ -189,7 +191,7 @@ def routed_linear(
     bits: int = 0,
     group: int = 0,
 ) -> Tensor:
-    """[T, k, features]: each row of x [T, 1 or k, K] times the matrix of its expert in the int64 `ids` [T, k].
+    """[T, k, features]: each row of x [T, 1 or k, K] times its expert's matrix, by the int64 `ids` [T, k].
 
     The weight is [E, features, K], or a stack of one-part packed or quantized ones.
     """
@@ -260,6 +262,8 @@ def fused_linear(
     group: int = 0,
     norm: Tensor | None = None,
     eps: float = 0.0,
+    centered: bool = False,
+    norm_bias: Tensor | None = None,
     quantize: bool = False,
     activation: str = "",
     residual: Tensor | None = None,
@@ -274,10 +278,16 @@ def fused_linear(
 ) -> Tensor:
     """A linear layer over a weight in the layout of `packing` or `quantized`, with the work around it.
 
+    The norm is RMSNorm, or if `centered` LayerNorm, whose weight and `norm_bias` are both optional. A weight
+    of two parts makes the `activation` a gate; with one part it acts alone.
+
     Rows that are false in `needed` [T or more] come out as zeros. `tuning` changes no result. The arguments
     from `slots` on are those of `add_lora`, which reads the rows after the norm.
     """
-    x = x if norm is None else rms_norm(x, norm, eps)
+    if centered:
+        x = F.layer_norm(x, x.shape[1:], norm, norm_bias, eps)
+    elif norm is not None:
+        x = rms_norm(x, norm, eps)
     rounded = quantize_activations if quantize else torch.clone
     if scales is None:
         out = F.linear(x, unpack_weight(weight, part_features).float(), bias)
@@ -289,7 +299,8 @@ def fused_linear(
     if slots is not None:
         assert ranks is not None and down is not None and up is not None and widths is not None
         out = add_lora(out, x, slots, ranks, down, up, list(widths))
-    out = gated_activation(out, activation) if activation else out
+    if activation:
+        out = (activate if len(weight) == 1 else gated_activation)(out, activation)
     out = out if residual is None else residual + out
     return out if needed is None else torch.where(needed[: len(out), None], out, 0)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor, nn
 
+from compilation.ops.reference import softcap
 from model_executor.checkpoint import CheckpointError
 from model_executor.distributed.collectives import GATHER_VOCABULARY
 from model_executor.layers.batch import Batch, LayerCache
@@ -26,6 +26,7 @@ class CausalLM(nn.Module):
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
         self.spec = spec
+        self.softcap = context.ops.kernel("softcap") if context.ops.backend == "cpu" else softcap
 
     @staticmethod
     def parse_spec(config: HFConfig) -> ModelSpec:
@@ -45,7 +46,7 @@ class CausalLM(nn.Module):
             logits = GATHER_VOCABULARY(logits, self.spec.vocab_size)
         logits = logits.float()
         cap = self.spec.logit_softcap
-        return torch.tanh(logits / cap) * cap if cap else logits
+        return self.softcap(logits, cap) if cap else logits
 
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
         """What the checkpoint calls our tensor `name`, given all the names that it stores."""

@@ -256,7 +256,7 @@ def check_softcap(target, shape):
 
 
 def check_top_k(target, shape, k, step=1):
-    """On few distinct values, so that many tie. A padding row, whatever it holds, gets k different indices."""
+    """On few distinct values, so that many tie. A padding row of any garbage gets k different indices."""
     x = (target.randn(*shape[:-1], shape[-1] * step + 3) * 2).round()[..., 3::step]
     x[..., 1::5] = -torch.inf
     actual = target.kernel("top_k")(x, k)

@@ -1,5 +1,6 @@
 """Checks what the C++ takes on trust, and puts tensors in the form that it wants."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from compilation.native.launch import empty_strided
 # The codes of vec.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 SCALED_FLOAT16 = 4
-ACTIVATIONS = {"": 0, "silu": 1, "gelu_tanh": 2}
+ACTIVATIONS = {"": 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "relu": 4, "relu2": 5}
 
 
 def result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    strides = (shape[1], 1) if len(shape) == 2 else (shape[1] * shape[2], shape[2], 1)
+    strides = (
+        (shape[1], 1) if len(shape) == 2 else tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    )
     return empty_strided(shape, strides, dtype)
 
 

@@ -21,15 +21,19 @@ struct Problem {
   const void *keys, *values;
   const int32_t* block_tables;
   i64 table_stride;
+  const float *sinks, *slopes;
   float* out;
-  i64 heads, kv_heads, head_dim, block_size, window, exponents;
+  i64 heads, kv_heads, head_dim, value_dim, block_size, window, chunk, exponents;
   float scale, softcap;
 
   i64 group() const { return heads / kv_heads; }
-  i64 padded_dim() const { return round_up(head_dim, LANES); }
+  i64 query_stride() const { return round_up(head_dim, LANES); }
+  i64 padded_dim() const { return round_up(value_dim, LANES); }
   // A row's state: the weighted sum of values, then the largest score and the sum of weights.
   i64 state_stride() const { return padded_dim() + LANES; }
-  i64 first_visible(i64 position) const { return window ? std::max<i64>(0, position + 1 - window) : 0; }
+  i64 first_visible(i64 position) const {
+    return std::max(window ? position + 1 - window : 0, chunk ? position - position % chunk : 0);
+  }
 };
 
 struct Task {
@@ -100,23 +104,23 @@ template <class T, size_t... I> constexpr auto tile_table(std::index_sequence<I.
 // Points at the keys first_key to end_key. Sizes that whole vectors do not divide go through a padded copy.
 template <class T> void find_runs(const Problem& p, const Task& task, i64 first_key, i64 end_key, Runs<T>& runs) {
   const int32_t* table = p.block_tables + task.sequence * p.table_stride;
-  const i64 dim = p.head_dim + SCALE_BYTES<T>, key_dim = dim + p.exponents;
+  const i64 dim = p.value_dim + SCALE_BYTES<T>, key_dim = p.head_dim + SCALE_BYTES<T> + p.exponents;
   auto head_of = [&](i64 key) { return (table[key / p.block_size] * p.kv_heads + task.kv_head) * p.block_size; };
   auto key_at = [&](i64 key) { return static_cast<const T*>(p.keys) + head_of(key) * key_dim + key % p.block_size; };
   auto value_at = [&](i64 key) { return static_cast<const T*>(p.values) + (head_of(key) + key % p.block_size) * dim; };
   runs.first_key = first_key, runs.count = end_key - first_key, runs.key_stride = p.block_size, runs.value_stride = dim;
   const i64 used = ceil_div(runs.count, LANES);
-  if (p.block_size % LANES == 0 && p.head_dim % LANES == 0) {
+  if (p.block_size % LANES == 0 && p.value_dim % LANES == 0) {
     for (i64 run = 0; run < used; run++) {
       runs.keys[run] = key_at(first_key + run * LANES);
       runs.values[run] = value_at(first_key + run * LANES);
     }
   } else {
     static thread_local Scratch scratch;
-    runs.key_stride = PARTITION, runs.value_stride = round_up(key_dim, LANES);
-    T* keys = scratch.get<T>(2 * PARTITION * runs.value_stride);
-    T* values = keys + PARTITION * runs.value_stride;
-    std::fill_n(keys, 2 * PARTITION * runs.value_stride, T{});
+    runs.key_stride = PARTITION, runs.value_stride = round_up(dim, LANES);
+    T* keys = scratch.get<T>(PARTITION * (key_dim + runs.value_stride));
+    T* values = keys + PARTITION * key_dim;
+    std::fill_n(keys, PARTITION * (key_dim + runs.value_stride), T{});
     for (i64 i = 0; i < runs.count; i++) {
       const T* key = key_at(first_key + i);
       for (i64 d = 0; d < key_dim; d++) keys[d * PARTITION + i] = key[d * p.block_size];
@@ -136,8 +140,8 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
       return (Floats)(((Words)__builtin_convertvector(exponents, Ints) + 127) << 23);
     };
     for (i64 run = 0; run < used; run++) {
-      runs.key_scales[run] = power_at(runs.keys[run] + dim * runs.key_stride);
-      runs.value_scales[run] = power_at(runs.keys[run] + (dim + 1) * runs.key_stride);
+      runs.key_scales[run] = power_at(runs.keys[run] + p.head_dim * runs.key_stride);
+      runs.value_scales[run] = power_at(runs.keys[run] + (p.head_dim + 1) * runs.key_stride);
     }
     runs.scaled = sum_of(magnitudes) != 0;
   }
@@ -146,7 +150,7 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
       Words bits = {};
       for (int i = 0; i < SCALE_BYTES<T>; i++) bits |= ((Words)widen(runs.keys[run] + (p.head_dim + i) * runs.key_stride) & 255) << 8 * i;
       runs.key_scales[run] = (Floats)bits;
-      for (int i = 0; i < LANES; i++) runs.value_scales[run][i] = read<float>(runs.values[run] + i * runs.value_stride + p.head_dim);
+      for (int i = 0; i < LANES; i++) runs.value_scales[run][i] = read<float>(runs.values[run] + i * runs.value_stride + p.value_dim);
     }
   // A tile that overhangs the last run reads it again; softmax never looks at those scores.
   std::fill_n(runs.keys + used, TILE_VECTORS, runs.keys[used - 1]);
@@ -157,12 +161,21 @@ INLINE void rescale(float* scores, const Floats* scales, i64 count) {
   for (i64 i = 0; i < count; i += LANES) store(scores + i, load(scores + i) * scales[i / LANES]);
 }
 
+INLINE void cap(float* scores, i64 count, float softcap) {
+  for (i64 i = 0; i < count; i += LANES) store(scores + i, tanh(load(scores + i) / softcap) * softcap);
+}
+
+// The row's own key is the one at `last`.
+INLINE void subtract_ages(float* scores, i64 count, i64 last, float slope) {
+  for (i64 i = 0; i < count; i += LANES)
+    store(scores + i, load(scores + i) - slope * __builtin_convertvector(int32_t(last - i) - lane_numbers(), Floats));
+}
+
 // Turns a row's scores into weights in place. Keys outside first..last get exactly 0, whatever they hold.
-INLINE void softmax(float* scores, i64 count, i64 first, i64 last, float softcap, float* statistics) {
+INLINE void softmax(float* scores, i64 count, i64 first, i64 last, float* statistics) {
   Floats largest = splat(-INFINITY), total = {};
   for (i64 i = 0; i < count; i += LANES) {
     Floats score = load(scores + i);
-    if (softcap != 0) score = tanh(score / softcap) * softcap;
     if (i < first || i + LANES - 1 > last) {
       const Ints key = lane_numbers() + int32_t(i);
       score = (key >= int32_t(first)) & (key <= int32_t(last)) ? score : splat(-INFINITY);
@@ -191,12 +204,14 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, const f
   i64 position = task.first_position, head = 0;
   for (i64 row = 0; row < rows; row += TILE_ROWS) {
     const i64 tile_rows = std::min<i64>(TILE_ROWS, rows - row);
-    tiles[tile_rows - 1].first(query + row * dim, dim, p.head_dim, runs, scores);
+    tiles[tile_rows - 1].first(query + row * p.query_stride(), p.query_stride(), p.head_dim, runs, scores);
     for (i64 r = 0; r < tile_rows; r++) {
-      if (runs.scaled) rescale(scores + r * PARTITION, runs.key_scales, runs.count);
-      softmax(scores + r * PARTITION, runs.count, p.first_visible(position) - first_key, position - first_key, p.softcap,
-              states + (row + r) * stride + dim);
-      if (runs.scaled) rescale(scores + r * PARTITION, runs.value_scales, runs.count);
+      float* own = scores + r * PARTITION;
+      if (runs.scaled) rescale(own, runs.key_scales, runs.count);
+      if (p.softcap != 0) cap(own, runs.count, p.softcap);
+      if (p.slopes) subtract_ages(own, runs.count, position - first_key, p.slopes[task.kv_head * group + head]);
+      softmax(own, runs.count, p.first_visible(position) - first_key, position - first_key, states + (row + r) * stride + dim);
+      if (runs.scaled) rescale(own, runs.value_scales, runs.count);
       if (++head == group) head = 0, position++;
     }
     tiles[tile_rows - 1].second(scores, dim, runs, states + row * stride, stride);
@@ -216,18 +231,20 @@ __attribute__((noinline)) void merge(const Problem& p, i64 rows, float* states, 
 }
 
 void write_rows(const Problem& p, const Task& task, const float* states) {
+  const i64 group = p.group();
   for (i64 token = task.first_token; token < task.first_token + task.tokens; token++) {
-    float* out = p.out + (token * p.heads + task.kv_head * p.group()) * p.head_dim;
-    for (i64 head = p.group(); head > 0; head--, out += p.head_dim, states += p.state_stride()) {
-      const float scale = 1 / states[p.padded_dim() + 1];
-      for (i64 d = 0; d < p.head_dim; d += LANES) store(out + d, load(states + d) * scale, p.head_dim - d);
+    for (i64 head = task.kv_head * group; head < (task.kv_head + 1) * group; head++, states += p.state_stride()) {
+      float* out = p.out + (token * p.heads + head) * p.value_dim;
+      const float largest = states[p.padded_dim()], total = states[p.padded_dim() + 1];
+      const float scale = 1 / (p.sinks ? total + std::exp(p.sinks[head] - largest) : total);
+      for (i64 d = 0; d < p.value_dim; d += LANES) store(out + d, load(states + d) * scale, p.value_dim - d);
     }
   }
 }
 
 template <class T> void run_task(const Problem& p, const Task& task) {
   static thread_local Scratch scratch;
-  const i64 group = p.group(), rows = task.tokens * group, dim = p.padded_dim(), size = rows * p.state_stride();
+  const i64 group = p.group(), rows = task.tokens * group, dim = p.query_stride(), size = rows * p.state_stride();
   float* query = scratch.get<float>(rows * dim + 2 * size);
   float *states = task.states ? task.states : query + rows * dim, *next = query + rows * dim + size;
   float* scaled = query;
@@ -247,13 +264,13 @@ template <class T> void run_task(const Problem& p, const Task& task) {
 
 extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_stride, const void* keys,
                                 const void* values, i64 dtype, const int32_t* block_tables, i64 table_stride,
-                                const int32_t* query_starts, const int32_t* seq_lens, float* out, i64 tokens,
-                                i64 sequences, i64 heads, i64 kv_heads, i64 head_dim, i64 block_size, i64 window,
-                                i64 threads, float scale, float softcap) {
-  const Problem p{query, token_stride, head_stride, keys,       values, block_tables, table_stride, out,
-                  heads, kv_heads,     head_dim,    block_size, window, exponent_features(dtype), scale, softcap};
+                                const int32_t* query_starts, const int32_t* seq_lens, const float* sinks, const float* slopes,
+                                float* out, i64 tokens, i64 sequences, i64 heads, i64 kv_heads, i64 head_dim, i64 value_dim,
+                                i64 block_size, i64 window, i64 chunk, i64 threads, float scale, float softcap) {
+  const Problem p{query, token_stride, head_stride, keys, values, block_tables, table_stride, sinks, slopes, out, heads,
+                  kv_heads, head_dim, value_dim, block_size, window, chunk, exponent_features(dtype), scale, softcap};
   // Padding rows are zeroed: stale bytes there could be denormals, which slow every later matmul.
-  auto zero_rows = [&](i64 first, i64 end) { std::fill(out + first * heads * head_dim, out + end * heads * head_dim, 0.f); };
+  auto zero_rows = [&](i64 first, i64 end) { std::fill(out + first * heads * value_dim, out + end * heads * value_dim, 0.f); };
   zero_rows(query_starts[sequences], tokens);
 
   static thread_local std::vector<Task> task_storage, split_storage;

@@ -12,17 +12,20 @@ from compilation.native.launch import Launcher, NativeKernel
 
 _FOLDER = Path(__file__).parent
 _SOURCES = ("attention.cpp", "linear.cpp", "moe.cpp", "rows.cpp")
-_HEADS, _CACHE, _MATMUL = "pii", "ppiiii", "piipipiippppippp" + 11 * "i" + "f"
+_HEADS, _CACHE, _MATMUL = "pii", "ppiiiii", "piipipiiipppppippp" + 11 * "i" + "f"
 _SIGNATURES = {
     "packed_linear": _MATMUL,
     "packed_rows": "pippiii",
-    "paged_attention": _HEADS + "ppipippp" + "iiiiiiii" + "ff",
+    "paged_attention": _HEADS + "ppipippppp" + 10 * "i" + "ff",
     "rms_norm": _HEADS + "ppiiiif",
     "add_rms_norm": "pipipppiiif",
     "gated_activation": "pipiiii",
-    "rotary_embedding": _HEADS + "pppiiiii",
+    "softcap": "pipiiif",
+    "rotary_embedding": _HEADS + "pppiiiiiii",
     "write_kv_cache": 2 * _HEADS + _CACHE + "pii",
-    "rope_and_cache": 3 * _HEADS + _CACHE + "ppppppiiiif",
+    "rope_and_cache": 3 * _HEADS + _CACHE + "ppppppiiiiiif",
+    "top_k": "piiippiiiii",
+    "routed_linear": "ipiipii" + 2 * "pi" + "iiip" + 11 * "i",
     "mixture_of_experts": "ipipi" + 4 * "pi" + "iiip" + 13 * "i",
 }
 _QUANTIZED_SIGNATURES = {

@@ -157,9 +157,9 @@ class Adapters final : public Addend {
     for (i64 r = 0; r < tile.count; r++) {
       const char* row = static_cast<const char*>(p.x) + p.row(tile.first + tile.rows[r]) * p.x_stride;
       rows[r] = reinterpret_cast<const float*>(row);
-      if (!p.norm) continue;
+      if (!p.has_norm()) continue;
       float* normalised = scratch.get<float>(TILE_ROWS * stride) + r * stride;
-      normalise(rows[r], p.norm, normalised, p.depth, p.eps);
+      apply_norm(p, rows[r], normalised);
       rows[r] = normalised;
     }
   }
@@ -190,9 +190,9 @@ class Adapters final : public Addend {
 
 extern "C" void adapted_linear(void (*matmul)(MATMUL_PARAMETERS), ADAPTER_PARAMETERS, MATMUL_PARAMETERS) {
   Adapters adapters(ADAPTER_WEIGHTS);
-  matmul(x, x_stride, input, weight, dtype, scales, bits, group, norm, input_scales, bias, residual, residual_stride, needed,
-         &adapters, out, rows, depth, parts, part_features, activation, streams, prefetch_bytes, block_rows, slice, widen_rows,
-         threads, eps);
+  matmul(x, x_stride, input, weight, dtype, scales, bits, group, centered, norm, norm_bias, input_scales, bias, residual,
+         residual_stride, needed, &adapters, out, rows, depth, parts, part_features, activation, streams, prefetch_bytes,
+         block_rows, slice, widen_rows, threads, eps);
 }
 
 extern "C" void add_lora(ADAPTER_PARAMETERS, const float* base, i64 base_stride, const float* x, i64 x_stride, float* out,

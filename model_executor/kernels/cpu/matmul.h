@@ -44,7 +44,8 @@ struct Problem {
   i64 dtype;
   const void* scales;
   i64 bits, group;
-  const float *norm, *input_scales, *bias, *residual;
+  i64 centered;
+  const float *norm, *norm_bias, *input_scales, *bias, *residual;
   i64 residual_stride;
   Addend* addend;
   float* out;
@@ -54,7 +55,8 @@ struct Problem {
   // The rows to compute, if not all.
   const i64* chosen = nullptr;
 
-  bool gated() const { return activation != NO_ACTIVATION; }
+  bool has_norm() const { return norm || centered; }
+  bool gated() const { return activation != NO_ACTIVATION && parts == 2; }
   i64 out_features() const { return gated() ? part_features : parts * part_features; }
   i64 row(i64 index) const { return chosen ? chosen[index] : index; }
   i64 part_panels() const { return ceil_div(part_features, WIDTH); }
@@ -66,12 +68,13 @@ struct Problem {
 // The entry point of each library of matmuls, as matmul.py calls it.
 #define MATMUL_PARAMETERS                                                                                          \
   const void *x, i64 x_stride, i64 input, const void *weight, i64 dtype, const void *scales, i64 bits, i64 group,  \
-      const float *norm, const float *input_scales, const float *bias, const float *residual, i64 residual_stride, \
-      const bool *needed, Addend *addend, float *out, i64 rows, i64 depth, i64 parts, i64 part_features,           \
-      i64 activation, i64 streams, i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads, float eps
+      i64 centered, const float *norm, const float *norm_bias, const float *input_scales, const float *bias,       \
+      const float *residual, i64 residual_stride, const bool *needed, Addend *addend, float *out, i64 rows,        \
+      i64 depth, i64 parts, i64 part_features, i64 activation, i64 streams, i64 prefetch_bytes, i64 block_rows,    \
+      i64 slice, i64 widen_rows, i64 threads, float eps
 #define MATMUL_PROBLEM                                                                                             \
-  only_needed({x, x_stride, input, weight, dtype, scales, bits, group, norm, input_scales, bias, residual,         \
-               residual_stride, addend, out, rows, depth, parts, part_features, activation,                        \
+  only_needed({x, x_stride, input, weight, dtype, scales, bits, group, centered, norm, norm_bias, input_scales,    \
+               bias, residual, residual_stride, addend, out, rows, depth, parts, part_features, activation,        \
                {streams, prefetch_bytes, block_rows, slice, widen_rows}, eps},                                     \
               needed)
 
@@ -87,6 +90,11 @@ inline Problem only_needed(Problem p, const bool* needed) {
     else std::fill_n(p.out + row * p.out_features(), p.out_features(), 0.f);
   p.chosen = chosen, p.rows = count;
   return p;
+}
+
+inline void apply_norm(const Problem& p, const float* row, float* to) {
+  if (p.centered) standardise(row, p.norm, p.norm_bias, to, p.depth, p.eps);
+  else normalise(row, p.norm, to, p.depth, p.eps);
 }
 
 // A thread's copy of some rows, in tiles. It is kept from one task to the next.
@@ -112,7 +120,7 @@ template <class Product> void take_rows(const Problem& p, Block& block, i64 firs
     block.starts[tile + 1] = cut(block.rows, block.tiles, tile + 1);
     for (i64 r = 0; r < block.tile_rows(tile); r++) {
       const void* row = static_cast<const char*>(p.x) + p.row(first + block.starts[tile] + r) * p.x_stride;
-      if (p.norm) normalise(static_cast<const float*>(row), p.norm, spare, p.depth, p.eps), row = spare;
+      if (p.has_norm()) apply_norm(p, static_cast<const float*>(row), spare), row = spare;
       if (p.input_scales) {
         const float *from = static_cast<const float*>(row), *scales = p.input_scales + part * p.depth;
         for (i64 k = 0, left = p.depth; left > 0; k += LANES, left -= LANES)
@@ -139,21 +147,24 @@ inline void add_bias_and_addend(const Problem& p, const Block& block, i64 index,
 }
 
 inline void write_outputs(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
-  const bool biased = p.bias && !p.addend;
+  const bool biased = p.bias && !p.addend, gated = p.gated();
   const i64 out_stride = p.out_features();
-  for (i64 visit = 0; visit < visits; visit += 1 + p.gated()) {
+  for (i64 visit = 0; visit < visits; visit += 1 + gated) {
     const i64 panel = p.stored_panel(first_visit + visit);
     for (int half = 0; half < WIDTH; half += LANES) {
       const i64 feature = panel % p.part_panels() * WIDTH + half, left = p.part_features - feature;
       if (left <= 0) break;
       const i64 column = panel / p.part_panels() * p.part_features + feature;
       const Floats bias = biased ? load(p.bias + column, left) : Floats{};
-      const Floats up_bias = biased && p.gated() ? load(p.bias + p.part_features + column, left) : Floats{};
+      const Floats up_bias = biased && gated ? load(p.bias + p.part_features + column, left) : Floats{};
       for (i64 r = 0; r < block.rows; r++) {
         const float* sum = block.sums + r * SUMS_STRIDE + visit * WIDTH + half;
         const i64 row = p.row(block.first_row + r);
         Floats value = load(sum) + bias;
-        if (p.gated()) value = activate(value, p.activation) * (load(sum + WIDTH) + up_bias);
+        if (p.activation) {
+          value = activate(value, p.activation);
+          if (gated) value *= load(sum + WIDTH) + up_bias;
+        }
         if (p.residual) value += load(p.residual + row * p.residual_stride + column, left);
         store(p.out + row * out_stride + column, value, left);
       }

@@ -62,6 +62,8 @@ def fused_linear(
     group: int = 0,
     norm: Tensor | None = None,
     eps: float = 0.0,
+    centered: bool = False,
+    norm_bias: Tensor | None = None,
     quantize: bool = False,
     activation: str = "",
     residual: Tensor | None = None,
@@ -74,18 +76,25 @@ def fused_linear(
     up: Tensor | None = None,
     widths: Sequence[int] | None = None,
 ) -> Tensor:
-    rows, parts = x.shape[0], 2 if activation else weight.shape[0]
-    if x.dtype == torch.int8 and scales is not None and norm is None and input_scales is None:
+    gated = bool(activation) and weight.shape[0] > 1
+    rows, parts = x.shape[0], 2 if gated else weight.shape[0]
+    if (
+        x.dtype == torch.int8
+        and scales is not None
+        and norm is None
+        and not centered
+        and input_scales is None
+    ):
         depth = x.shape[1] * BLOCK
         source = dense(x, torch.int8), x.shape[1] * (BLOCK + SCALE_BYTES), _ROUNDED_INPUT
     else:
         (x, stride), depth = strided(x, 2), x.shape[1]
         source = x, stride * 4, _ROUND_INPUT if quantize else _FLOAT_INPUT
     _require_packed(weight, scales, (parts, part_features, depth), bits, group)
-    out = result(rows, part_features if activation else parts * part_features)
+    out = result(rows, part_features if gated else parts * part_features)
     if residual is not None and residual.shape != out.shape:
         raise ValueError(f"a residual {list(residual.shape)} cannot be added to {list(out.shape)}")
-    if input_scales is not None and (activation or input_scales.shape != (parts, depth)):
+    if input_scales is not None and (gated or input_scales.shape != (parts, depth)):
         raise ValueError(
             f"input scales {list(input_scales.shape)} do not suit {parts} ungated parts of {depth}"
         )
@@ -99,8 +108,8 @@ def fused_linear(
         matmul = functools.partial(kernels["adapted_linear"], kernel.address, *adapters)
     matmul(
         *source, weight, DTYPES[(weight if scales is None else scales).dtype], scales, bits, group,
-        dense(norm, torch.float32, depth), dense(input_scales, torch.float32),
-        dense(bias, torch.float32, parts * part_features),
+        centered, dense(norm, torch.float32, depth), dense(norm_bias, torch.float32, depth),
+        dense(input_scales, torch.float32), dense(bias, torch.float32, parts * part_features),
         *((None, 0) if residual is None else strided(residual, 2)), dense(needed, torch.bool), None,
         out, rows, depth, parts, part_features, ACTIVATIONS[activation], *(tuning or _DEFAULT_TUNING),
         torch.get_num_threads(), eps,
@@ -138,6 +147,35 @@ def quantized_rows(
     return out
 
 
+def _stacks(*stacks: Tensor | None) -> list[Tensor | int | None]:
+    """Each with the bytes that one expert takes in it."""
+    return [word for stack in stacks for word in (stack, 0 if stack is None else stack.nbytes // len(stack))]
+
+
+@register_kernel("routed_linear", "cpu", recordable=True)
+def routed_linear(
+    x: Tensor,
+    ids: Tensor,
+    weight: Tensor,
+    features: int,
+    scales: Tensor | None = None,
+    bits: int = 0,
+    group: int = 0,
+) -> Tensor:
+    (tokens, top_k), depth, experts = ids.shape, x.shape[-1], len(weight)
+    _require_packed(weight, scales, (experts, 1, features, depth), bits, group)
+    if ids.dtype != torch.int64 or x.shape[:-1] not in ((tokens, 1), ids.shape):
+        raise ValueError(f"{ids.dtype} ids {list(ids.shape)} cannot route rows {list(x.shape)}")
+    out = result(tokens, top_k, features)
+    kernels["routed_linear"](
+        kernels["quantized_linear" if bits else "packed_linear"].address,
+        *strided(x.expand(-1, top_k, -1), 3), ids, *ids.stride(), *_stacks(weight, scales),
+        DTYPES[(weight if scales is None else scales).dtype], bits, group, out, *out.shape, depth, experts,
+        *_DEFAULT_TUNING, torch.get_num_threads(),
+    )  # fmt: skip
+    return out
+
+
 @register_kernel("quantized_experts", "cpu", recordable=True)
 def quantized_experts(
     x: Tensor,
@@ -160,12 +198,10 @@ def quantized_experts(
         raise ValueError(f"logits {list(router_logits.shape)} cannot route {tokens} rows to {top_k} experts")
     dtype = (gate_up if gate_up_scales is None else gate_up_scales).dtype
     dense(down if down_scales is None else down_scales, dtype)
-    stacks = (gate_up, gate_up_scales, down, down_scales)
     out = result(tokens, hidden)
     kernels["mixture_of_experts"](
         kernels["quantized_linear" if bits else "packed_linear"].address,
-        *strided(x, 2), *strided(router_logits, 2),
-        *(word for stack in stacks for word in (stack, 0 if stack is None else stack.nbytes // experts)),
+        *strided(x, 2), *strided(router_logits, 2), *_stacks(gate_up, gate_up_scales, down, down_scales),
         DTYPES[dtype], bits, group, out, tokens, hidden, inner, experts, top_k, renormalize,
         ACTIVATIONS[activation], *_DEFAULT_TUNING, torch.get_num_threads(),
     )  # fmt: skip

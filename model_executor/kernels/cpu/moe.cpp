@@ -1,4 +1,4 @@
-// A mixture of experts. Rows are grouped by expert, so that each expert's weights are read once a step.
+// Routing and experts. Rows are grouped by expert, so that each expert's weights are read once a step.
 //
 // A row's results are added in the order of the experts, so its sum does not depend on its batch.
 #include <cmath>
@@ -12,14 +12,21 @@ struct Choice {
   float weight;
 };
 
-// Always picks `top_k` different experts, even among NaN: a padding row may hold anything.
-void route(i64 row, const float* logits, i64 experts, i64 top_k, bool renormalize, Choice* best) {
-  for (i64 expert = 0; expert < experts; expert++) {
-    i64 place = std::min(expert, top_k);
-    for (; place > 0 && logits[expert] > logits[best[place - 1].expert]; place--)
-      if (place < top_k) best[place] = best[place - 1];
-    if (place < top_k) best[place] = {row, expert, 0};
+// Sets best(0) to best(k - 1) to the indices of the largest, in falling order. As in torch, NaN is the largest.
+// They always differ, though a padding row may hold anything.
+template <class Best> void find_largest(const float* x, i64 stride, i64 size, i64 k, Best best) {
+  auto beats = [](float a, float b) { return !(a <= b) && b == b; };
+  for (i64 index = 0; index < size; index++) {
+    i64 place = std::min(index, k);
+    for (; place > 0 && beats(x[index * stride], x[best(place - 1) * stride]); place--)
+      if (place < k) best(place) = best(place - 1);
+    if (place < k) best(place) = index;
   }
+}
+
+void route(i64 row, const float* logits, i64 experts, i64 top_k, bool renormalize, Choice* best) {
+  std::fill_n(best, top_k, Choice{row, 0, 0});
+  find_largest(logits, 1, experts, top_k, [&](i64 place) -> i64& { return best[place].expert; });
   const float largest = logits[best[0].expert];
   float total = 0;
   for (i64 k = 0; k < top_k; k++) total += best[k].weight = std::exp(logits[best[k].expert] - largest);
@@ -38,21 +45,78 @@ void group_by_expert(const Choice* choices, i64 count, i64 experts, Choice* grou
   for (i64 i = count; i-- > 0;) grouped[--starts[choices[i].expert]] = choices[i];
 }
 
+// The experts' weights and scales, each with the bytes that one expert takes.
+struct Stack {
+  const char* weights;
+  i64 weight_bytes;
+  const char* scales;
+  i64 scale_bytes;
+};
+
+struct Multiplier {
+  void (*matmul)(MATMUL_PARAMETERS);
+  i64 dtype, bits, group;
+  Tuning tuning;
+  i64 threads;
+
+  void operator()(const float* x, const Stack& stack, i64 expert, float* out, i64 rows, i64 depth, i64 features, i64 gate) const {
+    matmul(x, depth * sizeof(float), FLOAT_INPUT, stack.weights + expert * stack.weight_bytes, dtype,
+           stack.scales + expert * stack.scale_bytes, bits, group, false, nullptr, nullptr, nullptr, nullptr, nullptr, 0,
+           nullptr, nullptr, out, rows, depth, gate ? 2 : 1, features, gate, tuning.streams, tuning.prefetch_bytes,
+           tuning.block_rows, tuning.slice, tuning.widen_rows, threads, 0);
+  }
+};
+
 }  // namespace
 
-// Each stack of weights or scales comes with the bytes that one expert takes in it.
+extern "C" void top_k(const float* x, i64 token_stride, i64 group_stride, i64 stride, float* values, i64* indices,
+                      i64 tokens, i64 groups, i64 size, i64 k, i64 threads) {
+  for_each_row(tokens * groups, size, threads, [&](i64 row) {
+    const float* from = x + row / groups * token_stride + row % groups * group_stride;
+    find_largest(from, stride, size, k, [&](i64 place) -> i64& { return indices[row * k + place]; });
+    for (i64 i = row * k; i < (row + 1) * k; i++) values[i] = from[indices[i] * stride];
+  });
+}
+
+// A pick is one of a token's `top_k` experts, and a row of `out`. One whose id names no expert gives zeros.
+extern "C" void routed_linear(void (*matmul)(MATMUL_PARAMETERS), const float* x, i64 token_stride, i64 pick_stride,
+                              const i64* ids, i64 id_token_stride, i64 id_pick_stride, const char* weights, i64 weight_bytes,
+                              const char* scales, i64 scale_bytes, i64 dtype, i64 bits, i64 scale_group, float* out,
+                              i64 tokens, i64 top_k, i64 features, i64 depth, i64 experts, i64 streams, i64 prefetch_bytes,
+                              i64 block_rows, i64 slice, i64 widen_rows, i64 threads) {
+  const Multiplier multiply{matmul, dtype, bits, scale_group, {streams, prefetch_bytes, block_rows, slice, widen_rows}, threads};
+  static thread_local Scratch choice_scratch, start_scratch, row_scratch;
+  Choice* choices = choice_scratch.get<Choice>(2 * tokens * top_k);
+  Choice* grouped = choices + tokens * top_k;
+  i64 *starts = start_scratch.get<i64>(experts + 1), routed = 0;
+  for (i64 pick = 0; pick < tokens * top_k; pick++) {
+    const i64 expert = ids[pick / top_k * id_token_stride + pick % top_k * id_pick_stride];
+    if (expert >= 0 && expert < experts) choices[routed++] = {pick, expert, 0};
+    else std::fill_n(out + pick * features, features, 0.f);
+  }
+  group_by_expert(choices, routed, experts, grouped, starts);
+
+  for (i64 expert = 0; expert < experts; expert++) {
+    const Choice* group = grouped + starts[expert];
+    const i64 count = starts[expert + 1] - starts[expert];
+    if (count == 0) continue;
+    float* inputs = row_scratch.get<float>(count * (depth + features));
+    float* results = inputs + count * depth;
+    for_each_row(count, depth, threads, [&](i64 i) {
+      std::copy_n(x + group[i].row / top_k * token_stride + group[i].row % top_k * pick_stride, depth, inputs + i * depth);
+    });
+    multiply(inputs, {weights, weight_bytes, scales, scale_bytes}, expert, results, count, depth, features, NO_ACTIVATION);
+    for_each_row(count, features, threads, [&](i64 i) { std::copy_n(results + i * features, features, out + group[i].row * features); });
+  }
+}
+
 extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const float* x, i64 x_stride, const float* logits,
                                    i64 logits_stride, const char* gate_up, i64 gate_up_bytes, const char* gate_up_scales,
                                    i64 gate_up_scale_bytes, const char* down, i64 down_bytes, const char* down_scales,
                                    i64 down_scale_bytes, i64 dtype, i64 bits, i64 scale_group, float* out, i64 rows,
                                    i64 hidden, i64 inner, i64 experts, i64 top_k, i64 renormalize, i64 activation,
                                    i64 streams, i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads) {
-  auto multiply = [&](const float* from, const char* weight, const char* scales, float* to, i64 count, i64 depth,
-                      i64 features, i64 gate) {
-    matmul(from, depth * sizeof(float), FLOAT_INPUT, weight, dtype, scales, bits, scale_group, nullptr, nullptr, nullptr,
-           nullptr, 0, nullptr, nullptr, to, count, depth, gate ? 2 : 1, features, gate, streams, prefetch_bytes, block_rows,
-           slice, widen_rows, threads, 0);
-  };
+  const Multiplier multiply{matmul, dtype, bits, scale_group, {streams, prefetch_bytes, block_rows, slice, widen_rows}, threads};
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;
   Choice* choices = choice_scratch.get<Choice>(2 * rows * top_k);
   Choice* grouped = choices + rows * top_k;
@@ -71,10 +135,10 @@ extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const floa
     const i64 count = starts[expert + 1] - starts[expert];
     if (count == 0) continue;
     for_each_row(count, hidden, threads, [&](i64 i) { std::copy_n(x + group[i].row * x_stride, hidden, outer_rows + i * hidden); });
-    multiply(outer_rows, gate_up + expert * gate_up_bytes, gate_up_scales + expert * gate_up_scale_bytes, inner_rows, count,
-             hidden, inner, activation);
-    multiply(inner_rows, down + expert * down_bytes, down_scales + expert * down_scale_bytes, outer_rows, count, inner,
-             hidden, NO_ACTIVATION);
+    multiply(outer_rows, {gate_up, gate_up_bytes, gate_up_scales, gate_up_scale_bytes}, expert, inner_rows, count, hidden,
+             inner, activation);
+    multiply(inner_rows, {down, down_bytes, down_scales, down_scale_bytes}, expert, outer_rows, count, inner, hidden,
+             NO_ACTIVATION);
     for_each_row(count, hidden, threads, [&](i64 i) {
       const float* result = outer_rows + i * hidden;
       float* sum = out + group[i].row * hidden;

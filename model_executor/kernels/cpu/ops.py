@@ -1,6 +1,7 @@
 """The `cpu` overload of each op that reads no packed weight."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +13,28 @@ from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, SCALED_FLO
 from model_executor.kernels.cpu.library import kernels
 
 
-def _cache(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, int, int, int, int]:
+def _cache(keys: Tensor, values: Tensor, head_dim: int, value_dim: int) -> tuple[Any, ...]:
     _, block_size, kv_heads, dim = values.shape
     # The stride of a dimension of size 1 means nothing.
     if block_size > 1 and (keys.stride(1), keys.stride(3), values.stride(1)) != (1, block_size, dim):
         raise ValueError("the CPU kernels need a cache in the heads-first layout")
-    is_scaled = keys.dtype == torch.float16 and keys.shape[3] == dim + EXPONENT_FEATURES
-    if keys.dtype != values.dtype or not (is_scaled or keys.shape == values.shape):
-        raise ValueError(f"keys {list(keys.shape)} do not go with values {list(values.shape)}")
-    head_dim = dim - SCALE_BYTES if keys.dtype == torch.int8 else dim
-    return keys, values, SCALED_FLOAT16 if is_scaled else DTYPES[keys.dtype], kv_heads, head_dim, block_size
+    is_scaled = keys.dtype == torch.float16 and keys.shape[3] == head_dim + EXPONENT_FEATURES
+    extra = SCALE_BYTES if keys.dtype == torch.int8 else 0
+    key_shape = (*values.shape[:3], head_dim + extra + is_scaled * EXPONENT_FEATURES)
+    if keys.dtype != values.dtype or keys.shape != key_shape or dim != value_dim + extra:
+        raise ValueError(
+            f"keys {list(keys.shape)} do not go with values {list(values.shape)} "
+            f"for heads of {head_dim} and {value_dim}"
+        )
+    dtype = SCALED_FLOAT16 if is_scaled else DTYPES[keys.dtype]
+    return keys, values, dtype, kv_heads, head_dim, value_dim, block_size
+
+
+def _rotation(head_dim: int, cos_sin: Tensor, interleaved: bool, offset: int) -> tuple[int, bool, int]:
+    size = cos_sin.shape[1]
+    if not 0 <= offset <= head_dim - size:
+        raise ValueError(f"a head of {head_dim} has no {size} features to rotate from {offset} on")
+    return size, interleaved, offset
 
 
 @register_kernel("paged_attention", "cpu", recordable=True)
@@ -36,14 +49,18 @@ def paged_attention(
     scale: float,
     window: int,
     softcap: float,
+    chunk: int = 0,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> None:
-    tokens, heads, _ = query.shape
+    tokens, heads, head_dim = query.shape
     sequences, table_width = block_tables.shape
-    cache = _cache(key_cache, value_cache)
+    cache = _cache(key_cache, value_cache, head_dim, out.shape[2])
     kernels["paged_attention"](
         *strided(query, 3), *cache[:3], dense(block_tables, torch.int32), table_width,
         dense(query_starts, torch.int32, sequences + 1), dense(seq_lens, torch.int32, sequences),
-        dense(out, torch.float32, tokens), tokens, sequences, heads, *cache[3:], window,
+        dense(sinks, torch.float32, heads), dense(slopes, torch.float32, heads),
+        dense(out, torch.float32, tokens), tokens, sequences, heads, *cache[3:], window, chunk,
         torch.get_num_threads(), scale, softcap,
     )  # fmt: skip
 
@@ -79,12 +96,32 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
     return out
 
 
+@register_kernel("softcap", "cpu", recordable=True)
+def softcap(x: Tensor, cap: float) -> Tensor:
+    rows, out = x.reshape(-1, x.shape[-1]), result(*x.shape)
+    kernels["softcap"](*strided(rows, 2), out, *rows.shape, torch.get_num_threads(), cap)
+    return out
+
+
+@register_kernel("top_k", "cpu", recordable=True)
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    *leading, size = x.shape
+    if x.dtype != torch.float32 or not 0 < k <= size:
+        raise ValueError(f"the CPU kernel cannot find the {k} largest of {x.dtype} {list(x.shape)}")
+    rows = x.reshape(-1, *(1, *x.shape)[-2:])  # up to three dimensions keep any strides, with no copy
+    values, indices = result(*leading, k), result(*leading, k, dtype=torch.int64)
+    kernels["top_k"](rows, *rows.stride(), values, indices, *rows.shape, k, torch.get_num_threads())
+    return values, indices
+
+
 @register_kernel("rotary_embedding", "cpu", recordable=True)
-def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
+def rotary_embedding(
+    x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool = False, offset: int = 0
+) -> Tensor:
     out = result(*x.shape)
     kernels["rotary_embedding"](
         *strided(x, 3), dense(positions, torch.int64, x.shape[0]), dense(cos_sin, torch.float32), out,
-        *x.shape, cos_sin.shape[1], torch.get_num_threads(),
+        *x.shape, *_rotation(x.shape[2], cos_sin, interleaved, offset), torch.get_num_threads(),
     )  # fmt: skip
     return out
 
@@ -93,9 +130,8 @@ def rotary_embedding(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
 def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
     tokens = key.shape[0]
     kernels["write_kv_cache"](
-        *strided(key, 3), *strided(value, 3), *_cache(key_cache, value_cache),
-        dense(slots, torch.int64, tokens),
-        tokens, torch.get_num_threads(),
+        *strided(key, 3), *strided(value, 3), *_cache(key_cache, value_cache, key.shape[2], value.shape[2]),
+        dense(slots, torch.int64, tokens), tokens, torch.get_num_threads(),
     )  # fmt: skip
 
 
@@ -112,14 +148,17 @@ def rope_and_cache(
     query_norm: Tensor | None,
     key_norm: Tensor | None,
     eps: float,
+    interleaved: bool = False,
+    offset: int = 0,
 ) -> Tensor:
     tokens, heads, head_dim = query.shape
     out = result(tokens, heads, head_dim)
     kernels["rope_and_cache"](
-        *strided(query, 3), *strided(key, 3), *strided(value, 3), *_cache(key_cache, value_cache),
+        *strided(query, 3), *strided(key, 3), *strided(value, 3),
+        *_cache(key_cache, value_cache, head_dim, value.shape[2]),
         dense(slots, torch.int64, tokens), dense(positions, torch.int64, tokens),
         dense(cos_sin, torch.float32), dense(query_norm, torch.float32, head_dim),
         dense(key_norm, torch.float32, head_dim), out,
-        tokens, heads, cos_sin.shape[1], torch.get_num_threads(), eps,
+        tokens, heads, *_rotation(head_dim, cos_sin, interleaved, offset), torch.get_num_threads(), eps,
     )  # fmt: skip
     return out

@@ -19,6 +19,23 @@ __attribute__((noinline, unused)) void normalise(const float* x, const float* we
     store(out + i, load(x + i, size - i) * scale * load(weight + i, size - i), size - i);
 }
 
+// LayerNorm. The weight and the bias may be null.
+__attribute__((noinline, unused)) void standardise(const float* x, const float* weight, const float* bias, float* out,
+                                                   i64 size, float eps) {
+  Floats sums = {}, squares = {};
+  for (i64 i = 0; i < size; i += LANES) sums += load(x + i, size - i);
+  const float mean = sum_of(sums) / size;
+  for (i64 i = 0; i < size; i += LANES) {
+    const Floats value = lane_numbers() < int32_t(size - i) ? load(x + i, size - i) - mean : Floats{};
+    squares += value * value;
+  }
+  const float scale = 1 / std::sqrt(sum_of(squares) / size + eps);
+  for (i64 i = 0, left = size; left > 0; i += LANES, left -= LANES) {
+    const Floats value = (load(x + i, left) - mean) * scale;
+    store(out + i, value * (weight ? load(weight + i, left) : splat(1)) + (bias ? load(bias + i, left) : Floats{}), left);
+  }
+}
+
 INLINE float largest_magnitude(const float* x, i64 size) {
   // Compared as integers, NaN is the largest, and so reaches the result.
   Ints magnitudes = {};

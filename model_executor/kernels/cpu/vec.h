@@ -32,7 +32,7 @@ struct BFloat { uint16_t bits; };
 
 // The codes that arguments.py has.
 enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16, INT8, SCALED_FLOAT16 };
-enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH };
+enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH, GELU, RELU, RELU2 };
 
 template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
   if (dtype == FLOAT32) body(float{});
@@ -171,8 +171,19 @@ INLINE Floats tanh(Floats x) {
   return square < 0.0625f ? series : 2.f * sigmoid(2.f * x) - 1.f;
 }
 
+// The share of the normal distribution above x >= 0, within 1e-7 (Abramowitz and Stegun, 26.2.17).
+INLINE Floats normal_tail(Floats x) {
+  const Floats t = 1.f / (1.f + 0.2316419f * x);
+  Floats series = {};
+  UNROLL for (float term : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) series = (series + term) * t;
+  return 0.39894228f * series * exp(-0.5f * x * x);
+}
+
 INLINE Floats activate(Floats x, i64 activation) {
-  return x * sigmoid(activation == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x));
+  if (activation <= GELU_TANH) return x * sigmoid(activation == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x));
+  const Floats positive = x < 0.f ? Floats{} : x, magnitude = max(x, -x);
+  if (activation == GELU) return positive - magnitude * normal_tail(magnitude);
+  return activation == RELU ? positive : positive * positive;
 }
 
 // Grows to the largest request and is kept, so that a step allocates nothing.

@@ -6,11 +6,12 @@ import torch
 from compilation.cache.factors import cpu_features
 from compilation.cache.store import CompileCache
 from compilation.config import CompilationConfig
+from compilation.graphs.launch_list import LaunchListBackend
 from compilation.ops import find_kernel, reference
 from compilation.ops.packing import packed_shape, unpack_weight
 from model_executor.kernels import cpu
 from tests.support import kernel_cases
-from tests.support.kernel_cases import CASES, Target, assert_result_matches, pack_weight
+from tests.support.kernel_cases import CASES, IMPORTED_CASES, Target, assert_result_matches, pack_weight
 
 pytestmark = pytest.mark.compiles
 
@@ -51,7 +52,7 @@ def packed(weight, parts=1):
 
 
 @pytest.mark.parametrize("cache_dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + IMPORTED_CASES, ids=str)
 def test_kernel_equals_its_reference(case, cache_dtype):
     case.check(Target("cpu", cache_dtype=cache_dtype, heads_first=True))
 
@@ -100,18 +101,55 @@ def test_a_row_of_the_matmul_depends_on_neither_batch_nor_threads(set_threads):
         assert torch.equal(linear(x[-rows:], weight, 200), expected[-rows:])
 
 
-@pytest.mark.parametrize("window", [0, 150])
-def test_a_row_of_attention_depends_on_neither_chunk_nor_threads(set_threads, window):
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"window": 150}, {"chunk": 131, "sinks": True, "slopes": True, "value_size": 48}],
+    ids=str,
+)
+def test_a_row_of_attention_depends_on_neither_chunk_nor_threads(set_threads, arguments):
     attend = find_kernel("paged_attention", "cpu")
-    query, *caches, table, starts, lengths = kernel_cases.attention_inputs(
-        Target("cpu", heads_first=True), [(400, 400)]
+    (query, *caches, table, starts, lengths), options = kernel_cases.attention_case_inputs(
+        Target("cpu", heads_first=True), sequences=[(400, 400)], **arguments
     )
-    whole = kernel_cases.run_attention(attend, (query, *caches, table, starts, lengths), window)
+    whole = kernel_cases.run_attention(attend, (query, *caches, table, starts, lengths), **options)
     for threads, first, end in [(1, 399, 400), (2, 399, 400), (3, 250, 270), (2, 127, 129)]:
         set_threads(threads)
         sizes = (torch.tensor(values, dtype=torch.int32) for values in ([0, end - first], [end]))
-        chunk = kernel_cases.run_attention(attend, (query[first:end], *caches, table, *sizes), window)
+        chunk = kernel_cases.run_attention(attend, (query[first:end], *caches, table, *sizes), **options)
         assert torch.equal(chunk, whole[first:end])
+
+
+def test_attention_reads_no_block_of_an_earlier_chunk():
+    attend = find_kernel("paged_attention", "cpu")
+    inputs = kernel_cases.attention_inputs(Target("cpu", heads_first=True), [(3, 700)])
+    expected = kernel_cases.run_attention(attend, inputs, chunk=320)
+    inputs[3][0, : 640 // 16] = 0  # a block of NaN
+    assert torch.equal(kernel_cases.run_attention(attend, inputs, chunk=320), expected)
+
+
+def test_exact_gelu_is_within_a_millionth():
+    x = torch.linspace(-12, 12, 20001)[None]
+    actual = find_kernel("gated_activation", "cpu")(torch.cat([x, torch.ones_like(x)], dim=1), "gelu")
+    assert (actual - reference.activate(x.double(), "gelu")).abs().max() < 1e-6
+
+
+def test_routing_and_softcap_are_recorded_as_one_native_call():
+    weight, x, scores = (
+        torch.stack([packed(torch.randn(9, 8)) for _ in range(4)]),
+        torch.empty(3, 8),
+        torch.empty(4, 3).T,
+    )
+
+    def step(backend):
+        _, ids = find_kernel("top_k", backend)(scores, 3)
+        routed = find_kernel("routed_linear", backend)(x[:, None], ids[:, 1:], weight, 9)
+        return find_kernel("softcap", backend)(routed, 2.0)
+
+    graph, out = (backend := LaunchListBackend()).capture(lambda: step("cpu"))
+    x.normal_(), scores.normal_()
+    graph.replay()
+    assert (len(graph.steps), backend.unrecorded_ops) == (1, set())
+    assert_result_matches(out, step("reference"))
 
 
 def test_inputs_that_the_native_code_would_misread_are_refused():
@@ -120,5 +158,15 @@ def test_inputs_that_the_native_code_would_misread_are_refused():
         linear(torch.randn(2, 15), weight, 8)
     with pytest.raises(ValueError, match="fp32"):
         linear(torch.randn(2, 16).half(), weight, 8)
+    heads, ids = torch.randn(2, 1, 16), torch.zeros(2, 2, dtype=torch.int64)
+    with pytest.raises(ValueError, match="no 8 features to rotate from 9 on"):
+        find_kernel("rotary_embedding", "cpu")(heads, ids[0], torch.randn(1, 8), False, 9)
+    with pytest.raises(ValueError, match="cannot find the 17 largest"):
+        find_kernel("top_k", "cpu")(heads, 17)
+    with pytest.raises(ValueError, match="cannot route"):
+        find_kernel("routed_linear", "cpu")(heads, ids[:1], weight[None], 8)
+    caches = Target("cpu", heads_first=True).caches(*torch.randn(2, 1, 4, 1, 16))
+    with pytest.raises(ValueError, match="heads of 16 and 8"):
+        find_kernel("write_kv_cache", "cpu")(heads, heads[..., :8], *caches, ids[0])
     x = torch.randn(16, 3).T
     assert torch.equal(linear(x, weight, 8), linear(x.contiguous(), weight, 8))

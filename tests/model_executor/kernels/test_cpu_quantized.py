@@ -18,7 +18,13 @@ from compilation.ops.quantized import from_scaled_int8, to_scaled_int8, to_words
 from model_executor.kernels import cpu
 from model_executor.kernels.cpu.matmul import Tuning
 from tests.support import kernel_cases
-from tests.support.kernel_cases import ATTENTION_CASES, Target, assert_matches, pack_weight
+from tests.support.kernel_cases import (
+    ATTENTION_CASES,
+    IMPORTED_ATTENTION_CASES,
+    Target,
+    assert_matches,
+    pack_weight,
+)
 
 pytestmark = pytest.mark.compiles
 
@@ -141,12 +147,49 @@ def test_quantized_experts(bits):
         assert_matches(find_kernel("quantized_experts", "cpu")(*inputs), reference.quantized_experts(*inputs))
 
 
-def any_weight(kind, features, depth):
+def any_weight(kind, features, depth, parts=2):
     if kind == "float":
-        return {"weight": packed((torch.randn(2 * features, depth) / depth**0.5).bfloat16(), 2)}
+        return {"weight": packed((torch.randn(parts * features, depth) / depth**0.5).bfloat16(), parts)}
     bits = 4 if "4" in kind else 8
-    weight, scales, _ = quantized(features, depth, bits, 32, parts=2)
+    weight, scales, _ = quantized(features, depth, bits, 32, parts)
     return {"weight": weight, "scales": scales / 16, "bits": bits, "group": 32, "quantize": "rounded" in kind}
+
+
+@pytest.mark.parametrize("kind", ["float", "int4", "int8"])
+@pytest.mark.parametrize("picks", [1, 3], ids=["one input a token", "one input a pick"])
+def test_routed_linear(kind, picks):
+    experts = [any_weight(kind, 43, 70, parts=1) for _ in range(5)]
+    stack = {
+        name: torch.stack([e[name] for e in experts]) for name in ("weight", "scales") if name in experts[0]
+    }
+    stack |= {"features": 43} | {name: experts[0].get(name, 0) for name in ("bits", "group")}
+    kernel = find_kernel("routed_linear", "cpu")
+    # One expert is idle, and a token may pick another twice.
+    x, ids = torch.randn(200, picks, 73)[..., 3:], torch.randint(1, 5, (3, 200)).T
+    whole = kernel(x, ids, **stack)
+    kernel_cases.assert_result_matches(whole, reference.routed_linear(x, ids, **stack))
+    for threads, rows in [(1, 1), (2, 9)]:
+        torch.set_num_threads(threads)
+        assert torch.equal(kernel(x[-rows:], ids[-rows:], **stack), whole[-rows:])
+    x[0], ids[0], whole[0] = torch.nan, torch.tensor([-1, 5, 2**62]), 0
+    assert torch.equal(kernel(x, ids, **stack), whole)
+
+
+@pytest.mark.parametrize("kind", ["float", "int4", "int8 rounded"])
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_layer_norm_and_an_activation_without_a_gate(kind, activation):
+    """The rows lie far from zero, where a variance from raw squares loses its digits."""
+    layer = {"part_features": 43, "bias": torch.randn(43), **any_weight(kind, 43, 70, parts=1)}
+    kernel, x = find_kernel("fused_linear", "cpu"), torch.randn(20, 70) + 30
+    identity = {"weight": packed(torch.eye(70)), "part_features": 70}
+    for gain, shift in itertools.product([None, torch.randn(70)], [None, torch.randn(70)]):
+        norm = {"centered": True, "norm": gain, "norm_bias": shift, "eps": 0.1}
+        normed, after = (
+            kernel(x, **identity, **norm),
+            {"activation": activation, "residual": torch.randn(20, 43)},
+        )
+        assert_matches(normed, reference.fused_linear(x, **identity, **norm))
+        assert_matches(kernel(x, **layer, **norm, **after), reference.fused_linear(normed, **layer, **after))
 
 
 @pytest.mark.parametrize("kind", ["float", "int4", "int8", "int4 rounded"])
@@ -217,7 +260,7 @@ def test_the_vnni_builds_use_it(processor, lanes):
 INT8_CACHE = Target("cpu", cache_dtype=torch.int8, heads_first=True)
 
 
-@pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
+@pytest.mark.parametrize("case", ATTENTION_CASES + IMPORTED_ATTENTION_CASES, ids=str)
 def test_attention_over_an_int8_cache(case):
     (query, keys, values, *metadata), options = kernel_cases.attention_case_inputs(
         Target("cpu"), **case.arguments
@@ -228,10 +271,12 @@ def test_attention_over_an_int8_cache(case):
     kernel_cases.assert_attention_matches(out, inputs, **options)
 
 
-@pytest.mark.parametrize(("head_size", "block_size"), [(64, 16), (24, 5)])
-def test_writing_an_int8_cache(head_size, block_size):
-    _, key, value = kernel_cases.merged_projection(INT8_CACHE, 11, 2, 3, head_size)
-    actual, expected, slots = kernel_cases.cache_write_inputs(INT8_CACHE, 11, 3, head_size + 4, block_size)
+@pytest.mark.parametrize(("head_size", "value_size", "block_size"), [(64, 64, 16), (24, 24, 5), (48, 20, 16)])
+def test_writing_an_int8_cache(head_size, value_size, block_size):
+    _, key, value = kernel_cases.merged_projection(INT8_CACHE, 11, 2, 3, head_size, value_size)
+    actual, expected, slots = kernel_cases.cache_write_inputs(
+        INT8_CACHE, 11, 3, head_size + 4, block_size, value_size + 4
+    )
     find_kernel("write_kv_cache", "cpu")(key, value, *actual, slots)
     reference.write_kv_cache(key, value, *expected, slots)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -25,7 +25,8 @@ def kernels(cache_root):
 def written(backend, keys, values, block_size, scaled=True):
     """The slots that stay unused hold NaN."""
     scale_features = (EXPONENT_FEATURES * scaled, 0)
-    layout = StateLayout((KeyValueFormat(block_size, "float16", True, scale_features).spec(*keys.shape[1:]),))
+    spec = KeyValueFormat(block_size, "float16", True, scale_features).spec(*keys.shape[1:], values.shape[2])
+    layout = StateLayout((spec,))
     caches = [
         x.fill_(torch.nan) for x in allocate_state(layout, layout.pools(TOKENS // block_size + 1), "cpu")
     ]
@@ -51,11 +52,13 @@ def test_a_head_of_any_magnitude_keeps_eleven_bits(head_dim, block_size):
     assert ((read - contents).abs() <= contents.abs().amax(-1, keepdim=True) * 2**-11).all()
 
 
-@pytest.mark.parametrize(("head_dim", "block_size"), [(64, 16), (24, 5)])
+# In the last, the stored keys are as wide as the values.
+@pytest.mark.parametrize(("head_dim", "value_dim", "block_size"), [(64, 64, 16), (24, 24, 5), (30, 32, 16)])
 @pytest.mark.parametrize(("key_scale", "value_scale"), [(2.0**30, 1), (1, 2.0**15), (2.0**-40, 2.0**-40)])
-def test_attention_applies_the_exponents(head_dim, block_size, key_scale, value_scale):
+def test_attention_applies_the_exponents(head_dim, value_dim, block_size, key_scale, value_scale):
     torch.manual_seed(0)
-    query, keys, values = torch.randn(9, 2 * HEADS, head_dim), *torch.randn(2, TOKENS, HEADS, head_dim)
+    query = torch.randn(9, 2 * HEADS, head_dim)
+    keys, values = (torch.randn(TOKENS, HEADS, size) for size in (head_dim, value_dim))
     caches = written("cpu", keys * key_scale, values * value_scale, block_size)
     expected = attend(reference.paged_attention, query, written("reference", keys, values, block_size, False))
     for backend in ("cpu", "reference"):
