@@ -61,10 +61,13 @@ class PassConfig:
     fuse_lora_matmul: bool | None = option(
         None, "On CPU, add each row's LoRA adapter in the matmul that it adapts."
     )
+    fuse_activation_matmul: bool | None = option(
+        None, "On CPU, apply an ungated activation in the matmul before it."
+    )
     fuse_residual_matmul: bool | None = option(None, "On CPU, add the residual in the matmul before it.")
-    fuse_norm_matmul: bool | None = option(None, "On CPU, apply RMSNorm in the matmul after it.")
+    fuse_norm_matmul: bool | None = option(None, "On CPU, apply RMSNorm or LayerNorm in the matmul after it.")
     fuse_norm_quant: bool | None = option(
-        None, "On CPU, apply RMSNorm and round to int8 in the quantized matmul after them."
+        None, "On CPU, apply the norm and round to int8 in the quantized matmul after them."
     )
     fuse_act_quant: bool | None = option(
         None, "On CPU, round other activations to int8 in the quantized matmul after them."

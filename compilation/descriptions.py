@@ -14,7 +14,7 @@ from compilation.torch_internals import OpOverload, schema
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _PLUMBING = ("torch/", "compilation/tracing.py", "compilation/repeats.py")
 # The arguments of fused_linear that add work to the matmul or change it, in the order in which they act.
-_FUSED = ("needed", "norm", "input_scales", "quantize", "slots", "activation", "residual")
+_FUSED = ("needed", "centered", "norm", "input_scales", "quantize", "slots", "activation", "residual")
 
 
 class Frame(NamedTuple):
@@ -65,8 +65,10 @@ def fused_work(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     if not isinstance(op, OpOverload) or schema(op).name != "compiled_llm::fused_linear":
         return ""
     given = named_arguments(op, args, kwargs)
+    if given.get("centered"):  # its weight is no further work
+        given["norm"] = None
     used = (name for name in _FUSED if isinstance(given.get(name), Tensor) or given.get(name))
-    labels = {"activation": given.get("activation"), "slots": "lora"}
+    labels = {"activation": given.get("activation"), "slots": "lora", "centered": "layer_norm"}
     return "".join(f" +{labels.get(name, name)}" for name in used)
 
 

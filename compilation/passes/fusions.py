@@ -1,17 +1,25 @@
 """The built-in fusions."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from compilation.ops import reference
 from compilation.passes.base import PassContext
 from compilation.passes.pattern import Pattern, PatternPass
 
 _ANY_EPS = 1.234e-5
-_ANY_FEATURES, _ANY_BITS, _ANY_GROUP = 43, 7, 96
+_ANY_FEATURES, _ANY_BITS, _ANY_GROUP, _ANY_OFFSET = 43, 7, 96, 6
+aten = torch.ops.aten
+
+
+def _calls(graph: fx.Graph, op: Any) -> list[fx.Node]:
+    return graph.find_nodes(op="call_function", target=op, sort=False)
 
 
 def _is_norm_weight(weight: Tensor, x: Tensor) -> bool:
@@ -41,20 +49,22 @@ class FuseSiluMul(PatternPass):
     """Into the gate and up matmul where that is ours; otherwise into one kernel after it."""
 
     name = "fuse_silu_mul"
-    activation = "silu"
 
     def patterns(self, context: PassContext) -> Iterator[Pattern]:
-        ops, activation = context.ops, self.activation
+        return self._patterns(context, "silu")
+
+    def _patterns(self, context: PassContext, activation: str) -> Iterator[Pattern]:
+        ops = context.ops
         gate = ops.gate_op(activation)
         if ops.panel_width:
-            yield from self._matmul_patterns(context)
+            yield from self._matmul_patterns(context, activation)
         if gate is reference.gated_activation:
             examples = [context.example(5, 16), activation]
             kernel = ops.kernel("gated_activation")
             yield Pattern(gate, kernel, examples, lambda x, _: x.ndim == 2 and x.dtype == context.dtype)
 
-    def _matmul_patterns(self, context: PassContext) -> Iterator[Pattern]:
-        activation, example = self.activation, context.example
+    def _matmul_patterns(self, context: PassContext, activation: str) -> Iterator[Pattern]:
+        example = context.example
         gate, linear = context.ops.gate_op(activation), context.ops.kernel("fused_linear")
         formats: list[tuple[Tensor, list[Any]]] = [
             (example(2, 2, 32, 32), []),
@@ -72,7 +82,14 @@ class FuseSiluMul(PatternPass):
 
 class FuseGeluMul(FuseSiluMul):
     name = "fuse_gelu_mul"
-    activation = "gelu_tanh"
+
+    def patterns(self, context: PassContext) -> Iterator[Pattern]:
+        def has_exact_gelu(graph: fx.Graph) -> bool:
+            gates = _calls(graph, context.ops.kernel("gated_activation"))
+            return bool(_calls(graph, aten.gelu.default)) or any("gelu" in gate.args for gate in gates)
+
+        yield from self._patterns(context, "gelu_tanh")
+        yield from (replace(pattern, may_occur=has_exact_gelu) for pattern in self._patterns(context, "gelu"))
 
 
 class FuseRopeKVCache(PatternPass):
@@ -84,14 +101,16 @@ class FuseRopeKVCache(PatternPass):
         rms_norm: Callable[..., Any] = ops.layer_op("rms_norm")
         rotate, write = ops.layer_op("rotary_embedding"), ops.kernel("write_kv_cache")
 
-        def search(query, key, value, positions, cos_sin, keys, values, slots, query_norm, key_norm, eps):  # type: ignore[no-untyped-def]
+        def search(  # type: ignore[no-untyped-def]
+            query, key, value, positions, cos_sin, keys, values, slots, query_norm, key_norm, eps, *layout
+        ):
             if query_norm is not None:
                 query, key = rms_norm(query, query_norm, eps), rms_norm(key, key_norm, eps)
-            query, key = rotate(query, positions, cos_sin), rotate(key, positions, cos_sin)
+            query, key = (rotate(x, positions, cos_sin, *layout) for x in (query, key))
             write(key, value, keys, values, slots)
             return query
 
-        def suits(query, key, value, _positions, cos_sin, _keys, _values, _slots, query_norm, key_norm, _eps):  # type: ignore[no-untyped-def]
+        def suits(query, key, value, _positions, cos_sin, _keys, _values, _slots, query_norm, key_norm, *_):  # type: ignore[no-untyped-def]
             norms = query_norm is None or (
                 _is_norm_weight(query_norm, query) and _is_norm_weight(key_norm, key)
             )
@@ -101,12 +120,28 @@ class FuseRopeKVCache(PatternPass):
             )
             return query.ndim == 3 and alike and norms and cos_sin.dtype == torch.float32
 
-        heads, indices, cache = example(5, 2, 16), example(5, dtype=torch.int64), example(3, 4, 2, 16)
-        norms = [*[example(16, dtype=torch.float32)] * 2, _ANY_EPS] if self.with_norms else [None, None, 0.0]
-        for rotary_dim in (16, 8):  # rotating part of a head takes other ops
-            cos_sin = example(7, rotary_dim, dtype=torch.float32)
-            examples = [heads, heads, heads, indices, cos_sin, cache, cache, indices, *norms]
-            yield Pattern(search, ops.kernel("rope_and_cache"), examples, suits)
+        def may_occur(interleaved: bool, unturned_parts: int, graph: fx.Graph) -> bool:
+            """The reference ends in a concatenation, of as many parts as its layout has."""
+            if not _calls(graph, write):
+                return False
+            if rotate is not reference.rotary_embedding:
+                return any(len(call.args) > 3 for call in _calls(graph, rotate))
+            parts = 2 - interleaved + unturned_parts
+            joined = any(len(cat.all_input_nodes) == parts for cat in _calls(graph, aten.cat.default))
+            return joined and (not interleaved or bool(_calls(graph, aten.stack.default)))
+
+        indices = example(5, dtype=torch.int64)
+        # Each layout takes other ops, and so does leaving the last features of a head as they are.
+        for interleaved, offset, rest in itertools.product((False, True), (0, _ANY_OFFSET), (0, 8)):
+            size = offset + 16 + rest
+            heads, cache = example(5, 2, size), example(3, 4, 2, size)
+            cos_sin, norm = example(7, 16, dtype=torch.float32), example(size, dtype=torch.float32)
+            norms = [norm, norm, _ANY_EPS] if self.with_norms else [None, None, 0.0]
+            layout = [interleaved, offset] if offset else [True] if interleaved else []
+            examples = [heads, heads, heads, indices, cos_sin, cache, cache, indices, *norms, *layout]
+            pattern = Pattern(search, ops.kernel("rope_and_cache"), examples, suits)
+            look = functools.partial(may_occur, interleaved, bool(offset) + bool(rest))
+            yield replace(pattern, may_occur=look) if layout else pattern
 
 
 class FuseQKNormRopeKVCache(FuseRopeKVCache):

@@ -4,7 +4,6 @@ Each adds to the arguments of one op, `fused_linear`, so they combine freely.
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from compilation.shapes import type_of
 from compilation.splitting import op_name
 from compilation.torch_internals import OpOverload
 
+aten = torch.ops.aten
 _ROW_WISE = (
     "fused_linear",
     "rms_norm",
@@ -44,14 +44,62 @@ def _readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if not is_size(user)]
 
 
-def _can_move(node: fx.Node, reader: fx.Node) -> bool:
-    """Whether the work of `node` can wait for `reader`, and be done there alone."""
-    if list(node.users) != [reader]:
-        return False
-    while (node := node.next) is not reader:
-        if writes(node):
+def _aliases(node: fx.Node) -> set[fx.Node]:
+    """The nodes whose memory the inputs of `node` may share."""
+    found = {source for source in node.all_input_nodes if not is_size(source)}
+    for source in list(found):
+        if source.target is operator.getitem or writes(source) or getattr(source.target, "is_view", False):
+            found |= _aliases(source)
+    return found
+
+
+def _can_wait(node: fx.Node, reader: fx.Node) -> bool:
+    """Whether the inputs of `node` are still the same when `reader` runs."""
+    later = node
+    while (later := later.next) is not reader:
+        if writes(later) and _aliases(later) & _aliases(node):
             return False
     return True
+
+
+def _can_move(node: fx.Node, reader: fx.Node) -> bool:
+    """Whether the work of `node` can wait for `reader`, and be done there alone."""
+    return list(node.users) == [reader] and _can_wait(node, reader)
+
+
+def _has_norm(matmul: fx.Node) -> bool:
+    return any(map(arguments_of(matmul).get, ("norm", "centered")))
+
+
+def _reads_as_rows(matmul: fx.Node, rows: fx.Node) -> bool:
+    """Whether it is a matmul that could make `rows` itself, as it needs them for nothing else."""
+    if _our_op(matmul) != "fused_linear" or _has_norm(matmul):
+        return False
+    return [name for name, value in arguments_of(matmul).items() if value is rows] == ["x"]
+
+
+def _is_layer_norm(node: Any) -> bool:
+    """Of each row of a matrix."""
+    return node.target is aten.native_layer_norm.default and (
+        node.args[0].meta["val"].ndim,
+        len(node.args[1]),
+    ) == (2, 1)
+
+
+def _norm_behind(rows: Any) -> tuple[fx.Node, dict[str, Any]] | None:
+    """The norm that makes `rows` and no other used value, and the arguments that give a matmul its work."""
+    if _our_op(rows) == "rms_norm":
+        given = arguments_of(rows)
+        return rows, {"x": given["x"], "norm": given["weight"], "eps": given["eps"]}
+    if rows.target is not operator.getitem or rows.args[1] or not _is_layer_norm(norm := rows.args[0]):
+        return None
+    x, _, weight, bias, eps = norm.args
+    vectors = {name: node for name, node in (("norm", weight), ("norm_bias", bias)) if node is not None}
+    if any(item.users for item in norm.users if item is not rows) or not all(
+        node.meta["val"].is_contiguous() for node in vectors.values()
+    ):
+        return None
+    return norm, {"x": x, "eps": eps, "centered": True, **vectors}
 
 
 class MatmulPass(GraphPass):
@@ -72,23 +120,34 @@ class MatmulPass(GraphPass):
         matmul.args = tuple(arguments.pop(name) for name in ("x", "weight", "part_features"))
         matmul.kwargs = arguments
 
-    def absorb_norm(self, matmul: fx.Node) -> bool:
-        return self._absorb(matmul, "rms_norm", lambda norm: {"norm": norm["weight"], "eps": norm["eps"]})
+    def absorb_norm(self, matmul: fx.Node) -> int:
+        """Returns the number of matmuls that now apply it: two, where attention and the MLP read one norm."""
+        rows = arguments_of(matmul)["x"]
+        if (found := _norm_behind(rows)) is None or len(readers := list(rows.users)) > 2:
+            return 0
+        norm, arguments = found
+        if not all(_reads_as_rows(reader, rows) and _can_wait(norm, reader) for reader in readers):
+            return 0
+        for reader in readers:
+            self.extend(reader, **arguments)
+        for node in [*norm.users, norm]:
+            matmul.graph.erase_node(node)
+        return len(readers)
 
     def absorb_rounding(self, matmul: fx.Node) -> bool:
-        return self._absorb(matmul, "quantize_activations", lambda _: {"quantize": True})
-
-    def _absorb(self, matmul: fx.Node, op: str, options: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
-        """Takes over the call of `op` that makes the matmul's rows."""
-        ours = arguments_of(matmul)
-        if "norm" in ours or _our_op(ours["x"]) != op or not _can_move(ours["x"], matmul):
+        rounded, rows = arguments_of(matmul)["x"], _rounded_from(matmul)
+        if rows is None or not _reads_as_rows(matmul, rounded) or not _can_move(rounded, matmul):
             return False
-        if ours.get("residual") is ours["x"]:
-            return False
-        theirs = arguments_of(ours["x"])
-        self.extend(matmul, x=theirs["x"], **options(theirs))
-        matmul.graph.erase_node(ours["x"])
+        self.extend(matmul, x=rows, quantize=True)
+        matmul.graph.erase_node(rounded)
         return True
+
+    def take_over(self, matmul: fx.Node, reader: fx.Node, **more: Any) -> None:
+        reader.prepend(matmul)
+        self.extend(matmul, **more)
+        matmul.meta["val"] = reader.meta["val"]
+        reader.replace_all_uses_with(matmul)
+        matmul.graph.erase_node(reader)
 
 
 class FuseLoraMatmul(MatmulPass):
@@ -105,44 +164,92 @@ class FuseLoraMatmul(MatmulPass):
             return False
         adapters = arguments_of(adder)
         base, rows = adapters.pop("base"), adapters.pop("x")
-        if base is not matmul or any(map(ours.get, ("norm", "activation", "residual", "slots"))):
+        if base is not matmul or _has_norm(matmul) or any(map(ours.get, ("activation", "residual", "slots"))):
             return False
         if ours["x"] is not rows and not (_rounded_from(matmul) is rows and self.absorb_rounding(matmul)):
             return False
-        self._take_over(matmul, adder, **adapters)
+        self.take_over(matmul, adder, **adapters)
         gate = next(iter(matmul.users), None)
         two_parts = len(ours["weight"].meta["val"]) == 2 and "input_scales" not in ours
         if gate is not None and _our_op(gate) == "gated_activation" and two_parts and _can_move(matmul, gate):
-            self._take_over(matmul, gate, activation=arguments_of(gate)["activation"])
+            self.take_over(matmul, gate, activation=arguments_of(gate)["activation"])
         return True
 
-    def _take_over(self, matmul: fx.Node, reader: fx.Node, **more: Any) -> None:
-        reader.prepend(matmul)
-        self.extend(matmul, **more)
-        matmul.meta["val"] = reader.meta["val"]
-        reader.replace_all_uses_with(matmul)
-        matmul.graph.erase_node(reader)
+
+class FuseActivationMatmul(MatmulPass):
+    """An activation that has no gate."""
+
+    name = "fuse_activation_matmul"
+
+    def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
+        return sum(map(self._fuse, self.matmuls(graph)))
+
+    def _fuse(self, matmul: fx.Node) -> bool:
+        ours = arguments_of(matmul)
+        if len(ours["weight"].meta["val"]) != 1 or any(map(ours.get, ("activation", "residual"))):
+            return False
+        activation = ""
+        while (reader := next(iter(matmul.users), None)) and _can_move(matmul, reader):
+            if (extended := _activation_up_to(reader, activation)) is None:
+                break
+            self.take_over(matmul, reader, activation=(activation := extended))
+        return bool(activation)
+
+
+def _activation_up_to(node: fx.Node, so_far: str) -> str | None:
+    """The name of the activation that `node` completes, when it follows the one named `so_far`."""
+    if so_far:
+        squares = node.target is aten.pow.Tensor_Scalar and node.args[1] == 2
+        return "relu2" if so_far == "relu" and squares else None
+    gelu = "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else "gelu"
+    names: dict[Any, str] = {aten.silu.default: "silu", aten.relu.default: "relu", aten.gelu.default: gelu}
+    return names.get(node.target)
+
+
+def _other_term(term: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """If `term` is only added to a tensor of its own type: the op that adds them, and that tensor."""
+    adder = next(iter(term.users), None)
+    plain = adder is not None and adder.target is aten.add.Tensor and not adder.kwargs
+    if adder is None or not (plain or _our_op(adder) == "add_rms_norm") or not _can_move(term, adder):
+        return None
+    others = [other for other in adder.args[:2] if other is not term and isinstance(other, fx.Node)]
+    alike = len(others) == 1 and type_of(others[0].meta["val"]) == type_of(term.meta["val"])
+    return (adder, others[0]) if alike else None
+
+
+def _can_take_residual(node: fx.Node) -> bool:
+    return _our_op(node) == "fused_linear" and "residual" not in arguments_of(node)
 
 
 class FuseResidualMatmul(MatmulPass):
     name = "fuse_residual_matmul"
 
     def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
-        return sum(self._fuse(matmul, context) for matmul in self.matmuls(graph))
+        matmuls = self.matmuls(graph)
+        for matmul in matmuls:
+            self._regroup(matmul)
+        return sum(self._fuse(matmul, context) for matmul in matmuls)
+
+    def _regroup(self, matmul: fx.Node) -> None:
+        """Turns (a + b) + x, of two matmuls, into (a + x) + b, so that each has a sum to take."""
+        if not _can_take_residual(matmul) or (first := _other_term(matmul)) is None:
+            return
+        inner, second = first
+        if inner.target is not aten.add.Tensor or not _can_take_residual(second) or second < matmul:
+            return
+        if (last := _other_term(inner)) is not None:
+            outer, residual = last
+            outer.prepend(inner)
+            inner.replace_input_with(second, residual)
+            outer.replace_input_with(residual, second)
 
     def _fuse(self, matmul: fx.Node, context: PassContext) -> bool:
-        adder = next(iter(matmul.users), None)
-        plain = adder is not None and adder.target is torch.ops.aten.add.Tensor and not adder.kwargs
-        if adder is None or not (plain or _our_op(adder) == "add_rms_norm"):
+        if not _can_take_residual(matmul) or (found := _other_term(matmul)) is None:
             return False
-        others = [term for term in adder.args[:2] if term is not matmul and isinstance(term, fx.Node)]
-        if len(others) != 1 or type_of(others[0].meta["val"]) != type_of(matmul.meta["val"]):
-            return False
-        if "residual" in arguments_of(matmul) or not _can_move(matmul, adder):
-            return False
+        adder, residual = found
         adder.prepend(matmul)
-        self.extend(matmul, residual=others[0])
-        if plain:
+        self.extend(matmul, residual=residual)
+        if adder.target is aten.add.Tensor:
             adder.replace_all_uses_with(matmul)
         else:
             self._keep_the_norm(adder, matmul, context)
@@ -172,11 +279,11 @@ def _rounded_from(matmul: fx.Node) -> fx.Node | None:
 
 def _is_normalised(node: fx.Node) -> bool:
     first_result = node.target is operator.getitem and not node.args[1]
-    return _our_op(node) == "rms_norm" or (first_result and _our_op(node.args[0]) == "add_rms_norm")
+    return _norm_behind(node) is not None or (first_result and _our_op(node.args[0]) == "add_rms_norm")
 
 
 class FuseNormQuant(MatmulPass):
-    """RMSNorm, rounding to int8 and the matmul become one kernel."""
+    """The norm, rounding to int8 and the matmul become one kernel."""
 
     name = "fuse_norm_quant"
 
@@ -227,7 +334,7 @@ class DropUnsampledRows(MatmulPass):
 
 def _is_row_wise(node: fx.Node) -> bool:
     """Whether row i of its result depends on row i alone of each input that another op made."""
-    if node.target is operator.getitem or _our_op(node) in _ROW_WISE:
+    if node.target is operator.getitem or _our_op(node) in _ROW_WISE or _is_layer_norm(node):
         return True
     if not isinstance(node.target, OpOverload) or writes(node):
         return False
@@ -237,7 +344,7 @@ def _is_row_wise(node: fx.Node) -> bool:
         isinstance(x, Tensor) and x.ndim == value.ndim == 2 and type_of(x.shape[0]) == type_of(value.shape[0])
         for x in sources
     )
-    over_features = node.target is torch.ops.aten.mean.dim and node.args[1] in ([-1], [1])
+    over_features = node.target is aten.mean.dim and node.args[1] in ([-1], [1])
     return bool(same_rows) and (torch.Tag.pointwise in node.target.tags or over_features)
 
 

@@ -32,7 +32,7 @@ def find_near_misses(
     graph_pass: PatternPass, graph: fx.Graph, context: PassContext, matches: int
 ) -> list[NearMiss]:
     """In the graph as the pass left it, nearest first. With no matches, the nearest counts however far."""
-    rewriters = [Rewriter(pattern, context) for pattern in graph_pass.patterns(context)]
+    rewriters = [Rewriter(each, context) for each in graph_pass.patterns(context) if each.may_occur(graph)]
     if not rewriters:
         return [NearMiss("it has no pattern for these settings")]
     noops = set(filter(is_noop, graph.nodes))

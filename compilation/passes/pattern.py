@@ -29,6 +29,8 @@ class Pattern:
     examples: Sequence[Any]
     # Given the arguments of a place, as fake tensors and numbers: whether `replace` can take them.
     when: Callable[..., bool] | None = None
+    # A quick look at the whole graph, which spares the tracing of a pattern that cannot be in it.
+    may_occur: Callable[[fx.Graph], bool] = lambda _: True
 
 
 class PatternPass(GraphPass):
@@ -36,7 +38,8 @@ class PatternPass(GraphPass):
         raise NotImplementedError
 
     def apply(self, module: fx.GraphModule, context: PassContext) -> int:
-        return sum(Rewriter(pattern, context).apply(module.graph) for pattern in self.patterns(context))
+        patterns = (pattern for pattern in self.patterns(context) if pattern.may_occur(module.graph))
+        return sum(Rewriter(pattern, context).apply(module.graph) for pattern in patterns)
 
 
 class Refusal(NamedTuple):

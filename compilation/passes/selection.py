@@ -19,6 +19,7 @@ _BUILT_IN: tuple[GraphPass, ...] = (
 # After the user's, which then meet each step of the maths as an op of its own.
 _LAST: tuple[GraphPass, ...] = (
     matmuls.FuseLoraMatmul(),
+    matmuls.FuseActivationMatmul(),
     matmuls.FuseResidualMatmul(),
     matmuls.FuseNormQuant(),
     matmuls.FuseActQuant(),

@@ -31,12 +31,16 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
             left, right = args[-2:]
             return Cost(everything, 2 * left.numel() * right.shape[-1])
         case "paged_attention":
-            return _attention_cost(args[0], args[1], args[8], step)
+            return _attention_cost(args, step)
         case "mixture_of_experts":
             x, _, gate_up, down, top_k, *_ = args
             return _experts_cost(x, [gate_up, down], top_k, (gate_up.numel() + down.numel()) // len(down))
         case "quantized_experts":
             return _experts_cost(args[0], args[2:6], args[9], 3 * args[0].shape[1] * args[6])
+        case "routed_linear":
+            x, ids, *stored = args
+            read = _experts_read([stack for stack in stored if isinstance(stack, Tensor)], ids.numel())
+            return Cost(read + x.nbytes + tensors[-1].nbytes, 2 * tensors[-1].numel() * x.shape[2])
         case "packed_rows" | "quantized_rows" | "embedding" | "index_select" | "index":
             return Cost(2 * tensors[-1].nbytes)
         case "rope_and_cache" | "write_kv_cache" | "rotary_embedding":
@@ -68,16 +72,21 @@ def matmul_cost(size: tuple[int, int], given: Mapping[str, Any], result: Tensor)
     return Cost(sum(sizes.values()) + by_row * rows // total + result.nbytes, 2 * rows * size[0] * size[1])
 
 
+def _experts_read(stacks: Sequence[Tensor], picks: int) -> int:
+    experts = len(stacks[0])
+    return min(picks, experts) * sum(stack.nbytes for stack in stacks) // experts
+
+
 def _experts_cost(x: Tensor, stacks: Sequence[Tensor], top_k: int, weights_of_one: int) -> Cost:
-    picks, experts = len(x) * top_k, len(stacks[0])
-    read = min(picks, experts) * sum(stack.nbytes for stack in stacks) // experts
-    return Cost(read + 2 * x.nbytes, 2 * picks * weights_of_one)
+    picks = len(x) * top_k
+    return Cost(_experts_read(stacks, picks) + 2 * x.nbytes, 2 * picks * weights_of_one)
 
 
-def _attention_cost(query: Tensor, key_cache: Tensor, window: int, step: StepShape) -> Cost:
-    length = step.context + step.tokens
-    window = window or length
-    pairs = sum(min(position + 1, window) for position in range(step.context, length))
-    keys = min(length, window + step.tokens - 1)
-    key_bytes = key_cache.shape[2] * key_cache.shape[3] * key_cache.element_size()
-    return Cost(2 * (query.nbytes + keys * key_bytes), 4 * pairs * query.shape[1] * query.shape[2])
+def _attention_cost(args: Sequence[Any], step: StepShape) -> Cost:
+    query, key_cache, value_cache, _, _, _, out, _, window, _ = args[:10]
+    length, chunk = step.context + step.tokens, args[10] if len(args) > 10 else 0
+    seen = [
+        min(position % (chunk or length) + 1, window or length) for position in range(step.context, length)
+    ]
+    cached = (seen[0] + step.tokens - 1) * (key_cache[0, 0].nbytes + value_cache[0, 0].nbytes)
+    return Cost(query.nbytes + out.nbytes + cached, 2 * sum(seen) * (query[0].numel() + out[0].numel()))

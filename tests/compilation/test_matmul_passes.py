@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from compilation.cache.store import CompileCache
 from compilation.compiler import Compiler
 from compilation.config import CompilationConfig
-from compilation.ops import OpSet, find_kernel
+from compilation.ops import OpSet, find_kernel, reference
 from compilation.ops.packing import packed_shape
+from compilation.ops.quantized import to_words
 from compilation.passes import PassContext
 from compilation.report import CompileReport
 from compilation.shapes import Dim
@@ -29,6 +31,10 @@ class Toy(nn.Module):
         self.function = function
         self.weight = nn.Buffer(torch.empty(packed_shape(1, SIZE, SIZE, 4)))
         pack_weight(torch.randn(SIZE, SIZE), self.weight)
+        self.halves = nn.Buffer(torch.randn(packed_shape(2, SIZE, SIZE, 4)))
+        self.codes = nn.Buffer(torch.empty(packed_shape(1, SIZE, 8, 4), dtype=torch.int32))
+        pack_weight(to_words(torch.randint(-9, 9, (SIZE, SIZE), dtype=torch.int8), 8), self.codes)
+        self.scales = nn.Buffer(torch.rand(packed_shape(1, SIZE, 1, 4)))
         self.gain = nn.Buffer(torch.rand(SIZE))
         self.needed = nn.Buffer(torch.arange(16) % 3 == 1)
         self.slots = nn.Buffer(torch.arange(16, dtype=torch.int32) % 2 - 1)
@@ -40,6 +46,9 @@ class Toy(nn.Module):
 
     def norm(self, x):
         return NORM(x, self.gain, 0.1)
+
+    def layer_norm(self, x):
+        return F.layer_norm(x, [SIZE], self.gain, self.gain.sin(), 0.1)
 
     def adapt(self, base, x):
         return ADAPT(base, x, self.slots, self.ranks, self.down, self.up, [SIZE])
@@ -78,12 +87,33 @@ def input_changes_midway(step):
     return function
 
 
+def in_parallel(changed):
+    """Something is written between the two matmuls of one norm, as attention does."""
+
+    def function(toy, x):
+        source = x.sin()
+        first = toy.linear(normed := toy.layer_norm(source))
+        (source if changed == "input" else first).narrow(1, 0, 2).mul_(3)
+        return first * toy.linear(normed)
+
+    return function
+
+
+def statistics_are_read(toy, x):
+    normed, mean, _ = torch.native_layer_norm(x, [SIZE], None, None, 0.1)
+    return toy.linear(normed) * mean
+
+
 @pytest.mark.parametrize(
     ("function", "count"),
     [
         (lambda toy, x: x + toy.linear(x), 1),
         (lambda toy, x: toy.linear(x) + x.sin(), 1),
         (lambda toy, x: toy.linear(x) + toy.linear(x.sin()), 1),
+        (lambda toy, x: toy.linear(x) + toy.linear(x.sin()) + x, 2),
+        (lambda toy, x: x + (toy.linear(x) + toy.linear(x.sin())), 2),
+        (lambda toy, x: x + toy.linear(x) + toy.linear(x.sin()), 2),
+        (lambda toy, x: (both := toy.linear(x) + toy.linear(x.sin())) + x + both, 1),
         (lambda toy, x: toy.linear(x) + toy.gain, 0),
         (lambda toy, x: toy.linear(x) + 1, 0),
         (lambda toy, x: torch.add(toy.linear(x), x, alpha=2), 0),
@@ -99,6 +129,12 @@ def test_residual(function, count):
     ("function", "count"),
     [
         (lambda toy, x: toy.linear(toy.norm(toy.norm(x))), 1),
+        (lambda toy, x: toy.linear(toy.layer_norm(x)), 1),
+        (lambda toy, x: toy.linear(F.layer_norm(toy.norm(x), [SIZE])), 1),
+        (lambda toy, x: toy.linear(F.layer_norm(x, [SIZE], None, toy.gain, 0.3)), 1),
+        (in_parallel("result"), 2),
+        (in_parallel("input"), 0),
+        (statistics_are_read, 0),
         (read_twice("norm"), 0),
         (input_changes_midway("norm"), 0),
     ],
@@ -111,6 +147,7 @@ def test_norm(function, count):
     ("function", "count"),
     [
         (lambda toy, x: toy.norm(x + toy.linear(toy.linear(x).sin())), 2),
+        (lambda toy, x: toy.layer_norm(toy.linear(x)), 1),
         (lambda toy, x: toy.linear(toy.linear(x).cumsum(0)), 1),
         (lambda toy, x: x * toy.linear(x).mean(-1, keepdim=True), 1),
         (lambda toy, x: x * toy.linear(x).mean(0, keepdim=True), 0),
@@ -126,6 +163,39 @@ def test_a_norm_that_is_also_the_residual_stays():
         return (normed := toy.norm(x)) + toy.linear(normed)
 
     assert matches(function, "fuse_norm_matmul", fuse_residual_matmul=True) == 0
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_an_activation_without_a_gate(activation):
+    def function(toy, x):
+        adapted = toy.adapt(toy.linear(normed := toy.layer_norm(x)), normed)
+        inner = x + reference.activate(adapted, activation)
+        two_parts = reference.activate(LINEAR(inner, toy.halves, SIZE), activation)
+        return two_parts.narrow(1, 0, SIZE) * (read := toy.linear(x)) * reference.activate(read, activation)
+
+    others = dict.fromkeys(["fuse_lora_matmul", "fuse_norm_matmul", "fuse_residual_matmul"], True)
+    assert matches(function, "fuse_activation_matmul", **others) == 1
+
+
+def test_a_cube_is_no_part_of_an_activation():
+    assert matches(lambda toy, x: toy.linear(x).relu() ** 3, "fuse_activation_matmul") == 1
+
+
+def test_layer_norm_and_rounding():
+    rounded = find_kernel("quantize_activations", "reference")
+
+    def function(toy, x):
+        return LINEAR(rounded(toy.layer_norm(x)), toy.codes, SIZE, None, toy.scales, 8, 32)
+
+    assert matches(function, "fuse_norm_quant") == 1
+
+
+def test_exact_gelu_is_gated_in_the_matmul_and_apart():
+    def function(toy, x):
+        inner = reference.gated_activation(LINEAR(x, toy.halves, SIZE, None), "gelu")
+        return reference.gated_activation(inner, "gelu")
+
+    assert matches(function, "fuse_gelu_mul") == 2
 
 
 def adapted_from_other_rows(toy, x):

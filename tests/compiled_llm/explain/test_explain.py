@@ -87,6 +87,20 @@ def test_attention_costs_only_the_keys_in_its_window():
     assert cost == Cost(bytes=2 * 256 + 2 * 6 * 32, flops=4 * 10 * 32)
 
 
+def test_attention_costs_only_its_chunk_and_experts_only_those_picked():
+    query, out, keys, values = (
+        torch.empty(2, 4, 8),
+        torch.empty(2, 4, 2),
+        *torch.empty(9, 16, 1, 10).split(8, 3),
+    )
+    arguments = [query, keys, values, None, None, None, out, 1.0, 0, 0.0, 48]
+    cost = op_cost("compiled_llm::paged_attention", arguments, [], StepShape(tokens=2, context=50))
+    assert cost == Cost(bytes=256 + 64 + 4 * 40, flops=2 * (3 + 4) * 40)
+    x, ids, weight, out = torch.empty(1, 1, 8), torch.empty(1, 2), torch.empty(5, 3, 8), torch.empty(1, 2, 3)
+    cost = op_cost("compiled_llm::routed_linear", [x, ids, weight, 3], [x, ids, weight, out], StepShape(1, 0))
+    assert cost == Cost(bytes=2 * 96 + 32 + 24, flops=2 * 2 * 24)
+
+
 def test_gpu_time_counts_once_for_each_op_and_generated_kernel():
     def event(name, device, microseconds):
         kind = getattr(torch.autograd.DeviceType, device)

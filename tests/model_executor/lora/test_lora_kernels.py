@@ -67,6 +67,20 @@ def test_cpu_kernel_widens_fp16_adapters(on_cpu, case):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("case", CASES[1:3], ids=str)
+def test_cpu_adapters_read_the_layer_norm_and_feed_the_activation(on_cpu, case):
+    (_, x, *adapters), _ = case.inputs(on_cpu)
+    features = sum(case.widths)
+    weight = torch.empty(packed_shape(1, features, case.depth, cpu.panel_width()))
+    pack_weight(torch.randn(features, case.depth) * case.depth**-0.5, weight)
+    inputs = x.nan_to_num(1.0) + 1, weight, features
+    options = dict(zip(("slots", "ranks", "down", "up", "widths"), adapters, strict=True))
+    options |= {"centered": True, "norm_bias": torch.randn(case.depth), "eps": 0.1, "activation": "gelu"}
+    assert_matches(
+        on_cpu.kernel("fused_linear")(*inputs, **options), reference.fused_linear(*inputs, **options)
+    )
+
+
+@pytest.mark.parametrize("case", CASES[1:3], ids=str)
 def test_cpu_row_depends_on_neither_batch_nor_threads(on_cpu, case, monkeypatch):
     (base, x, slots, *weights), _ = case.inputs(on_cpu)
     alone = [cpu.lora.add_lora(base[n : n + 1], x[n : n + 1], slots[n:], *weights) for n in range(len(x))]

@@ -27,10 +27,10 @@ FUSIONS = {
     "gemma2": {"fuse_add_rms_norm": 4, "fuse_gelu_mul": 2, "fuse_rope_kvcache": 2},
     "gemma3": {"fuse_add_rms_norm": 4, "fuse_gelu_mul": 2, "fuse_qk_norm_rope_kvcache": 2},
     "phi3": LLAMA_FUSIONS,
-    "gpt2": {},
+    "gpt2": {"fuse_activation_matmul": 2},
 }
 # On the CPU kernels: residuals and norms. Gemma has a norm between each matmul and its residual.
-INTO_MATMULS = {"qwen3_moe": [3, 2], "gemma2": [0, 0], "gemma3": [0, 0], "gpt2": [4, 0]}
+INTO_MATMULS = {"qwen3_moe": [3, 2], "gemma2": [0, 0], "gemma3": [0, 0], "gpt2": [4, 4]}
 
 
 def fusions(report):
