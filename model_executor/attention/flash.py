@@ -24,12 +24,22 @@ def paged_attention(
     scale: float,
     window: int,
     softcap: float,
+    chunk: int = 0,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> None:
     if key_cache.dtype != query.dtype:
         raise ValueError(
             f"flash_attn cannot read a {key_cache.dtype} cache with {query.dtype} activations; "
             "leave kv_cache_dtype at auto, or set attention_backend to triton"
         )
+    for feature, is_used in [
+        ("chunked attention", chunk > 0),
+        ("attention sinks", sinks is not None),
+        ("a value size that differs from the key size", value_cache.shape != key_cache.shape),
+    ]:
+        if is_used:
+            raise ValueError(f"flash_attn does not support {feature}; set attention_backend to triton")
     tokens, sequences = query.shape[0], seq_lens.shape[0]
     options = {
         "block_table": block_tables,
@@ -38,6 +48,7 @@ def paged_attention(
         # The library counts the keys before the token, not the token itself.
         "window_size": (window - 1, 0) if window else (-1, -1),
         "softcap": softcap,
+        "alibi_slopes": slopes,
     }
     if tokens == sequences:
         result = flash_attn_with_kvcache(

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from compilation.ops import reference
+from tests.support.imported_triton_cases import IMPORTED_CASES, routed_inputs
 from tests.support.kernel_cases import (
     ATTENTION_CASES,
     CASES,
@@ -29,7 +30,9 @@ pytestmark = pytest.mark.gpu
 LLAMA_8B = {"heads": 32, "kv_heads": 8, "head_size": 128}
 # Each attention shape takes over a second to compile, so only bf16 runs them all.
 EVERY_TYPE = ("decode", "prefill", "mixed", "group_7", "head_80", "head_256", "window_chunk", "softcap")
-SHORT_LIST = POINTWISE_CASES + [case for case in CASES if case.name.startswith(EVERY_TYPE)]
+EVERY_TYPE += ("everything", "head_512", "gelu", "row_for_each")
+SHORT_LIST = POINTWISE_CASES + [case for case in CASES + IMPORTED_CASES if case.name.startswith(EVERY_TYPE)]
+SLOPE_CASES = [case for case in IMPORTED_CASES if case.name.startswith("slopes")]
 
 
 def load_target(backend):
@@ -46,7 +49,7 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + IMPORTED_CASES, ids=str)
 def test_triton_in_bf16(case):
     case.check(load_target("triton"))
 
@@ -58,7 +61,7 @@ def test_triton_in_other_types(case, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
+@pytest.mark.parametrize("case", ATTENTION_CASES + SLOPE_CASES, ids=str)
 def test_flash_attn(case, dtype):
     case.check(replace(load_target("flash_attn"), dtype=dtype))
 
@@ -83,7 +86,7 @@ LARGE_MIXED_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.parametrize("variant", ["plain", "window", "imported"])
 @pytest.mark.parametrize(
     ("backend", "steps"),
     [
@@ -93,8 +96,13 @@ LARGE_MIXED_STEPS = [
         pytest.param("flash_attn", DECODE_STEPS, id="flash_attn-decode"),
     ],
 )
-def test_captured_attention_follows_the_lengths_at_replay(backend, steps, window):
+def test_captured_attention_follows_the_lengths_at_replay(backend, steps, variant):
     target = load_target(backend)
+    options = {"window": 100} if variant == "window" else {}
+    if variant == "imported":
+        options["slopes"] = torch.rand(LLAMA_8B["heads"], device="cuda") / 16
+        if backend == "triton":
+            options |= {"chunk": 700, "sinks": torch.randn(LLAMA_8B["heads"], device="cuda")}
     kernel = target.kernel("paged_attention")
     rows = [sum(count for count, _ in step) for step in steps]
     batches = [
@@ -109,14 +117,14 @@ def test_captured_attention_follows_the_lengths_at_replay(backend, steps, window
             buffer[: len(tensor)] = tensor
 
     stage(batches[0])
-    run_attention(kernel, static, window)
+    run_attention(kernel, static, **options)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = run_attention(kernel, static, window)
+        out = run_attention(kernel, static, **options)
     for batch in reversed(batches):
         stage(batch)
         graph.replay()
-        assert_attention_matches(out, batch, window)
+        assert_attention_matches(out, batch, **options)
 
 
 def test_captured_cache_write_follows_the_positions_and_slots_at_replay():
@@ -138,6 +146,27 @@ def test_captured_cache_write_follows_the_positions_and_slots_at_replay():
     assert_matches(query, reference.rope_and_cache(*inputs, *expected, slots, None, None, EPS))
     for cache, expected_cache in zip(actual, expected, strict=True):
         assert_matches(cache, expected_cache)
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_captured_experts_follow_the_router_at_replay(tokens, bits):
+    target = load_target("triton")
+    x, _, *stack = routed_inputs(target, tokens, rows=1, bits=bits)
+    scores = torch.randn(tokens, len(stack[0]), device="cuda")
+
+    def run():
+        return target.kernel("routed_linear")(x, target.kernel("top_k")(scores, 3)[1], *stack)
+
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = run()
+    for _ in range(2):
+        x.normal_()
+        scores.normal_()
+        graph.replay()
+        assert_matches(out, reference.routed_linear(x, reference.top_k(scores, 3)[1], *stack))
 
 
 @pytest.fixture

@@ -93,10 +93,10 @@ def check_quantize_activations(target, tokens, depth):
     assert_rounded(actual, torch.nn.functional.pad(x, (0, -depth % 32)).unflatten(1, (-1, 32)))
 
 
-def check_cache_write(target, cache_dtype, rotate, head_size):
-    query, key, value = merged_projection(target, 5, 6, 3, head_size)
-    stored_size = head_size + SCALE_BYTES * (cache_dtype == torch.int8)
-    caches = torch.ones(2, 3, 4, 3, stored_size, dtype=cache_dtype, device=target.device)
+def check_cache_write(target, cache_dtype, rotate, head_size, value_size=None):
+    query, key, value = merged_projection(target, 5, 6, 3, head_size, value_size)
+    sizes = [x.shape[2] + SCALE_BYTES * (cache_dtype == torch.int8) for x in (key, value)]
+    caches = [torch.ones(3, 4, 3, size, dtype=cache_dtype, device=target.device) for size in sizes]
     slots = target.tensor([7, 1, -1, 10, 4], torch.int64)
     if rotate:
         rotary, norm = rotary_inputs(target, 5, head_size // 2), norm_weight(target, head_size)
@@ -104,15 +104,16 @@ def check_cache_write(target, cache_dtype, rotate, head_size):
         key = reference.rotary_embedding(reference.rms_norm(key, norm, EPS), *rotary)
     else:
         target.kernel("write_kv_cache")(key, value, *caches, slots)
-    real, by_slot = slots >= 0, caches.flatten(1, 2)
-    actual, expected = by_slot[:, slots[real]], torch.stack([key, value])[:, real]
-    if cache_dtype == torch.int8:
-        assert_rounded(actual, expected, TOLERANCES[target.dtype] if rotate else 1e-5)
-    else:
-        tolerance = max(TOLERANCES[target.dtype], TOLERANCES[cache_dtype])
-        torch.testing.assert_close(actual.float(), expected.float(), rtol=tolerance, atol=tolerance)
-    by_slot[:, slots[real]] = 1
-    assert (caches == 1).all()
+    for cache, written in zip(caches, (key, value), strict=True):
+        real, by_slot = slots >= 0, cache.flatten(0, 1)
+        actual, expected = by_slot[slots[real]], written[real]
+        if cache_dtype == torch.int8:
+            assert_rounded(actual, expected, TOLERANCES[target.dtype] if rotate else 1e-5)
+        else:
+            tolerance = max(TOLERANCES[target.dtype], TOLERANCES[cache_dtype])
+            torch.testing.assert_close(actual.float(), expected.float(), rtol=tolerance, atol=tolerance)
+        by_slot[slots[real]] = 1
+        assert (cache == 1).all()
 
 
 def check_cache_read(target, cache_dtype, sequences, window=0, softcap=0.0, **shape):

@@ -7,6 +7,7 @@ The real launchers run, on CPU tensors, and Triton specialises each launch as it
 last step, loading and starting the binary, is left out.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -87,15 +88,17 @@ def launch_on_another_cache(target, tokens, sequences, head_size, cache_dtype):
     attend(target, query, caches, sequences)
 
 
-def launch_quantized(target, tokens, sequences, bits, group, scale_dtype):
-    def matrix(parts, features, depth, *stack):
-        words = packed_shape(parts, features, count_words(depth, bits), 32)
-        scales = packed_shape(parts, features, -(-depth // group), 32)
-        return (
-            torch.empty(*stack, *words, dtype=torch.int32),
-            torch.empty(*stack, *scales, dtype=getattr(torch, scale_dtype)),
-        )
+def quantized_matrix(parts, features, depth, *stack, bits, group, scale_dtype):
+    words = packed_shape(parts, features, count_words(depth, bits), 32)
+    scales = packed_shape(parts, features, -(-depth // group), 32)
+    return (
+        torch.empty(*stack, *words, dtype=torch.int32),
+        torch.empty(*stack, *scales, dtype=getattr(torch, scale_dtype)),
+    )
 
+
+def launch_quantized(target, tokens, sequences, bits, group, scale_dtype):
+    matrix = functools.partial(quantized_matrix, bits=bits, group=group, scale_dtype=scale_dtype)
     x, weight = target.randn(tokens, 2048), matrix(1, 2048, 2048)
     for rows in x, target.kernel("quantize_activations")(x):
         target.kernel("quantized_linear")(rows, *weight, target.randn(2048), 2048, bits, group)
@@ -106,12 +109,39 @@ def launch_quantized(target, tokens, sequences, bits, group, scale_dtype):
     )
 
 
-def attend(target, query, caches, sequences, window=0, softcap=0.0):
+def launch_imported_attention(target, tokens, sequences, head_size, value_size, cache_dtype):
+    """With every option on, which takes the most registers."""
+    query, key, value = merged_projection(target, tokens, HEADS, KV_HEADS, head_size, value_size)
+    dtype = getattr(torch, cache_dtype)
+    extra = SCALE_BYTES * (dtype == torch.int8)
+    caches = [torch.zeros(4, 16, KV_HEADS, size + extra, dtype=dtype) for size in (head_size, value_size)]
+    slots = integers(torch.int64, tokens, tokens)
+    _, cos_sin = rotary_inputs(target, tokens, head_size // 2)
+    norm, by_head = norm_weight(target, head_size), torch.ones(HEADS)
+    target.kernel("write_kv_cache")(key, value, *caches, slots)
+    target.kernel("rotary_embedding")(query, slots, cos_sin, False, head_size // 2)
+    target.kernel("rope_and_cache")(
+        query, key, value, slots, cos_sin, *caches, slots, norm, norm, EPS, True, head_size // 2
+    )
+    attend(target, query, caches, sequences, 4096, 50.0, 8192, by_head, by_head)
+
+
+def launch_imported_experts(target, tokens, sequences):
+    for activation in ("gelu", "relu", "relu2"):
+        target.kernel("gated_activation")(target.randn(tokens, 2048), activation)
+    ids, plain = integers(torch.int64, tokens, tokens, 4), torch.empty(32, 2880, 2880, dtype=target.dtype)
+    words, scales = quantized_matrix(1, 2880, 2880, 32, bits=4, group=32, scale_dtype="float16")
+    for x in target.randn(tokens, 1, 2880), target.randn(tokens, 4, 2880):
+        target.kernel("routed_linear")(x, ids, plain, 2880)
+        target.kernel("routed_linear")(x, ids, words, 2880, scales, 4, 32)
+
+
+def attend(target, query, caches, sequences, window=0, softcap=0.0, *more):
     tokens = len(query)
     shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
     metadata = [integers(torch.int32, tokens, *shape) for shape in shapes]
-    out = query.new_empty(query.shape)
-    target.kernel("paged_attention")(query, *caches, *metadata, out, 0.1, window, softcap)
+    out = query.new_empty(tokens, HEADS, caches[1].shape[3] - SCALE_BYTES * (caches[1].dtype == torch.int8))
+    target.kernel("paged_attention")(query, *caches, *metadata, out, 0.1, window, softcap, *more)
 
 
 def describe(kernel):
@@ -131,7 +161,13 @@ def describe(kernel):
     }
 
 
-LAUNCHERS = {"plain": launch_every_kernel, "cache": launch_on_another_cache, "quantized": launch_quantized}
+LAUNCHERS = {
+    "plain": launch_every_kernel,
+    "cache": launch_on_another_cache,
+    "quantized": launch_quantized,
+    "imported_attention": launch_imported_attention,
+    "imported_experts": launch_imported_experts,
+}
 
 
 def build(arch, dtype, kind="plain", **shape):

@@ -4,6 +4,15 @@ No launch reads a tensor on the host, so all are safe in a CUDA graph. None is a
 batch is compiled in.
 """
 
-from model_executor.kernels.triton import activation, attention, moe, norm, quantized, rope_cache, scaled_int8
+from model_executor.kernels.triton import (
+    activation,
+    attention,
+    moe,
+    norm,
+    quantized,
+    rope_cache,
+    routed,
+    scaled_int8,
+)
 
-__all__ = ["activation", "attention", "moe", "norm", "quantized", "rope_cache", "scaled_int8"]
+__all__ = ["activation", "attention", "moe", "norm", "quantized", "rope_cache", "routed", "scaled_int8"]

@@ -54,51 +54,66 @@ def _converted(stored, DTYPE: tl.constexpr):
 def _attend(
     queries,
     positions,
+    peak,
+    slopes,
     head_keys,
     head_values,
     table,
     key_start,
     key_end,
     scale,
-    SLOT_STRIDE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     D: tl.constexpr,
+    VALUE_D: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
+    VALUE_FEATURES: tl.constexpr,
 ):
-    """Online softmax over keys key_start:key_end. Returns each row's result and log-sum of weights."""
+    """Online softmax over keys key_start:key_end. Returns each row's result and log-sum of weights.
+
+    A row starts with one score, `peak`, whose value is zero: its sink, or NO_KEYS, which any key outweighs.
+    """
     features = tl.arange(0, queries.shape[1])[None, :]
-    peak = tl.full(positions.shape, NO_KEYS, tl.float32)
-    total = tl.full(positions.shape, 0.0, tl.float32)
-    weighted = tl.full(queries.shape, 0.0, tl.float32)
+    value_features = tl.arange(0, VALUE_FEATURES)[None, :]
+    total = tl.full(positions.shape, 1.0, tl.float32)
+    weighted = tl.zeros([queries.shape[0], VALUE_FEATURES], tl.float32)
     for first_key in range(key_start, key_end, KEYS):
         key_positions = first_key + tl.arange(0, KEYS)
         # Nothing past key_end is loaded: a weight of zero would not cancel a NaN.
         cached = key_positions < key_end
         blocks = tl.load(table + key_positions // BLOCK_SIZE, cached, 0)
         slots = blocks.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
-        starts = slots * SLOT_STRIDE
-        offsets = starts[:, None] + features
-        inside = cached[:, None] & (features < D)
+        key_starts, value_starts = slots * KEY_STRIDE, slots * VALUE_STRIDE
+        offsets, inside = key_starts[:, None] + features, cached[:, None] & (features < D)
         keys = _converted(tl.load(head_keys + offsets, inside, 0.0), queries.dtype)
+        offsets, inside = value_starts[:, None] + value_features, cached[:, None] & (value_features < VALUE_D)
         values = tl.load(head_values + offsets, inside, 0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if head_keys.dtype.element_ty.is_int():
-            scores *= tl.load(scale_address(head_keys + starts, D), cached, 0.0)[None, :]
+            scores *= tl.load(scale_address(head_keys + key_starts, D), cached, 0.0)[None, :]
             # Not folded into the weights, which would then underflow in fp16.
-            values = values * tl.load(scale_address(head_values + starts, D), cached, 0.0)[:, None]
+            values = (
+                values * tl.load(scale_address(head_values + value_starts, VALUE_D), cached, 0.0)[:, None]
+            )
         values = _converted(values, queries.dtype)
         if SOFTCAP > 0:
             tanh = 1 - 2 / (1 + tl.exp2(scores * (scale * (2 * LOG2_E / SOFTCAP))))
             scores = tanh * (SOFTCAP * LOG2_E)
         else:
             scores *= scale * LOG2_E
+        if slopes is not None:
+            scores -= slopes[:, None] * (positions[:, None] - key_positions[None, :])
         # A split is whole tiles of keys, so whatever lies past key_end is also in every row's future.
         visible = key_positions[None, :] <= positions[:, None]
         if WINDOW > 0:
             visible &= key_positions[None, :] > positions[:, None] - WINDOW
+        if CHUNK > 0:
+            visible &= key_positions[None, :] >= positions[:, None] // CHUNK * CHUNK
         scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
@@ -107,7 +122,6 @@ def _attend(
         total = total * decay + tl.sum(weights, axis=1)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
         peak = new_peak
-    total = tl.where(total == 0, 1.0, total)
     return weighted * (1 / total)[:, None], peak + tl.log2(total)
 
 
@@ -120,6 +134,8 @@ def attention_kernel(
     block_tables,
     query_starts,
     seq_lens,
+    sinks,
+    slopes,
     out,
     partials,
     log_sums,
@@ -131,14 +147,18 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
+    VALUE_D: tl.constexpr,
     STORED: tl.constexpr,
+    VALUE_STORED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
     SLACK: tl.constexpr,
     KEYS: tl.constexpr,
     FEATURES: tl.constexpr,
+    VALUE_FEATURES: tl.constexpr,
 ):
     """The grid is (tiles * KV_HEADS, splits). One split writes `out`; more write partials for the merge."""
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -160,9 +180,17 @@ def attention_kernel(
     features = tl.arange(0, FEATURES)[None, :]
     inside = (rows <= last_row)[:, None] & (features < D)
     queries = tl.load(query + (tokens * token_stride + heads * head_stride)[:, None] + features, inside, 0.0)
+    peak = tl.full([ROWS], NO_KEYS, tl.float32)
+    if sinks is not None:  # only one split may count them
+        peak = tl.maximum(peak, tl.load(sinks + heads, split == 0, NO_KEYS) * LOG2_E)
+    if slopes is not None:
+        slopes = tl.load(slopes + heads) * LOG2_E
 
     # The splits share the keys that are really there, so one captured grid suits every length.
-    seen_start = tl.maximum(past_tokens + first_row // GROUP - WINDOW + 1, 0) if WINDOW > 0 else 0
+    first_position = past_tokens + first_row // GROUP
+    seen_start = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW > 0 else 0
+    if CHUNK > 0:
+        seen_start = tl.maximum(seen_start, first_position // CHUNK * CHUNK)
     seen_end = past_tokens + last_row // GROUP + 1
     keys_per_split = tl.cdiv(seen_end - seen_start, splits * KEYS) * KEYS
     key_start = seen_start + split * keys_per_split
@@ -170,27 +198,37 @@ def attention_kernel(
     result, log_sum = _attend(
         queries,
         past_tokens + rows // GROUP,
+        peak,
+        slopes,
         key_cache + kv_head * STORED,
-        value_cache + kv_head * STORED,
+        value_cache + kv_head * VALUE_STORED,
         block_tables + sequence.to(tl.int64) * table_stride,
         key_start,
         key_end,
         scale,
         KV_HEADS * STORED,
+        KV_HEADS * VALUE_STORED,
         D,
+        VALUE_D,
         BLOCK_SIZE,
         WINDOW,
         SOFTCAP,
+        CHUNK,
         KEYS,
+        VALUE_FEATURES,
     )
 
     out_rows = tokens * (KV_HEADS * GROUP) + heads
+    features = tl.arange(0, VALUE_FEATURES)[None, :]
+    inside = (rows <= last_row)[:, None] & (features < VALUE_D)
     if splits == 1:
-        tl.store(out + out_rows[:, None] * D + features, result, inside)
+        tl.store(out + out_rows[:, None] * VALUE_D + features, result, inside)
     else:
         partial_rows = out_rows * splits + split
         tl.store(log_sums + partial_rows, log_sum, rows <= last_row)
-        tl.store(partials + partial_rows[:, None] * D + features, result, inside & (key_start < key_end))
+        tl.store(
+            partials + partial_rows[:, None] * VALUE_D + features, result, inside & (key_start < key_end)
+        )
 
 
 @triton.jit(do_not_specialize=["splits"])

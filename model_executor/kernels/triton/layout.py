@@ -39,8 +39,9 @@ def require_readable_caches(key_cache: Tensor, value_cache: Tensor) -> None:
             "the Triton kernels need contiguous [blocks, block_size, kv_heads, D] caches, "
             f"not strides {key_cache.stride()} and {value_cache.stride()}"
         )
-    if key_cache.dtype == torch.int8 and key_cache.shape[3] % SCALE_BYTES:  # its scales would be misaligned
-        raise ValueError(
-            f"the Triton kernels need a head size that {SCALE_BYTES} divides for kv_cache_dtype int8, "
-            f"not {key_cache.shape[3] - SCALE_BYTES}"
-        )
+    for cache in key_cache, value_cache:
+        if cache.dtype == torch.int8 and cache.shape[3] % SCALE_BYTES:  # its scales would be misaligned
+            raise ValueError(
+                f"the Triton kernels need a head size that {SCALE_BYTES} divides for kv_cache_dtype int8, "
+                f"not {cache.shape[3] - SCALE_BYTES}"
+            )

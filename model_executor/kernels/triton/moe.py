@@ -5,6 +5,8 @@ A choice is one of a token's `top_k` experts, numbered token * top_k + rank. Rou
 its expert's list. The order of a list varies from run to run, but no row's result depends on it.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,31 @@ from torch import Tensor
 from compilation.ops import register_kernel
 from model_executor.kernels.triton.activation import activate
 from model_executor.kernels.triton.layout import ceil_div, next_power_of_2
+
+
+class Routing(NamedTuple):
+    counts: Tensor
+    # A column for each expert.
+    lists: Tensor
+    choice_weights: Tensor | None
+    tokens: int
+    choices: int
+
+    def count_row_tiles(self, rows: int) -> int:
+        """Enough for the most scattered routing."""
+        return min(self.choices, self.choices // rows + len(self.counts))
+
+    def arguments(self, x: Tensor) -> dict[str, Any]:
+        """Those of a grouped matmul over x, which has a row for each token or for each choice."""
+        return {
+            "counts": self.counts,
+            "lists": self.lists,
+            "choice_weights": self.choice_weights,
+            "row_stride": x.stride(0),
+            "EXPERTS": len(self.counts),
+            "TILE_EXPERTS": next_power_of_2(len(self.counts)),
+            "CHOICES_PER_ROW": self.choices // len(x),
+        }
 
 
 @triton.jit
@@ -70,15 +97,15 @@ def _expert_matmul_kernel(
     choice_weights,
     row_stride,
     EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
-    SILU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TILE_EXPERTS: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Writes a row for each choice. GATED reads the token's row; else it reads and weights the choice's."""
+    """Writes a row for each choice. An ACTIVATION gates it; else any `choice_weights` scale it."""
+    GATED: tl.constexpr = ACTIVATION is not None
     # Neighbouring programs share their rows and their expert, which then stay in the L2 cache.
     tile = tl.program_id(0) // tl.cdiv(WIDTH, TILE)
     features = tl.program_id(0) % tl.cdiv(WIDTH, TILE) * TILE + tl.arange(0, TILE)
@@ -87,7 +114,7 @@ def _expert_matmul_kernel(
         return
 
     steps = tl.arange(0, TILE)
-    rows = x + (choices // TOP_K if GATED else choices)[:, None] * row_stride + steps[None, :]
+    rows = x + (choices // CHOICES_PER_ROW)[:, None] * row_stride + steps[None, :]
     matrix = weights + expert.to(tl.int64) * ((2 if GATED else 1) * WIDTH * DEPTH)
     columns = matrix + features[None, :] * DEPTH + steps[:, None]
     inside = features[None, :] < WIDTH
@@ -101,30 +128,50 @@ def _expert_matmul_kernel(
             block = tl.load(columns + WIDTH * DEPTH + start, left[:, None] & inside, 0.0)
             up_sums = tl.dot(inputs, block, up_sums, input_precision="ieee")
     if GATED:
-        sums = activate(sums, SILU) * up_sums
-    else:
+        sums = activate(sums, ACTIVATION) * up_sums
+    elif choice_weights is not None:
         sums *= tl.load(choice_weights + choices, listed, 0.0)[:, None]
     tl.store(out + choices[:, None] * WIDTH + features[None, :], sums, listed[:, None] & inside)
 
 
-def route(router_logits: Tensor, top_k: int, renormalize: bool) -> tuple[tuple[Tensor, ...], dict[str, int]]:
-    """The counts, lists and choice weights, and the constants of a kernel that reads them."""
+def route(router_logits: Tensor, top_k: int, renormalize: bool) -> Routing:
     tokens, experts = router_logits.shape
-    routing = (
-        router_logits.new_zeros(experts, dtype=torch.int32),
-        router_logits.new_empty(tokens, experts, dtype=torch.int32),
-        router_logits.new_empty(tokens * top_k, dtype=torch.float32),
-    )
-    constants = {"EXPERTS": experts, "TOP_K": top_k, "TILE_EXPERTS": next_power_of_2(experts)}
+    counts = router_logits.new_zeros(experts, dtype=torch.int32)
+    lists = counts.new_empty(tokens, experts)
+    choice_weights = counts.new_empty(tokens * top_k, dtype=torch.float32)
     _route_kernel[(tokens,)](
-        router_logits, *routing, router_logits.stride(0), RENORMALIZE=renormalize, num_warps=1, **constants
+        router_logits,
+        counts,
+        lists,
+        choice_weights,
+        router_logits.stride(0),
+        EXPERTS=experts,
+        TOP_K=top_k,
+        RENORMALIZE=renormalize,
+        TILE_EXPERTS=next_power_of_2(experts),
+        num_warps=1,
     )
-    return routing, constants
+    return Routing(counts, lists, choice_weights, tokens, tokens * top_k)
 
 
-def count_row_tiles(choices: int, experts: int, rows: int) -> int:
-    """Enough for the most scattered routing."""
-    return min(choices, choices // rows + experts)
+def grouped_matmul(x: Tensor, routing: Routing, weights: Tensor, activation: str | None = None) -> Tensor:
+    if weights.dim() != 3 or not weights.is_contiguous():
+        raise ValueError("the Triton kernels need contiguous [experts, outputs, inputs] weights")
+    # One tile for every batch: tensor cores multiply 64 rows in less time than the weights take to arrive.
+    tile = 32 if x.dtype == torch.float32 else 64
+    width = weights.shape[1] // (2 if activation else 1)
+    out = x.new_empty(routing.choices, width)
+    _expert_matmul_kernel[(routing.count_row_tiles(tile) * ceil_div(width, tile),)](
+        x,
+        weights,
+        out,
+        DEPTH=x.shape[1],
+        WIDTH=width,
+        ACTIVATION=activation,
+        TILE=tile,
+        **routing.arguments(x),
+    )
+    return out
 
 
 @register_kernel("mixture_of_experts", "triton")
@@ -137,32 +184,6 @@ def mixture_of_experts(
     renormalize: bool,
     activation: str,
 ) -> Tensor:
-    if down.dim() != 3 or not (gate_up.is_contiguous() and down.is_contiguous()):
-        raise ValueError("the Triton kernels need contiguous [experts, outputs, inputs] weights")
-    tokens, (experts, hidden, _) = x.shape[0], down.shape
-    choices = tokens * top_k
-    routing, shared = route(router_logits, top_k, renormalize)
-    # One tile for every batch: tensor cores multiply 64 rows in less time than the weights take to arrive.
-    tile = 32 if x.dtype == torch.float32 else 64
-    row_tiles = count_row_tiles(choices, experts, tile)
-
-    def multiply(rows: Tensor, weights: Tensor, gated: bool) -> Tensor:
-        width = weights.shape[1] // (2 if gated else 1)
-        out = rows.new_empty(choices, width)
-        _expert_matmul_kernel[(row_tiles * ceil_div(width, tile),)](
-            rows,
-            weights,
-            out,
-            *routing,
-            rows.stride(0),
-            DEPTH=rows.shape[1],
-            WIDTH=width,
-            GATED=gated,
-            SILU=activation == "silu",
-            TILE=tile,
-            **shared,
-        )
-        return out
-
-    results = multiply(multiply(x, gate_up, gated=True), down, gated=False)
-    return results.view(tokens, top_k, hidden).sum(1)
+    routing = route(router_logits, top_k, renormalize)
+    activated = grouped_matmul(x, routing, gate_up, activation)
+    return grouped_matmul(activated, routing, down).view(len(x), top_k, -1).sum(1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from compilation.ops import register_kernel
 from compilation.ops.quantized import BLOCK
 from model_executor.kernels.triton.layout import ELEMENTS_PER_PROGRAM, ceil_div, count_processors
-from model_executor.kernels.triton.moe import count_row_tiles, route
+from model_executor.kernels.triton.moe import Routing, route
 from model_executor.kernels.triton.quantized_kernels import (
     quantized_expert_kernel,
     quantized_linear_kernel,
@@ -125,6 +125,25 @@ def quantized_rows(
     return out
 
 
+def quantized_grouped_matmul(
+    x: Tensor,
+    routing: Routing,
+    weight: Tensor,
+    scales: Tensor,
+    features: int,
+    bits: int,
+    group: int,
+    activation: str | None = None,
+) -> Tensor:
+    tiling = _tiling(x.dtype, few=routing.tokens <= FEW_TOKENS, experts=True)
+    out = x.new_empty(routing.choices, features)
+    constants = _constants(tiling, weight, scales, features, x.shape[1], bits, group)
+    quantized_expert_kernel[(routing.count_row_tiles(tiling.rows) * ceil_div(features, tiling.features),)](
+        x, weight, scales, out, ACTIVATION=activation, **routing.arguments(x), **constants
+    )
+    return out
+
+
 @register_kernel("quantized_experts", "triton")
 def quantized_experts(
     x: Tensor,
@@ -141,25 +160,7 @@ def quantized_experts(
     activation: str,
 ) -> Tensor:
     tokens, hidden = x.shape
-    routing, routing_constants = route(router_logits, top_k, renormalize)
-    tiling = _tiling(x.dtype, few=tokens <= FEW_TOKENS, experts=True)
-    row_tiles = count_row_tiles(tokens * top_k, len(down), tiling.rows)
-
-    def multiply(rows: Tensor, weight: Tensor, scales: Tensor, features: int, gated: bool) -> Tensor:
-        out = rows.new_empty(tokens * top_k, features)
-        quantized_expert_kernel[(row_tiles * ceil_div(features, tiling.features),)](
-            rows,
-            weight,
-            scales,
-            out,
-            *routing,
-            rows.stride(0),
-            GATED=gated,
-            SILU=activation == "silu",
-            **routing_constants,
-            **_constants(tiling, weight, scales, features, rows.shape[1], bits, group),
-        )
-        return out
-
-    activated = multiply(x, gate_up, gate_up_scales, inner, gated=True)
-    return multiply(activated, down, down_scales, hidden, gated=False).view(tokens, top_k, hidden).sum(1)
+    routing = route(router_logits, top_k, renormalize)
+    activated = quantized_grouped_matmul(x, routing, gate_up, gate_up_scales, inner, bits, group, activation)
+    results = quantized_grouped_matmul(activated, routing, down, down_scales, hidden, bits, group)
+    return results.view(tokens, top_k, hidden).sum(1)

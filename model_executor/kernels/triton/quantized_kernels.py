@@ -180,10 +180,9 @@ def quantized_expert_kernel(
     choice_weights,
     row_stride,
     EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
     TILE_EXPERTS: tl.constexpr,
-    GATED: tl.constexpr,
-    SILU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     PART_FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
     PANELS: tl.constexpr,
@@ -194,14 +193,15 @@ def quantized_expert_kernel(
     ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
 ):
-    """Writes a row for each choice. GATED reads the token's row; else it reads and weights the choice's."""
+    """Writes a row for each choice. An ACTIVATION gates it; else any `choice_weights` scale it."""
+    GATED: tl.constexpr = ACTIVATION is not None
     feature_tiles = tl.cdiv(PART_FEATURES, FEATURES)
     features = tl.program_id(0) % feature_tiles * FEATURES + tl.arange(0, FEATURES)
     tile = tl.program_id(0) // feature_tiles
     expert, choices, listed = find_choices(tile, counts, lists, EXPERTS, TILE_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
-    rows = x + (choices // TOP_K if GATED else choices) * row_stride
+    rows = x + choices // CHOICES_PER_ROW * row_stride
     matrix = 2 * expert if GATED else expert
     sums = _multiply(
         rows,
@@ -221,11 +221,11 @@ def quantized_expert_kernel(
         STEP,
     )
     if GATED:
-        sums = activate(sums, SILU) * _multiply(
+        sums = activate(sums, ACTIVATION) * _multiply(
             rows, listed, weight, scales, None, matrix + 1, features, 0, DEPTH,
             DEPTH, PANELS, WIDTH, BITS, GROUP, STEP,
         )  # fmt: skip
-    else:
+    elif choice_weights is not None:
         sums *= tl.load(choice_weights + choices, listed, 0.0)[None, :]
     inside = (features < PART_FEATURES)[:, None] & listed[None, :]
     tl.store(out + choices[None, :] * PART_FEATURES + features[:, None], sums, inside)

@@ -17,15 +17,18 @@ from model_executor.attention.backends import (
 from tests.support.kernel_cases import (
     ATTENTION_CASES,
     DECODE,
+    IMPORTED_ATTENTION_CASES,
     MIXED,
     Target,
     attention_inputs,
+    check_paged_attention,
     decode,
     run_attention,
 )
 from tests.support.stand_ins import flash_attn
 
 TARGET = Target("flash_attn", dtype=torch.float16, block_size=256)
+SLOPE_CASES = [case for case in IMPORTED_ATTENTION_CASES if case.name.startswith("slopes")]
 
 
 @pytest.fixture
@@ -35,9 +38,18 @@ def adapter(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
+@pytest.mark.parametrize("case", ATTENTION_CASES + SLOPE_CASES, ids=str)
 def test_adapter_equals_reference(adapter, case, dtype):
     case.check(replace(TARGET, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"chunk": 8}, "chunked"), ({"sinks": True}, "sinks"), ({"value_size": 16}, "value size")],
+)
+def test_what_the_library_cannot_do_is_refused(adapter, options, message):
+    with pytest.raises(ValueError, match=f"does not support .*{message}.* triton"):
+        check_paged_attention(TARGET, DECODE, **options)
 
 
 @pytest.mark.parametrize("cache_dtype", ["int8", "float32", "bfloat16"])

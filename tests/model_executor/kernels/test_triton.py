@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from compilation.ops import reference
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import start
+from tests.support.imported_triton_cases import IMPORTED_CASES
 from tests.support.kernel_cases import (
     CASES,
     MIXED,
@@ -60,6 +62,30 @@ def test_quantized_kernel_equals_reference(case, target):
     case.check(target)
 
 
+QUICK_IMPORTED_CASES = {
+    "attention-int8_decode",
+    "gated_activation-gelu",
+    "paged_attention-everything",
+    "rope_and_cache-everything",
+    "routed_linear-int4",
+    "routed_linear-row_for_each_token",
+    "top_k-ties_and_nan",
+}
+
+
+@pytest.mark.parametrize("target", [FP32, pytest.param(FP16, marks=pytest.mark.slow)], ids=["fp32", "fp16"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=() if str(case) in QUICK_IMPORTED_CASES else pytest.mark.slow)
+        for case in IMPORTED_CASES
+    ],
+    ids=str,
+)
+def test_kernel_of_imported_models_equals_reference(case, target):
+    case.check(target)
+
+
 def test_quantized_linear_with_the_splits_of_a_large_gpu(monkeypatch):
     monkeypatch.setattr(quantized, "count_processors", lambda device: 132)
     check_quantized_linear(FP16, tokens=2, features=40, depth=4000, bits=4, group=128, bias=True)
@@ -81,9 +107,10 @@ def test_a_quantized_engine_on_triton_follows_the_reference(tmp_path, model_type
     assert oracle.mean_kl(*logprobs) < oracle.KL_TOLERANCE
 
 
-def test_an_int8_cache_with_misaligned_scales_is_refused():
+@pytest.mark.parametrize(("head_size", "value_size"), [(10, 12), (12, 10)])
+def test_an_int8_cache_with_misaligned_scales_is_refused(head_size, value_size):
     with pytest.raises(ValueError, match="head size that 4 divides"):
-        check_cache_write(FP16, torch.int8, rotate=False, head_size=10)
+        check_cache_write(FP16, torch.int8, rotate=False, head_size=head_size, value_size=value_size)
 
 
 @pytest.mark.slow
@@ -120,6 +147,13 @@ def test_attention_reads_nothing_before_the_window(rows):
     block_tables = inputs[3]
     block_tables[0, : (length - rows - window + 1) // block_size] = 0  # a block of NaN
     assert_matches(run_attention(attention.paged_attention, inputs, window), expected)
+
+
+def test_attention_reads_nothing_before_the_chunk():
+    inputs = attention_inputs(FP16, [(3, 400)], block_size=16)
+    expected = run_attention(reference.paged_attention, inputs, chunk=96)
+    inputs[3][0, : 4 * 96 // 16] = 0  # a block of NaN
+    assert_matches(run_attention(attention.paged_attention, inputs, chunk=96), expected)
 
 
 def test_attention_addresses_a_cache_past_32_bits():

@@ -28,6 +28,19 @@ KERNELS = {
 KERNELS_BY_KIND = {
     "plain": KERNELS,
     "cache": {"_rope_and_cache_kernel", "_write_kv_cache_kernel", "attention_kernel", "merge_splits_kernel"},
+    "imported_attention": {
+        "_rope_and_cache_kernel",
+        "_rotary_embedding_kernel",
+        "_write_kv_cache_kernel",
+        "attention_kernel",
+        "merge_splits_kernel",
+    },
+    "imported_experts": {
+        "_expert_matmul_kernel",
+        "_gated_activation_kernel",
+        "_list_choices_kernel",
+        "quantized_expert_kernel",
+    },
     "quantized": {
         "_quantize_activations_kernel",
         "_route_kernel",
@@ -113,6 +126,30 @@ def test_quantized_kernels_build_in_each_type(check_builds, arch):
             cache(arch, "bfloat16", "float32"),
             cache(arch, "bfloat16", "float32", 256),
         ]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
+def test_kernels_of_imported_models_build(check_builds, arch):
+    names = "dtype", "cache_dtype", "head_size", "value_size"
+    shapes = [
+        ("bfloat16", "bfloat16", 64, 64),
+        ("bfloat16", "bfloat16", 128, 128),
+        ("bfloat16", "bfloat16", 256, 256),
+        ("bfloat16", "bfloat16", 192, 128),
+        ("float16", "int8", 192, 128),
+        ("bfloat16", "bfloat16", 512, 512),
+        ("bfloat16", "int8", 512, 512),
+        ("bfloat16", "float32", 512, 512),
+        ("float32", "float32", 512, 512),
+    ]
+    check_builds(
+        [
+            {"kind": "imported_attention", "arch": arch, **dict(zip(names, shape, strict=True))}
+            for shape in shapes
+        ]
+        + [{"kind": "imported_experts", "arch": arch, "dtype": dtype} for dtype in ("bfloat16", "float32")]
     )
 
 

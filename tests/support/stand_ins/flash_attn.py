@@ -26,6 +26,7 @@ def flash_attn_varlen_func(
     causal=False,
     window_size=(-1, -1),
     softcap=0.0,
+    alibi_slopes=None,
 ):
     batch = len(cu_seqlens_q) - 1
     _require(q.dim() == 3, "q must be (total_q, heads, head_size)")
@@ -47,7 +48,16 @@ def flash_attn_varlen_func(
         queries = cu_seqlens_q[index + 1] - cu_seqlens_q[index]
         keys = cu_seqlens_k[index + 1] - cu_seqlens_k[index]
         result = _attend(
-            q, rows + keys - queries, k, v, block_table[index], keys, softmax_scale, window, softcap
+            q,
+            rows + keys - queries,
+            k,
+            v,
+            block_table[index],
+            keys,
+            softmax_scale,
+            window,
+            softcap,
+            alibi_slopes,
         )
         computed = (rows >= 0) & (rows < queries) & (rows < max_seqlen_q) & (keys <= max_seqlen_k)
         out = torch.where(computed[:, None, None], result, out)
@@ -65,6 +75,7 @@ def flash_attn_with_kvcache(
     causal=False,
     window_size=(-1, -1),
     softcap=0.0,
+    alibi_slopes=None,
 ):
     _require(q.dim() == 4, "q must be (batch, seqlen_q, heads, head_size)")
     batch, queries = q.shape[:2]
@@ -74,7 +85,18 @@ def flash_attn_with_kvcache(
     rows = torch.arange(queries) - queries
     return torch.stack(
         [
-            _attend(query, rows + keys, k_cache, v_cache, table, keys, softmax_scale, window, softcap)
+            _attend(
+                query,
+                rows + keys,
+                k_cache,
+                v_cache,
+                table,
+                keys,
+                softmax_scale,
+                window,
+                softcap,
+                alibi_slopes,
+            )
             for query, table, keys in zip(q, block_table, cache_seqlens, strict=True)
         ]
     )
@@ -118,7 +140,7 @@ def _window(causal, window_size, max_seqlen_k):
     return left, 0 if causal else right
 
 
-def _attend(q, positions, k, v, table, length, scale, window, softcap):
+def _attend(q, positions, k, v, table, length, scale, window, softcap, slopes):
     """Rows q [rows, heads, D], at `positions`, over the first `length` keys of one sequence."""
     page_size, kv_heads, head_size = k.shape[1:]
     key_positions = torch.arange(len(table) * page_size)
@@ -132,6 +154,10 @@ def _attend(q, positions, k, v, table, length, scale, window, softcap):
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)
     ahead = key_positions - positions[:, None]
+    if slopes is not None:
+        _require(slopes.dtype == torch.float32, "alibi_slopes must be fp32")
+        _require(slopes.shape == q.shape[1:2] and slopes.stride() == (1,), "alibi_slopes must be (heads,)")
+        scores = scores - slopes.view(kv_heads, -1, 1, 1) * ahead.abs()
     visible = cached & (ahead >= -window[0]) & (ahead <= window[1])
     # A row that sees no key gives zeros.
     weights = torch.where(visible, torch.where(visible, scores, -torch.inf).softmax(-1), 0)
