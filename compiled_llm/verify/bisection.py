@@ -3,8 +3,9 @@
 import bisect
 import contextlib
 import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +18,26 @@ from compiled_llm.plugins import load_plugins
 from compiled_llm.verify.cases import Case, Text
 from compiled_llm.verify.comparison import Comparison
 from compiled_llm.verify.kernels import ReferenceKernels
-from compiled_llm.verify.report import Culprit
-from compiled_llm.verify.trials import Changes, as_flags, trial
+from compiled_llm.verify.report import Culprit, StepCheck
+from compiled_llm.verify.trials import Changes, Trial, as_flags, trial
 
 logger = logging.getLogger(__name__)
+
+_INCURABLE = "steps fail even with nothing compiled, so the model's results may depend on how it is batched"
+
+
+def worst_first(cases: Sequence[Case], steps: Sequence[StepCheck]) -> list[Case]:
+    """The cases that failed. One that barely fails might pass by chance once anything is changed."""
+
+    def excess(step: StepCheck) -> float:
+        return math.inf if math.isnan(step.error) else step.error / step.limit
+
+    ranked = sorted(zip(cases, steps, strict=True), key=lambda pair: -excess(pair[1]))
+    return [case for case, step in ranked if not step.passed]
+
+
+def fails_without_graphs(comparison: Comparison, cases: Sequence[Case]) -> Case | None:
+    return next((case for case in cases if not comparison.check(case, graphs=False).passed), None)
 
 
 class Suspect(NamedTuple):
@@ -36,6 +53,31 @@ class Bisection:
     config: CompilationConfig
     args: EngineArgs
     texts: Sequence[Text]
+    # What is turned off already, for faults that were found before.
+    changes: Changes = field(default_factory=dict)
+
+    def find_culprit(self, cases: Sequence[Case], failed: Sequence[Case]) -> Culprit:
+        """Turns suspects off until every step passes. Only then are they named."""
+        search, suspects = self, list[Suspect]()
+        with contextlib.ExitStack() as stack:
+            while failed:
+                ungraphed = fails_without_graphs(search.comparison, failed)
+                suspect = search.blame_code(ungraphed) if ungraphed else search.blame_graphs(failed)
+                changes = {**search.changes, **suspect.changes}
+                if changes == search.changes:
+                    raise ValueError(_INCURABLE)
+                logger.info("Verifying again with %s", self._flag(changes))
+                stack.close()
+                comparison, config = stack.enter_context(self._trial(changes))
+                # Nothing spoke against tracing, but that all else was ruled out.
+                if suspect.stage == "tracing" and ungraphed and fails_without_graphs(comparison, [ungraphed]):
+                    raise ValueError(_INCURABLE)
+                search = replace(self, comparison=comparison, config=config, changes=changes)
+                failed = worst_first(cases, [comparison.check(case) for case in cases])
+                suspects.append(suspect)
+        first, *others = suspects
+        names = tuple(f"{other.stage} {other.name}" for other in others)
+        return Culprit(first.stage, first.name, self._flag(search.changes), names)
 
     def blame_graphs(self, failed: Sequence[Case]) -> Suspect:
         """For steps that pass without their graphs."""
@@ -63,13 +105,6 @@ class Bisection:
         if needed:
             return Suspect("pass", names[needed - 1], self._without(names, [names[needed - 1]]))
         return Suspect("tracing", "of the model", {"mode": 0})
-
-    def confirm(self, suspect: Suspect, cases: Sequence[Case]) -> Culprit:
-        flag = self._plugin_switch(suspect.changes) or as_flags(suspect.changes)
-        logger.info("Verifying again with %s", flag)
-        with self._trial(suspect.changes) as comparison:
-            confirmed = all(comparison.check(case).passed for case in cases)
-        return Culprit(suspect.stage, suspect.name, flag, confirmed)
 
     def _blame_kernels(self, case: Case) -> Suspect | None:
         def passes(references: ReferenceKernels) -> bool:
@@ -99,11 +134,15 @@ class Bisection:
         logger.info("Trying %s", as_flags(changes))
         changes = {**changes, "cudagraph_mode": "NONE"}
         guarded = self.config.mode is CompilationMode.STOCK_TORCH_COMPILE
-        with self._trial(changes) as comparison, contextlib.nullcontext() if guarded else ReferenceKernels():
+        with (
+            self._trial(changes) as (comparison, _),
+            contextlib.nullcontext() if guarded else ReferenceKernels(),
+        ):
             return not comparison.check(case).passed
 
-    def _trial(self, changes: Changes) -> contextlib.AbstractContextManager[Comparison]:
-        return trial(self.args, changes, self.texts, self.comparison.runner.context.kv_format.block_size)
+    def _trial(self, changes: Changes) -> contextlib.AbstractContextManager[Trial]:
+        block_size = self.comparison.runner.context.kv_format.block_size
+        return trial(self.args, {**self.changes, **changes}, self.texts, block_size)
 
     def _without(self, names: Sequence[str], dropped: Sequence[str]) -> dict[str, Any]:
         """`names` are those of all passes, in order."""
@@ -113,6 +152,12 @@ class Bisection:
         if custom.keys() & dropped:
             changes["custom_passes"] = [path for name, path in custom.items() if name not in dropped]
         return changes
+
+    def _flag(self, changes: Changes) -> str:
+        if switch := self._plugin_switch(changes):
+            rest = {name: value for name, value in changes.items() if name != "custom_passes"}
+            return f"{switch} {as_flags(rest)}".strip()
+        return as_flags(changes)
 
     def _plugin_switch(self, changes: Changes) -> str | None:
         """No flag removes a pass that a plugin adds."""

@@ -22,6 +22,7 @@ KL_LIMIT = 1e-4
 # In 16 bits, a right engine rounds about as much as eager PyTorch does, but at other places. KL is a square,
 # so these allow twice eager's error on average, and one token with four times that of its worst.
 _MEAN_MARGIN, _WORST_MARGIN = 4, 16
+_FP32_MARGIN = 4
 # Bounds the temporaries, which are as wide as the vocabulary.
 _ROWS_AT_ONCE = 32
 
@@ -38,13 +39,18 @@ class Comparison:
         self._rounds_activations = any(isinstance(part, Matrix) and part.rounds_inputs for part in layers)
         wide = context.kv_format.dtype == "float32" and context.activation_dtype == torch.float32
         in_fp32 = wide and not self._rounds_activations
-        self.rounded = self.exact if in_fp32 else run_reference(runner, texts, exact=False)
+        self.rounded = run_reference(runner, texts, exact=False)
         self._rounding_kl = None if in_fp32 else _kl(self.exact.logprobs, self.rounded.logprobs)
+        # Some models, such as small Pythias, magnify fp32's own rounding past the promise.
+        self._sensitivity = _largest_difference(self.exact.logprobs, self.rounded.logprobs).max().item()
+        self._limit = max(LOGPROB_LIMIT, _FP32_MARGIN * self._sensitivity)
 
     @property
     def measure(self) -> str:
         if self._rounding_kl is None:
-            return f"the largest difference in any log-probability; the limit is {LOGPROB_LIMIT:.0e}"
+            why = f", as fp32's rounding alone moves this model by {self._sensitivity:.0e}"
+            limit = f"{self._limit:.0e}{why if self._limit > LOGPROB_LIMIT else ''}"
+            return f"the largest difference in any log-probability; the limit is {limit}"
         also = " and int8 activations" if self._rounds_activations else ""
         dtype = self.runner.context.kv_format.dtype
         return (
@@ -73,7 +79,7 @@ class Comparison:
             errors[last] = errors[last].maximum(served)
         graph = f"{bucket.kind} {bucket.size}" if bucket else None
         if (rounding := self._rounding_kl) is None:
-            return StepCheck(case.kind, len(rows), graph, errors.max().item(), LOGPROB_LIMIT)
+            return StepCheck(case.kind, len(rows), graph, errors.max().item(), self._limit)
         allowance = _MEAN_MARGIN * rounding[rows].mean() + _WORST_MARGIN * rounding.max() / len(set(rows))
         return StepCheck(case.kind, len(rows), graph, errors.mean().item(), max(KL_LIMIT, allowance.item()))
 

@@ -63,8 +63,8 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
 
     def cache_differs(layer: int) -> bool:
         pairs = (
-            from_cache(*(x.flatten(0, 1)[exact.slots] for x in run.caches[layer]), key_size=key_sizes[layer])
-            for run in (exact, rounded)
+            from_cache(keys.flatten(0, 1)[exact.slots], values.flatten(0, 1)[exact.slots], key_sizes[layer])
+            for keys, values in (exact.caches[layer], rounded.caches[layer])
         )
         return any(
             differs(actual, expected[rows], _relative_error(eager, expected))

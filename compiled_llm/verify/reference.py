@@ -12,11 +12,15 @@ from compiled_llm.verify.cases import Case, Chunk, Text
 from kv.tensors import allocate_state
 from model_executor.layers.attention import PagedAttention
 from model_executor.layers.context import state_layout
+from model_executor.layers.linear import Linear
 from model_executor.loader.build import build_model
 from model_executor.models.base import CausalLM
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.runner import ModelRunner
 from model_executor.runner.signature import Signature
+
+# About how far two fp32 matmuls lie apart that sum in different orders.
+_SUM_ERROR = 2 * torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Reference:
 
 
 def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Reference:
-    """In fp32 if `exact`, else with the engine's types for activations and cache."""
+    """In fp32 if `exact`, else with the engine's types for activations and cache, and other last bits."""
     whole = Case("prefill", [Chunk(text, 0, len(text.token_ids)) for text in texts])
     model = _eager_model(runner, whole, exact)
     queries, attended = [], []
@@ -42,7 +46,15 @@ def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Re
         queries.append(inputs[0])
         attended.append(output)
 
+    generator = torch.Generator(runner.context.device).manual_seed(0)
+
+    def round_otherwise(_: torch.nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        noise = torch.randn(output.shape, generator=generator, device=output.device)
+        return (output * (1 + _SUM_ERROR * noise)).to(output.dtype)
+
     for module in model.modules():
+        if not exact and isinstance(module, Linear):
+            module.register_forward_hook(round_otherwise)
         if isinstance(module, PagedAttention):
             module.register_forward_hook(record)
     num_blocks = sum(len(text.block_ids) for text in texts)

@@ -43,9 +43,10 @@ class Culprit:
     # "graph replay", "kernel", "pass", "compiler" or "tracing".
     stage: str
     name: str
+    # An engine that was started with it passed every step.
     flag: str
-    # Whether an engine started with the flag passed every step.
-    confirmed: bool
+    # Further faults, which the flag turns off as well.
+    others: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,8 @@ class VerifyReport:
         if self.divergence:
             lines.append(f"First divergence: {self.divergence}")
         if culprit := self.culprit:
-            outcome = (
-                "With that, every step passes."
-                if culprit.confirmed
-                else "Steps fail even so: add it, and verify again to find the next fault."
-            )
-            lines += [f"Culprit: {culprit.stage} {culprit.name}", f"Turn it off: {culprit.flag}", outcome]
+            names = ", and ".join([f"{culprit.stage} {culprit.name}", *culprit.others])
+            lines += [f"Culprit: {names}", f"Turn it off: {culprit.flag}", "With that, every step passes."]
         if self.bisection_error:
             lines.append(f"The search for the culprit stopped: {self.bisection_error}")
         return lines

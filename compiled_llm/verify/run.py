@@ -1,7 +1,6 @@
 """Checks every step, and follows up on a mismatch."""
 
 import logging
-import math
 
 import torch
 
@@ -9,11 +8,11 @@ from compilation.config import CompilationMode
 from compilation.progress import progress
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
-from compiled_llm.verify.bisection import Bisection
+from compiled_llm.verify.bisection import Bisection, fails_without_graphs, worst_first
 from compiled_llm.verify.cases import make_cases, make_texts, with_adapters
 from compiled_llm.verify.comparison import Comparison
 from compiled_llm.verify.divergence import find_divergence
-from compiled_llm.verify.report import StepCheck, VerifyReport
+from compiled_llm.verify.report import VerifyReport
 from model_executor.layers.attention import PagedAttention
 from model_executor.layers.context import StatefulLayer
 from model_executor.runner.runner import ModelRunner
@@ -36,13 +35,11 @@ def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: 
     cases = list(make_cases(config.runner_config(), texts))
     comparison = Comparison(runner, texts)
     steps = [comparison.check(case) for case in progress(cases, "Verifying", "step")]
-    # Worst first, as a step that barely fails might pass by chance once anything is changed.
-    ranked = sorted(zip(cases, steps, strict=True), key=lambda pair: -_excess(pair[1]))
-    failed = [case for case, step in ranked if not step.passed]
+    failed = worst_first(cases, steps)
     if not failed:
         return VerifyReport(comparison.measure, steps)
 
-    ungraphed = next((case for case in failed if not comparison.check(case, graphs=False).passed), None)
+    ungraphed = fails_without_graphs(comparison, failed)
     compilation = config.compilation_config
     watch = compilation.mode is not CompilationMode.STOCK_TORCH_COMPILE
     divergence = find_divergence(comparison, ungraphed or failed[0], graphs=ungraphed is None, watch=watch)
@@ -50,11 +47,6 @@ def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: 
         return VerifyReport(comparison.measure, steps, divergence)
     bisection = Bisection(comparison, compilation, args, texts)
     try:
-        suspect = bisection.blame_code(ungraphed) if ungraphed else bisection.blame_graphs(failed)
-        return VerifyReport(comparison.measure, steps, divergence, bisection.confirm(suspect, cases))
+        return VerifyReport(comparison.measure, steps, divergence, bisection.find_culprit(cases, failed))
     except ValueError as error:  # such as no memory for a second runner; the table is still of use
         return VerifyReport(comparison.measure, steps, divergence, bisection_error=str(error))
-
-
-def _excess(step: StepCheck) -> float:
-    return math.inf if math.isnan(step.error) else step.error / step.limit

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from compilation.config import CompilationConfig
 from compiled_llm.config.engine import EngineConfig
@@ -23,6 +23,11 @@ Changes = Mapping[str, Any]
 _PATHS = {field.name: path for path, field in leaves(CompilationConfig)}
 
 
+class Trial(NamedTuple):
+    comparison: Comparison
+    config: CompilationConfig
+
+
 def as_flags(changes: Changes) -> str:
     def spelled(value: Any) -> str:
         if isinstance(value, list):
@@ -36,7 +41,7 @@ def as_flags(changes: Changes) -> str:
 
 
 @contextlib.contextmanager
-def trial(args: EngineArgs, changes: Changes, texts: Sequence[Text], block_size: int) -> Iterator[Comparison]:
+def trial(args: EngineArgs, changes: Changes, texts: Sequence[Text], block_size: int) -> Iterator[Trial]:
     settings = args.explicit_settings()
     given = {
         f"compilation_config.{_PATHS[name]}" if name in _PATHS else name: x for name, x in changes.items()
@@ -49,8 +54,9 @@ def trial(args: EngineArgs, changes: Changes, texts: Sequence[Text], block_size:
         forced["custom_passes"] = changes["custom_passes"]
     for name, value in forced.items():
         settings.override(name, value, "verify")
-    with contextlib.closing(build_runner(settings.build(EngineConfig).runner_config())) as runner:
-        yield Comparison(runner, texts)
+    config = settings.build(EngineConfig)
+    with contextlib.closing(build_runner(config.runner_config())) as runner:
+        yield Trial(Comparison(runner, texts), config.compilation_config)
 
 
 @contextlib.contextmanager

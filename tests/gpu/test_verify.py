@@ -28,4 +28,4 @@ def test_a_fault_in_one_bucket_is_named_in_16_bits(model, monkeypatch):
     with start(model, **GPU, dtype="bfloat16") as llm:
         report = llm.verify()
     assert {(step.kind, step.tokens) for step in report.failures} == {("decode", 3), ("decode", 4)}
-    assert (report.culprit.name, report.culprit.confirmed) == ("of full_decode 4", True)
+    assert (report.culprit.name, report.culprit.others) == ("of full_decode 4", ())

@@ -9,6 +9,7 @@ from compilation.passes.fusions import FuseSiluMul
 from compilation.splitting import op_name
 from compiled_llm.cli.main import main
 from compiled_llm.verify import bisection
+from model_executor.models.base import CausalLM
 from tests.support import planted_faults as faults
 from tests.support.adapters import LORA
 from tests.support.engines import SMALL, runner_of, start
@@ -27,7 +28,7 @@ def verified(model, compilation=None, **options):
 
 
 def blamed(report):
-    assert not report and report.culprit.confirmed
+    assert not report and not report.culprit.others
     return report.culprit.stage, report.culprit.name, report.culprit.flag
 
 
@@ -80,7 +81,7 @@ def test_a_wrong_norm_inside_a_matmul(tiny_llama, monkeypatch):
     faults.break_kernel(monkeypatch, "packed_linear", larger_epsilon)
     report = verified(tiny_llama, {"cudagraph_mode": "NONE"})
     assert (report.culprit.stage, report.culprit.name) == ("kernel", "fused_linear.cpu")
-    assert report.culprit.confirmed and report.divergence.layer == 1
+    assert not report.culprit.others and report.divergence.layer == 1
 
 
 @pytest.mark.slow
@@ -145,12 +146,20 @@ def test_wrong_code_from_inductor(tiny_llama):
     assert report.divergence.pieces == [0]
 
 
-def test_a_flag_that_leaves_a_second_fault_is_not_confirmed(tiny_llama, monkeypatch):
+def test_two_faults_are_both_named_with_one_flag_that_cures_them(tiny_llama, monkeypatch):
     faults.break_kernel(monkeypatch, "rms_norm", larger_epsilon)
     faults.break_bucket(monkeypatch, ("full_decode", 4))
     report = verified(tiny_llama, EAGER)
-    assert (report.culprit.name, report.culprit.confirmed) == ("rms_norm.cpu", False)
-    assert "verify again" in str(report)
+    assert "Culprit: kernel rms_norm.cpu, and graph replay of full_decode 4\n" in str(report)
+    assert report.culprit.flag == "--kernel-backend=reference -cc.cudagraph_mode=NONE"
+
+
+def test_nothing_is_blamed_whose_removal_does_not_cure(tiny_llama, monkeypatch):
+    logits = CausalLM.logits
+    monkeypatch.setattr(CausalLM, "logits", lambda self, x: logits(self, x) * (1 + 1 / len(x)))
+    report = verified(tiny_llama, EAGER)
+    assert not report and report.culprit is None
+    assert "fail even with nothing compiled" in str(report)
 
 
 def test_the_table_survives_a_runner_that_cannot_start(tiny_llama, monkeypatch):
