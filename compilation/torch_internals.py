@@ -6,6 +6,7 @@ Dynamo and Inductor take seconds to import and a warm start needs neither, so fu
 import contextlib
 import importlib
 import inspect
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -94,14 +95,14 @@ def new_fake_mode() -> Any:
     return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
 
 
-def new_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:
+def new_size(fake_mode: Any, name: str, hint: int, least: int = 1) -> torch.SymInt:
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
     source, shape_env = ConstantSource(name), fake_mode.shape_env
-    symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=least < 2)
     size = shape_env.create_symintnode(symbol, hint=hint, source=source)
-    torch._check(size >= 1)
+    torch._check(size >= least)
     return size
 
 
@@ -133,18 +134,61 @@ def shape_guards(fake_mode: Any) -> list[tuple["sympy.Basic", str]]:
     return guards + [(formula, "a runtime assertion") for formula in asserts]
 
 
+def watch_guards(fake_mode: Any, notice: Callable[["sympy.Basic"], object]) -> None:
+    """Calls `notice` with each guard, from within the code that makes it."""
+
+    class Watched(list):
+        def append(self, guard: Any) -> None:
+            super().append(guard)
+            notice(guard.expr)
+
+    fake_mode.shape_env.guards = Watched(fake_mode.shape_env.guards)
+
+
 def holds_by_bounds(formula: "sympy.Basic", bounds: Mapping["sympy.Expr", tuple[int, int]]) -> bool:
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
     return bool(bound_sympy(formula, {symbol: ValueRanges(*ends) for symbol, ends in bounds.items()}).lower)
 
 
-def to_aten(function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any) -> fx.GraphModule:
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback of each error that they raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def without_writes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For `to_aten`: what it would write in place, it computes anew. Sizes stay symbolic in every op."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+
+    def run(*inputs: Tensor) -> Tensor:
+        with enable_python_dispatcher():
+            return dispatch_functionalize(function, FunctionalTensorMode())(*inputs)
+
+    return run
+
+
+def graph_being_traced() -> fx.Graph:
+    """Inside `to_aten`."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+
+
+def to_aten(
+    function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any, decompositions: Any = None
+) -> fx.GraphModule:
     """Traces down to ATen and custom ops. Writes stay writes, in program order."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with fake_mode, fx.traceback.preserve_node_meta():
-        return make_fx(function, _allow_non_fake_inputs=True)(*inputs)
+        return make_fx(function, decompositions, _allow_non_fake_inputs=True)(*inputs)
 
 
 # Dynamo

@@ -3,7 +3,7 @@
 import logging
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +32,8 @@ class Traceable:
     tokens: Dim
     # Returns once no other thread uses the module: tracing patches every module of the process.
     wait_until_idle: Callable[[], object] = lambda: None
+    # Files that generated code names as its source, though nothing in them runs.
+    quoted_files: Collection[Path] = ()
 
     def hints(self) -> dict[Dim, int]:
         return {dim: len(example) for dim, example in zip(self.dims, self.examples, strict=True)}
@@ -182,4 +184,4 @@ def _lower(target: Traceable, traced: Trace, repeats: Repeats) -> Lowered:
     repeats.expand(
         module.graph, {id(tensor): nodes[InputName("state", name)] for name, tensor in state.items()}
     )
-    return Lowered(module, list(values), sizes, traced.source_files)
+    return Lowered(module, list(values), sizes, traced.source_files.difference(target.quoted_files))

@@ -95,6 +95,12 @@ class Checkpoint:
         found = {path for pattern in _TOKENIZER_PATTERNS for path in self.folder.glob(pattern)}
         return sorted(filter(Path.is_file, found))
 
+    def code_files(self) -> list[Path]:
+        """The checkpoint's own Python files, which are fetched only by this."""
+        if self._hub:
+            self._hub.complete("*.py")
+        return sorted(self.folder.glob("*.py"))
+
     def tensor_headers(self) -> dict[str, TensorHeader]:
         """Every stored tensor. No weights are downloaded or read."""
         if self._has(_WEIGHTS):

@@ -71,7 +71,9 @@ class ModelConfig:
         {}, "Entries that replace those of the model's config.json."
     )
     trust_remote_code: bool = runtime_option(
-        False, "For scripts that pass it with a built-in architecture. A checkpoint's own code is never run."
+        False,
+        "Run a checkpoint's own Python code, if neither a built-in family nor Transformers has its model. "
+        "That code can do anything that you can.",
     )
     hf_token: str | None = runtime_option(
         None,

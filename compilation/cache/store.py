@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Only folders with such a name are ours to delete; the user may have chosen a folder that holds more.
-_ENTRY_NAME = re.compile(r"(program|kernels|launcher|limits|tokenizer)-[0-9a-f]{32}(\.partial)?")
+_ENTRY_NAME = re.compile(r"(program|kernels|launcher|limits|tokenizer|recipe)-[0-9a-f]{32}(\.partial)?")
 
 
 class CompileCache:

@@ -6,7 +6,7 @@ from dataclasses import MISSING
 from compilation.config import CompilationConfig
 from compilation.errors import ConfigError, suggest
 from compiled_llm.config import environment
-from compiled_llm.config.resolve_compilation import resolve_compilation, resolve_mode
+from compiled_llm.config.resolve_compilation import resolve_compilation, resolve_folders, resolve_mode
 from compiled_llm.config.resolve_graphs import resolve_graphs
 from compiled_llm.config.resolve_parallel import resolve_parallel
 from compiled_llm.config.schema import merge
@@ -15,8 +15,10 @@ from compiled_llm.plugins import Plugin
 from model_executor import platforms
 from model_executor.attention import backends
 from model_executor.checkpoint import Checkpoint
+from model_executor.config import LoadConfig, ModelConfig
 from model_executor.formats.registry import require_format
-from model_executor.models.registry import idle_overrides, read_spec
+from model_executor.models.registry import idle_overrides
+from model_executor.models.selection import find_spec
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import Platform
 
@@ -30,6 +32,7 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     require_format(settings["quantization"])
     platform = platforms.detect_platform(settings["device"])
     settings.override("device", platform.name, "detected")
+    resolve_folders(settings)
     spec = _resolve_model(settings)
     _resolve_scheduler(settings, platform, serving)
     if settings["kv_cache_memory_bytes"] and settings["num_gpu_blocks_override"]:
@@ -60,7 +63,9 @@ def _resolve_model(settings: Settings) -> ModelSpec:
     checkpoint = Checkpoint(
         settings["model"], settings["revision"], settings["download_dir"], settings["hf_token"]
     )
-    spec = read_spec(checkpoint, settings["hf_overrides"])
+    configs = settings.build(ModelConfig), settings.build(LoadConfig), settings.build(CompilationConfig)
+    spec = find_spec(checkpoint, *configs, settings["tensor_parallel_size"])
+    settings.override("model_impl", "transformers" if spec.recipe else "vllm", "model")
     # Every later reader, in any process, takes this commit, even if another client moves the branch.
     if checkpoint.commit:
         settings.override("revision", checkpoint.commit, "model")
@@ -70,11 +75,17 @@ def _resolve_model(settings: Settings) -> ModelSpec:
         )
     settings.fill("tokenizer", settings["model"], "model")
     limit = spec.max_position_embeddings
-    settings.fill("max_model_len", limit, "model")
+    settings.fill("max_model_len", spec.default_length or limit, "model")
     if settings["max_model_len"] > limit:
         raise ConfigError(
             f"max_model_len must be at most {limit}, the model's limit; got {settings['max_model_len']}. "
             "To extend a model, set its max_position_embeddings or RoPE scaling in hf_overrides."
+        )
+    if settings["max_model_len"] > (spec.default_length or limit):
+        logger.warning(
+            "This model's RoPE changes beyond %d tokens. It is fixed at max_model_len, so shorter "
+            "sequences get other results than in Transformers.",
+            spec.default_length,
         )
     return spec
 
@@ -132,6 +143,7 @@ def _resolve_attention(settings: Settings, platform: Platform, spec: ModelSpec) 
         settings["block_size"],
         _interpreted(),
         settings["kv_cache_dtype"],
+        spec.attention_features,
     )
     if _stays_on_reference(settings):
         settings.fill("attention_backend", "reference", "-O0")

@@ -47,7 +47,6 @@ def resolve_compilation(settings: Settings, plugins: list[Plugin]) -> None:
     _resolve_custom_ops(settings)
     _resolve_passes(settings, plugins)
     settings.fill("splitting_ops", [ATTENTION_OP], "default")
-    _resolve_folders(settings)
     _warn_about_idle_options(settings)
 
 
@@ -74,7 +73,7 @@ def _resolve_passes(settings: Settings, plugins: list[Plugin]) -> None:
         settings.extend("custom_passes", plugin.passes, f"plugin {plugin.name}")
 
 
-def _resolve_folders(settings: Settings) -> None:
+def resolve_folders(settings: Settings) -> None:
     from_variable = environment.read("COMPILED_LLM_CACHE_ROOT", str)
     source = "COMPILED_LLM_CACHE_ROOT" if from_variable else "default"
     settings.fill("cache_dir", environment.default_cache_dir(), source)

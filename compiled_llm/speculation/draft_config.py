@@ -14,8 +14,8 @@ from compiled_llm.config.resolve import resolve
 from compiled_llm.plugins import load_plugins
 from kv.sizing import host_memory_available
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.config import LoRAConfig
-from model_executor.models.registry import read_spec
+from model_executor.config import LoRAConfig, ModelConfig
+from model_executor.models.selection import find_spec
 from model_executor.models.spec import ModelSpec
 
 _TARGETS_OWN = (
@@ -23,6 +23,7 @@ _TARGETS_OWN = (
     "tokenizer",
     "revision",
     "hf_overrides",
+    "model_impl",
     "weight_dtype",
     "quantization",
     "quantization_group_size",
@@ -42,7 +43,15 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
     download_dir = target.load_config.download_dir
     target_files = Checkpoint(model.model, model.revision, download_dir, model.hf_token)
     draft_files = Checkpoint(speculative.model, speculative.revision, download_dir, model.hf_token)
-    target_spec, draft_spec = read_spec(target_files, model.hf_overrides), read_spec(draft_files)
+    drafting = ModelConfig(speculative.model, trust_remote_code=model.trust_remote_code)
+    ranks, configs = (
+        target.parallel_config.tensor_parallel_size,
+        (target.load_config, target.compilation_config),
+    )
+    target_spec, draft_spec = (
+        find_spec(target_files, model, *configs, ranks),
+        find_spec(draft_files, drafting, *configs),
+    )
     _require_same_vocabulary(target_files, draft_files)
 
     limit = draft_spec.max_position_embeddings
@@ -59,7 +68,9 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
         "revision": speculative.revision,
         "quantization": speculative.quantization,
         "enforce_eager": speculative.enforce_eager,
-        "max_model_len": min(speculative.max_model_len or limit, model.max_model_len),
+        "max_model_len": min(
+            speculative.max_model_len or draft_spec.default_length or limit, model.max_model_len
+        ),
         "async_scheduling": False,
         # It takes a long prompt in chunks whatever the target does.
         "enable_chunked_prefill": True,

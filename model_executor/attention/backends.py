@@ -11,6 +11,8 @@ from compilation.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
 
+ATTENTION_FEATURES = ("ALiBi", "a value size of its own", "chunks", "sinks")
+
 
 @dataclass(frozen=True)
 class AttentionNeeds:
@@ -27,6 +29,8 @@ class AttentionNeeds:
     interpreted: bool
     # "auto" is the type of the activations, or on CPU a 16-bit one.
     kv_cache_dtype: str = "auto"
+    # Those of ATTENTION_FEATURES that the model has.
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class AttentionBackend:
     reads_int8_cache: bool = False
     # Whether it reads the exponents of `compilation.ops.cache`. If not, the default cache on CPU is fp32.
     reads_exponents: bool = False
+    # Those of ATTENTION_FEATURES that its kernel takes.
+    features: tuple[str, ...] = ()
 
     def obstacle(self, needs: AttentionNeeds) -> str | None:
         """Why the backend cannot be used, or None if it can."""
@@ -66,6 +72,8 @@ class AttentionBackend:
             )
         if needs.kv_cache_dtype == "int8" and not self.reads_int8_cache:
             return "it cannot read a cache of kv_cache_dtype int8"
+        if lacking := [feature for feature in needs.features if feature not in self.features]:
+            return f"this model's attention has {lacking[0]}"
         return self.check(needs) if self.check else None
 
 
@@ -132,7 +140,11 @@ def require_attention_backend(name: str, needs: AttentionNeeds) -> AttentionBack
     return backend
 
 
-register_attention_backend(AttentionBackend("reference", None, reads_int8_cache=True, reads_exponents=True))
+register_attention_backend(
+    AttentionBackend(
+        "reference", None, reads_int8_cache=True, reads_exponents=True, features=ATTENTION_FEATURES
+    )
+)
 register_attention_backend(
     AttentionBackend(
         "cpu",
@@ -141,6 +153,7 @@ register_attention_backend(
         graph_support="all",
         devices=("cpu",),
         reads_exponents=True,
+        features=ATTENTION_FEATURES,
         reads_int8_cache=True,
     )
 )
@@ -151,6 +164,7 @@ register_attention_backend(
         graph_support="all",
         devices=("cuda",),
         interpretable=True,
+        features=ATTENTION_FEATURES,
         package="triton",
         install_hint="install the version that matches torch",
         reads_int8_cache=True,
@@ -168,5 +182,6 @@ register_attention_backend(
         package="flash_attn",
         install_hint="pip install --no-build-isolation 'compiled-llm[flash-attn]'",
         check=_check_flash_attn,
+        features=("ALiBi",),
     )
 )

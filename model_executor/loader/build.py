@@ -17,7 +17,7 @@ from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, Target, weighted_layers
-from model_executor.loader.compressed import checkpoint_schemes
+from model_executor.loader.compressed import CompressedLayers, compressed_layers
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.plain import find_plain_tensors, place_plain_tensors
 from model_executor.loader.precision import choose_kv_format, choose_ops, choose_precision
@@ -25,7 +25,8 @@ from model_executor.loader.schemes import choose_formats
 from model_executor.loader.targets import targets_of, tie_of
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights, Source
 from model_executor.models.base import CausalLM
-from model_executor.models.registry import model_class, read_spec
+from model_executor.models.registry import model_class
+from model_executor.models.selection import spec_for
 from model_executor.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -50,38 +51,45 @@ class LoadingModel:
 @contextlib.contextmanager
 def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCache) -> Iterator[LoadingModel]:
     options = config.model
-    assert options.max_model_len is not None
     checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
-    spec = read_spec(checkpoint, options.hf_overrides)
-    format_of = choose_formats(config, checkpoint_schemes(checkpoint, options.hf_overrides))
+    spec = spec_for(checkpoint, config)
+    compressed = compressed_layers(checkpoint, options.hf_overrides, spec)
     source: Source
     if config.load.load_format == "dummy":
         source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device)
     else:
-        source = SafetensorsWeights(checkpoint, options.hf_overrides)
-    ops, precision = choose_ops(config), choose_precision(config, source.dtype)
-    context = BuildContext(
-        ops=ops,
-        device=device,
-        activation_dtype=precision.activations,
-        weight_dtype=precision.weights,
-        allocate=HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device),
-        max_model_len=options.max_model_len,
-        kv_format=choose_kv_format(config, precision.cache),
-        format_of=format_of,
-        shard=config.shard,
-    )
+        source = SafetensorsWeights(checkpoint, compressed)
+    context = build_context(config, device, source.dtype, compressed)
     model = _build_for(source, spec, context)
     abandoned = threading.Event()
     with ThreadPoolExecutor() as background:
         kernels = None
-        if "cpu" in (ops.backend, ops.attention_backend):
-            kernels = background.submit(_load_cpu_kernels, cache, format_of is not None)
+        if "cpu" in (context.ops.backend, context.ops.attention_backend):
+            kernels = background.submit(_load_cpu_kernels, cache, context.format_of is not None)
         weights = background.submit(load_weights, model, source, abandoned)
         try:
             yield LoadingModel(model, context, weights, kernels)
         finally:
             abandoned.set()
+
+
+def build_context(
+    config: RunnerConfig, device: torch.device, stored: torch.dtype, compressed: CompressedLayers | None
+) -> BuildContext:
+    assert config.model.max_model_len is not None
+    format_of = choose_formats(config, compressed.scheme_of if compressed else None)
+    ops, precision = choose_ops(config), choose_precision(config, stored)
+    return BuildContext(
+        ops=ops,
+        device=device,
+        activation_dtype=precision.activations,
+        weight_dtype=precision.weights,
+        allocate=HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device),
+        max_model_len=config.model.max_model_len,
+        kv_format=choose_kv_format(config, precision.cache),
+        format_of=format_of,
+        shard=config.shard,
+    )
 
 
 def _load_cpu_kernels(cache: CompileCache, quantized: bool) -> None:
@@ -91,7 +99,7 @@ def _load_cpu_kernels(cache: CompileCache, quantized: bool) -> None:
 
 
 def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> CausalLM:
-    model = build_model(model_class(spec.architecture), spec, context)
+    model = build_model(model_class(spec), spec, context)
     if contradicts_tie(model, source):
         logger.warning(
             "config.json ties lm_head to the embedding, but the checkpoint stores other values for it. "

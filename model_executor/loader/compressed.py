@@ -3,14 +3,15 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from compilation.ops.quantized import BLOCK
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.formats.integers import Scheme
 from model_executor.models.hf_config import HFConfig, malformed
-from model_executor.models.registry import model_class, read_spec
+from model_executor.models.registry import model_class
+from model_executor.models.spec import ModelSpec
 
 SchemeOf = Callable[[str], Scheme | None]
 
@@ -33,10 +34,16 @@ class CompressedLayers:
     ignore: list[str]
     # What may stand before our layers' names, which targets spell out in full.
     prefixes: tuple[str, ...]
+    # The checkpoint's name for the layer that we call lm_head.
+    head: str = "lm_head"
+    # The layers that have scales. Nothing else tells which of an imported model's are of the class Linear.
+    only: frozenset[str] | None = None
 
     def scheme_of(self, name: str) -> Scheme | None:
         """An exact name wins over a pattern, and a pattern over a class."""
-        names = [prefix + name for prefix in self.prefixes] + [name] * (name == "lm_head")
+        names = [prefix + name for prefix in self.prefixes] + [self.head] * (name == "lm_head")
+        if self.only is not None and self.only.isdisjoint(names):
+            return None
         kind = "Embedding" if name in _EMBEDDINGS else "Linear"
 
         def matches(target: str) -> bool:
@@ -54,24 +61,23 @@ class CompressedLayers:
         return self.scheme_of(min((name.removeprefix(prefix) for prefix in self.prefixes), key=len))
 
 
-def checkpoint_schemes(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None) -> SchemeOf | None:
-    """None for a checkpoint that is not quantized."""
-    layers = compressed_layers(checkpoint, hf_overrides)
-    return None if layers is None else layers.scheme_of
-
-
 def compressed_layers(
-    checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None
+    checkpoint: Checkpoint, hf_overrides: Mapping[str, Any], spec: ModelSpec
 ) -> CompressedLayers | None:
-    overrides = dict(hf_overrides or {})
-    config = _quantization_config(checkpoint, overrides)
+    """None for a checkpoint that is not quantized."""
+    config = quantization_config(checkpoint, hf_overrides)
     if not config.values:
         return None
     try:
         targets = _targets(config)
-        spec = read_spec(checkpoint, overrides | {"quantization_config": None})
-        prefixes = model_class(spec.architecture).checkpoint_prefixes
-        layers = CompressedLayers(targets, config.items("ignore", str), prefixes)
+        layers = CompressedLayers(targets, config.items("ignore", str), model_class(spec).checkpoint_prefixes)
+        if (recipe := spec.recipe) is not None:
+            (head,), scales = (
+                recipe.head["weights"],
+                (name.rpartition(".") for name in checkpoint.tensor_headers()),
+            )
+            scaled = frozenset(layer for layer, _, key in scales if key == "weight_scale")
+            layers = replace(layers, head=recipe.renamed.get(head, head).removesuffix(".weight"), only=scaled)
         if layers.scheme_of("embed_tokens"):
             raise _UnsupportedError("a quantized embedding")
         if spec.tie_embeddings and layers.scheme_of("lm_head"):
@@ -84,7 +90,7 @@ def compressed_layers(
     return layers
 
 
-def _quantization_config(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> HFConfig:
+def quantization_config(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> HFConfig:
     values = checkpoint.read_json("config.json") or {}
     # The library's early releases wrote the second key.
     key = "quantization_config" if values.get("quantization_config") else "compression_config"

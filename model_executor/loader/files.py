@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.checkpoint import Checkpoint, CheckpointError, TensorHeader
 from model_executor.models.hf_config import HFConfig
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -20,9 +20,7 @@ _BYTES_PER_MAPPING = 32 << 20
 class Entry(NamedTuple):
     path: Path
     key: str
-    ndim: int
-    # As safetensors spells it.
-    dtype: str
+    header: TensorHeader
 
 
 class TensorFiles:
@@ -43,8 +41,10 @@ class TensorFiles:
                             "index does not say which one counts"
                         )
                     else:
-                        header = file.get_slice(name)
-                        self.entries[name] = Entry(path, name, len(header.get_shape()), header.get_dtype())
+                        part = file.get_slice(name)
+                        self.entries[name] = Entry(
+                            path, name, TensorHeader(tuple(part.get_shape()), part.get_dtype())
+                        )
         if name := min(misplaced.keys() - self.entries.keys(), default=None):
             raise CheckpointError(
                 f"the index of {checkpoint.name!r} puts {name} in {shard_of[name]}, but it is in "

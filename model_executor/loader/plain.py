@@ -55,6 +55,8 @@ def _store(tensor: Tensor, values: Tensor | QuantizedMatrix) -> None:
 
 def _undeclared(model: CausalLM) -> Iterator[tuple[Tensor, list[str], list[str]]]:
     """The tensors that no target is named after, each with its names and the weighted layers around it."""
+    if model.declares_every_tensor:
+        return
     modules = dict(model.named_modules(remove_duplicate=False))
     names_of: dict[Tensor, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

@@ -1,6 +1,7 @@
 """Which format each layer gets, from the user's options or the checkpoint."""
 
 import pkgutil
+import re
 from dataclasses import replace
 
 from compilation.errors import ConfigError
@@ -51,7 +52,7 @@ def _while_loading(name: str, group: int | None) -> SchemeOf:
 
 def _is_router(layer: str) -> bool:
     """It stays in floating point: it is tiny, and a near tie there changes which experts run."""
-    return layer.endswith(".gate")
+    return bool(re.search(r"\.(gate|router)(\.\w+)?$", layer))
 
 
 def _with_activations(config: RunnerConfig, allowed: SchemeOf) -> SchemeOf:

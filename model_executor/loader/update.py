@@ -17,12 +17,12 @@ from model_executor.formats.integers import Scheme
 from model_executor.layers.context import BuildContext, Target
 from model_executor.layers.embedding import Embedding
 from model_executor.loader.build import contradicts_tie, load_weights, stored_targets
-from model_executor.loader.compressed import checkpoint_schemes
+from model_executor.loader.compressed import compressed_layers
 from model_executor.loader.precision import follows_checkpoint
 from model_executor.loader.targets import check_values, targets_of, tie_of
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights, Source
 from model_executor.models.base import CausalLM
-from model_executor.models.registry import read_spec
+from model_executor.models.selection import spec_for
 
 logger = logging.getLogger(__name__)
 
@@ -78,16 +78,17 @@ class WeightUpdater:
         options = self._config.model
         name, revision = (options.model, options.revision) if path is None else (path, None)
         checkpoint = Checkpoint(name, revision, self._config.load.download_dir, options.hf_token)
-        spec, ours = read_spec(checkpoint, options.hf_overrides), self._model.spec
+        spec, ours = spec_for(checkpoint, self._config), self._model.spec
         # Separate tables take whatever is stored for each, even if config.json ties them.
-        free = ("checkpoint_dtype",) if ours.tie_embeddings else ("checkpoint_dtype", "tie_embeddings")
+        free = ("checkpoint_dtype", "recipe", *(() if ours.tie_embeddings else ("tie_embeddings",)))
         for field, value in vars(ours).items():
             if field not in free and getattr(spec, field) != value:
                 raise CheckpointError(
                     f"{name!r} is another kind of model than this engine's: they differ in {field}. "
                     "Start a new engine on it"
                 )
-        source = SafetensorsWeights(checkpoint, options.hf_overrides)
+        compressed = compressed_layers(checkpoint, options.hf_overrides, spec)
+        source = SafetensorsWeights(checkpoint, compressed)
         if contradicts_tie(self._model, source):
             raise CheckpointError(
                 f"{name!r} stores an lm_head that differs from its embedding, but this engine ties them. "
@@ -95,7 +96,7 @@ class WeightUpdater:
             )
         if spec.tie_embeddings and not ours.tie_embeddings:
             self._fill_both_tables(source)
-        scheme_of = checkpoint_schemes(checkpoint, options.hf_overrides)
+        scheme_of = compressed.scheme_of if compressed else None
         for stored, target in stored_targets(self._model, source).items():
             weight, layer = source.get(stored, target), target.name.removesuffix(".weight")
             if isinstance(weight, Tensor):

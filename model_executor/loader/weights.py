@@ -1,17 +1,16 @@
 """Where a model's weights come from: safetensors files, or a random generator."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.checkpoint import Checkpoint, CheckpointError, TensorHeader
 from model_executor.formats.integers import Scheme
 from model_executor.formats.rounding import QuantizedMatrix
 from model_executor.layers.context import Target
-from model_executor.loader.compressed import compressed_layers
+from model_executor.loader.compressed import CompressedLayers
 from model_executor.loader.files import TensorFiles
 from model_executor.loader.targets import check_values
 
@@ -21,24 +20,36 @@ _SCALES = ".weight_scale"
 _QUANTIZED_PARTS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
 
 
+def quantized_weights(names: Iterable[str]) -> set[str]:
+    return {name.removesuffix("_scale") for name in names if name.endswith(_SCALES)}
+
+
+def _unquantized(headers: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
+    parts = {name + suffix for name in quantized_weights(headers) for suffix in _QUANTIZED_PARTS}
+    return {name: header for name, header in headers.items() if name not in parts}
+
+
+def matrix_dtype(headers: Mapping[str, TensorHeader]) -> torch.dtype:
+    """The narrowest type that holds every matrix exactly; config.json can be wrong about it."""
+    dtypes = {
+        _DTYPES.get(header.dtype, torch.float32)
+        for header in _unquantized(headers).values()
+        if len(header.shape) in (2, 3) and header.dtype not in ("BOOL", "U8", "I64")  # experts may be stacked
+    }
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
 class SafetensorsWeights:
     """A quantized layer's codes and scales go by the one name that its weight would have."""
 
-    def __init__(self, checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, compressed: CompressedLayers | None = None) -> None:
         self._model = checkpoint.name
-        self._compressed = compressed_layers(checkpoint, hf_overrides)
+        self._compressed = compressed
         self._files = TensorFiles(checkpoint)
         self._entries = self._files.entries
-        self._quantized = {name.removesuffix("_scale") for name in self._entries if name.endswith(_SCALES)}
-        parts = {name + suffix for name in self._quantized for suffix in _QUANTIZED_PARTS}
-        self.names = (self._entries.keys() - parts) | self._quantized
-        # The narrowest type that holds every matrix exactly; config.json can be wrong about it.
-        dtypes = {
-            _DTYPES.get(entry.dtype, torch.float32)
-            for name, entry in self._entries.items()
-            if entry.ndim in (2, 3) and name not in parts  # experts' matrices may be stacked
-        }
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        self._quantized = quantized_weights(self._entries)
+        headers = {name: entry.header for name, entry in self._entries.items()}
+        self.names, self.dtype = _unquantized(headers).keys() | self._quantized, matrix_dtype(headers)
 
     def get(self, name: str, target: Target) -> Tensor | QuantizedMatrix:
         scheme, shape = None, target.shape

@@ -22,6 +22,8 @@ class CausalLM(nn.Module):
     checkpoint_prefixes: tuple[str, ...] = ("model.",)
     # The names of each parameter and buffer that no `WeightedLayer` loads. The loader finds them.
     plain_tensors: Sequence[list[str]] = ()
+    # Spares the loader its search for them.
+    declares_every_tensor = False
 
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()

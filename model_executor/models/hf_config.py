@@ -11,6 +11,10 @@ _DTYPES = ("bfloat16", "float16", "float32")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
+class UnsupportedError(CheckpointError):
+    """A built-in family cannot run this config, though Transformers' own code may."""
+
+
 class HFConfig:
     """Every reader checks its value, so that a malformed file is refused with the key's name."""
 
@@ -62,7 +66,7 @@ class HFConfig:
 
     def refuse(self, key: str, feature: str) -> None:
         if self.get(key):
-            raise CheckpointError(
+            raise UnsupportedError(
                 f"config.json sets {key}, but {feature} is not supported for {self.architecture}"
             )
 
@@ -75,7 +79,7 @@ class HFConfig:
     def activation(self, key: str, default: str) -> str:
         name = self.get(key, default)
         if not isinstance(name, str) or name not in ACTIVATIONS:
-            raise CheckpointError(
+            raise UnsupportedError(
                 f"config.json: the {key} {name!r} is not supported; these are: {', '.join(ACTIVATIONS)}"
             )
         return ACTIVATIONS[name]
@@ -89,7 +93,7 @@ class HFConfig:
         slides = slides_by_default
         if kinds := self.items("layer_types", str):
             if unknown := [kind for kind in kinds if kind not in _LAYER_TYPES]:
-                raise CheckpointError(
+                raise UnsupportedError(
                     f"config.json: the layer type {unknown[0]!r} is not supported; "
                     f"these are: {', '.join(_LAYER_TYPES)}"
                 )

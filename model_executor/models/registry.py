@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.models.hf_config import HFConfig
+from model_executor.models.hf_config import HFConfig, UnsupportedError
 from model_executor.models.rope_config import without_overridden_rope
 from model_executor.models.spec import ModelSpec
 
@@ -25,7 +25,12 @@ _MODELS = {
     "Qwen3ForCausalLM": "model_executor.models.qwen:Qwen3",
     "Qwen3MoeForCausalLM": "model_executor.models.qwen3_moe:Qwen3Moe",
 }
+_IMPORTED = "model_executor.models.recipe.model:ImportedModel"
 _NO_PART_OF_SPEC = ("eos_token_id", "quantization_config")
+
+
+class NoFamilyError(UnsupportedError):
+    """No built-in family has the checkpoint's architecture."""
 
 
 def register_model(architecture: str, class_path: str) -> None:
@@ -33,38 +38,42 @@ def register_model(architecture: str, class_path: str) -> None:
     _MODELS[architecture] = class_path
 
 
-def model_class(architecture: str) -> type["CausalLM"]:
-    return pkgutil.resolve_name(_MODELS[architecture])
+def model_class(spec: ModelSpec) -> type["CausalLM"]:
+    return pkgutil.resolve_name(_IMPORTED if spec.recipe else _MODELS[spec.architecture])
 
 
-def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+def read_config(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     values = checkpoint.read_json("config.json")
     if values is None:
         raise CheckpointError(f"{checkpoint.name!r} has no config.json")
     values = _overridden(values, hf_overrides or {})
-    config = HFConfig(values, checkpoint.name)
-    named = config.items("architectures", str)
-    architecture = next((name for name in named if name in _MODELS), None)
-    if architecture is None:
-        problem = f"the architecture {', '.join(named)}" if named else "no architecture"
-        remote = " Remote code is never run." if "auto_map" in values else ""
-        raise CheckpointError(
-            f"{checkpoint.name!r} names {problem}; these are supported: {', '.join(sorted(_MODELS))}.{remote}"
-        )
-    quantization = config.section("quantization_config").values
+    quantization = HFConfig(values, checkpoint.name).section("quantization_config").values
     if quantization and quantization.get("quant_method") != "compressed-tensors":
         raise CheckpointError(
             f"{checkpoint.name!r} is quantized ({quantization.get('quant_method', 'unknown method')}), "
             "which is not supported; use a compressed-tensors checkpoint, or an unquantized one"
         )
-    return model_class(architecture).parse_spec(HFConfig(values, architecture))
+    return values
+
+
+def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    """As a built-in family, or a plugin's, reads it."""
+    values = read_config(checkpoint, hf_overrides)
+    named = HFConfig(values, checkpoint.name).items("architectures", str)
+    architecture = next((name for name in named if name in _MODELS), None)
+    if architecture is None:
+        problem = f"the architecture {', '.join(named)}" if named else "no architecture"
+        raise NoFamilyError(
+            f"{checkpoint.name!r} names {problem}; these are built in: {', '.join(sorted(_MODELS))}"
+        )
+    return pkgutil.resolve_name(_MODELS[architecture]).parse_spec(HFConfig(values, architecture))
 
 
 def idle_overrides(
     checkpoint: Checkpoint, hf_overrides: Mapping[str, Any], spec: ModelSpec
 ) -> dict[str, Collection[str]]:
     """The keys that config.json lacks and that change nothing, each with the keys that it has there."""
-    if not hf_overrides:  # spares most starts a second read of the file
+    if not hf_overrides or spec.recipe:  # spares most starts a second read of the file
         return {}
     idle = {}
     for key, stored, others in _new_keys(checkpoint.read_json("config.json") or {}, hf_overrides):

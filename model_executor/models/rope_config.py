@@ -5,7 +5,7 @@ from typing import Any
 
 from model_executor.checkpoint import CheckpointError
 from model_executor.layers.rope_spec import RopeSpec
-from model_executor.models.hf_config import HFConfig, malformed
+from model_executor.models.hf_config import HFConfig, UnsupportedError, malformed
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TRAINED_LENGTH = "original_max_position_embeddings"
@@ -54,7 +54,7 @@ def rope_settings(config: HFConfig) -> HFConfig:
     new, old = config.section("rope_parameters"), config.section("rope_scaling")
     given = old if old.values else new
     if any(isinstance(value, Mapping) for value in given.values.values()):
-        raise CheckpointError(f"config.json: {config.architecture} cannot take RoPE settings per layer type")
+        raise UnsupportedError(f"config.json: {config.architecture} cannot take RoPE settings per layer type")
     shared = {
         key: given.get(key, new.get(key, config.get(key))) for key in ("rope_theta", "partial_rotary_factor")
     }
@@ -67,7 +67,7 @@ def read_rope(config: HFConfig, head_dim: int, *, may_be_partial: bool = False) 
     settings.refuse("mrope_section", "multimodal RoPE")
     rope_type = settings.get("rope_type")
     if rope_type not in _ROPE_TYPES:
-        raise CheckpointError(
+        raise UnsupportedError(
             f"the RoPE type {rope_type!r} is not supported; these are: {', '.join(_ROPE_TYPES)}"
         )
     share = settings.number("partial_rotary_factor", 1.0)

@@ -1,9 +1,13 @@
 """One description of a model's shape, whatever its config.json calls things."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from model_executor.checkpoint import CheckpointError
 from model_executor.layers.rope_spec import RopeSpec
+
+if TYPE_CHECKING:
+    from model_executor.models.recipe.data import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,13 @@ class ModelSpec:
     norm_offset: float = 0.0
     # The checkpoint holds qkv_proj and gate_up_proj, not their parts.
     stored_merged: bool = False
+    # The default of max_model_len, where that is less than the limit.
+    default_length: int | None = None
+    # What its attention needs of a backend, beyond windows and softcaps.
+    attention_features: tuple[str, ...] = ()
+    # An imported model has a recipe, of which the sizes above are only a summary.
+    recipe: "Recipe | None" = field(default=None, compare=False, repr=False)
+    recipe_checksum: str = ""
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import torch
 
@@ -45,7 +46,7 @@ def compile_model(
     compiler: Compiler, loading: LoadingModel, flat: FlatModel, config: RunnerConfig
 ) -> Forward:
     model, context = loading.model, loading.context
-    spec = dataclasses.asdict(model.spec)
+    spec = dataclasses.asdict(dataclasses.replace(model.spec, recipe=None))
     del spec["checkpoint_dtype"]  # only a claim; the types in use follow
     # A checkpoint chooses a format for each layer, and no option shows that.
     formats = [(name, part.cache_key) for name, part in model.named_modules() if isinstance(part, Matrix)]
@@ -60,9 +61,10 @@ def compile_model(
     if config.compilation.mode is CompilationMode.STOCK_TORCH_COMPILE:  # it compiles by running
         loading.wait()
     target = traceable(flat, config.max_num_batched_tokens, context.device)
+    quoted = {Path(body.file) for body in model.spec.recipe.bodies} if model.spec.recipe else set()
     tuner = functools.partial(_tune_matmuls, loading) if context.ops.backend == "cpu" else None
     return compiler.compile(
-        dataclasses.replace(target, wait_until_idle=loading.weights.result),
+        dataclasses.replace(target, wait_until_idle=loading.weights.result, quoted_files=quoted),
         PassContext(context.ops, context.device, context.activation_dtype, "needed_rows", tuner),
         factors,
         packages=["model_executor", "kv"],

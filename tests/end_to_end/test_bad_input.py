@@ -44,7 +44,7 @@ def drop_a_tensor(folder):
         (lambda folder: (folder / "model.safetensors").unlink(), r"has no model\.safetensors"),
         (lambda folder: (folder / "config.json").unlink(), r"has no config\.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "as JSON"),
-        (lambda folder: edit_config(folder, architectures=["Mamba"]), "Mamba.*LlamaForCausalLM"),
+        (lambda folder: edit_config(folder, architectures=["Mamba"]), "Mamba.*neither built in nor"),
         (lambda folder: edit_config(folder, intermediate_size=64), r"has the shape \[106, 72\]"),
         (shutil.rmtree, "is not a folder"),
     ],

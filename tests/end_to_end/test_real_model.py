@@ -55,3 +55,14 @@ def test_numerics_alone_batched_chunked_preempted_and_on_a_prefix_hit(level, dty
 def test_example(example, pytestconfig, tmp_path):
     script = pytestconfig.rootpath / "examples" / example
     assert "Paris" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+def test_pythia_which_magnifies_rounding_gives_the_greedy_tokens_and_passes_verify(dtype):
+    model = "EleutherAI/pythia-70m"
+    with CompiledLLM(model, dtype=dtype, device="cpu", max_num_seqs=4) as llm:
+        for result in oracle.generate(llm, [llm.get_tokenizer().encode(text) for text in TEXTS], 32):
+            assert result.tokens == oracle.expected_logprobs(model, result).argmax(-1).tolist()
+        report = llm.verify()
+    assert report, report

@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import save
 
+from compiled_llm.cli.main import main
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.tokenizer import load_tokenizer
 from model_executor.checkpoint import Checkpoint, CheckpointError
@@ -163,3 +164,9 @@ def test_tensors_are_listed_from_headers_alone(hub, tiny_llama, tmp_path):
     (folder / WEIGHTS).write_bytes(b"damaged")
     with pytest.raises(CheckpointError, match="as safetensors"):
         Checkpoint(str(folder)).tensor_headers()
+
+
+def test_check_imports_a_model_without_fetching_its_weights(hub, capsys):
+    assert main(["check", NAME, "--model-impl", "transformers", "--device", "cpu"]) == 0
+    assert "yes: LlamaForCausalLM, imported from Transformers" in capsys.readouterr().out
+    assert "config.json" in hub.sent and WEIGHTS not in hub.sent

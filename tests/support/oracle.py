@@ -50,15 +50,18 @@ def generate(llm, prompts, max_tokens=6):
 
 @functools.lru_cache(maxsize=2)
 def transformers_model(name, dtype=torch.float32):
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager").eval()
+    config, kind = transformers.AutoConfig.from_pretrained(name), transformers.AutoModelForCausalLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # a text model that was saved alone
+        kind = getattr(transformers, config.architectures[0])
+    return kind.from_pretrained(name, dtype=dtype, attn_implementation="eager").eval()
 
 
 @torch.no_grad()
 def expected_logprobs(name, generated, dtype=torch.float32):
     ids = torch.tensor([generated.prompt + generated.tokens[:-1]])
-    logits = transformers_model(name, dtype)(ids).logits[0, len(generated.prompt) - 1 :]
+    logits = transformers_model(name, dtype)(ids, use_cache=False).logits[0, len(generated.prompt) - 1 :]
     return logits.float().log_softmax(-1)
 
 

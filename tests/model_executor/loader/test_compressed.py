@@ -9,8 +9,9 @@ import torch
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.formats.integers import Scheme
 from model_executor.layers.context import Target
-from model_executor.loader.compressed import checkpoint_schemes
+from model_executor.loader.compressed import compressed_layers
 from model_executor.loader.weights import SafetensorsWeights
+from model_executor.models.registry import read_spec
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.compressed_checkpoints import group, save_compressed, save_compressed_experts
@@ -37,6 +38,10 @@ def wide_llama(tmp_path_factory):
 @pytest.fixture(scope="module")
 def w4a16(wide_llama, tmp_path_factory):
     return save_compressed(wide_llama, tmp_path_factory.mktemp("w4a16"), {"W4A16": ["Linear"]})
+
+
+def layers_of(model):
+    return compressed_layers(Checkpoint(model), {}, read_spec(Checkpoint(model)))
 
 
 def generate(model, max_tokens=4, **options):
@@ -90,7 +95,7 @@ def test_w8a8_is_no_further_from_its_exact_weights_than_transformers_is(tiny_lla
     """We round activations by blocks, and Transformers by whole rows, so the two differ in their errors."""
     model = save_compressed(tiny_llama, tmp_path / "w8a8", {"W8A8": ["Linear"]})
     exact = save_compressed(tiny_llama, tmp_path / "w8a16", {"a": group(num_bits=8, strategy="channel")})
-    assert checkpoint_schemes(Checkpoint(model), {})("layers.0.mlp.up_proj") == Scheme(8, 0, "float32", True)
+    assert layers_of(model).scheme_of("layers.0.mlp.up_proj") == Scheme(8, 0, "float32", True)
     # The two errors are independent, so it takes many positions to compare them.
     results = generate(model, max_tokens=100, quantize_activations=True, **options)
     theirs, expected = ([oracle.expected_logprobs(name, each) for each in results] for name in (model, exact))
@@ -108,13 +113,13 @@ def test_codes_and_scales_go_by_the_name_of_their_weight(wide_llama, w4a16, tmp_
     def narrow(tensors):
         return {name: x.bfloat16() if name.endswith(".weight") else x for name, x in tensors.items()}
 
-    weights = SafetensorsWeights(Checkpoint(edited_copy(w4a16, tmp_path, tensors=narrow)))
+    weights = SafetensorsWeights(Checkpoint(edited_copy(w4a16, tmp_path, tensors=narrow)), layers_of(w4a16))
     assert set(weights.names) == set(SafetensorsWeights(Checkpoint(wide_llama)).names)
     assert weights.dtype == torch.bfloat16
     matrix = weights.get(f"{UP}.weight", Target("up_proj.weight", (256, 128), print))
     assert (matrix.shape, matrix.scales.shape, matrix.group) == ((256, 128), (256, 1), 128)
     assert torch.equal(matrix.dequantized(), matrix.codes * matrix.scales)
-    assert checkpoint_schemes(Checkpoint(wide_llama), {}) is None
+    assert layers_of(wide_llama) is None
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_added_rope_scaling_keeps_the_checkpoints_theta(checkpoint):
         ("llama", {"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ("phi3", {"rope_scaling": {"type": "yarn", "factor": 2.0}}, "longrope"),
+        ("phi3", {"rope_scaling": {"type": "yarn", "factor": 2.0}}, "yarn.*built-in Phi-3"),
         ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_type": "dynamic"}}}, "dynamic"),
         ("gemma3", {"rope_parameters": LINEAR}, "full_attention"),
         ("llama", {"rope_parameters": {"full_attention": LINEAR}}, "per layer type"),
@@ -98,7 +98,11 @@ def test_added_rope_scaling_keeps_the_checkpoints_theta(checkpoint):
         ("llama", {"num_key_value_heads": 4}, "key/value heads"),
         ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ("llama", {"architectures": ["MambaForCausalLM"], "auto_map": {}}, "Mamba.*Remote code"),
+        (
+            "llama",
+            {"architectures": ["MambaForCausalLM"], "auto_map": {}},
+            "Mamba.*built in: .*LlamaForCausalLM",
+        ),
     ],
     ids=str,
 )

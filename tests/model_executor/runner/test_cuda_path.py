@@ -204,7 +204,7 @@ def test_model_is_traced_fused_and_split_on_fake_cuda_tensors(tiny_llama, tmp_pa
             kv_format=KeyValueFormat(16, "bfloat16", heads_first=False),
             allocate=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=cuda),
         )
-        model = build_model(model_class(spec.architecture), spec, context)
+        model = build_model(model_class(spec), spec, context)
         flat = FlatModel(model, Signature(state_layout(model), 384), None)
         target = traceable(flat, runner_config.max_num_batched_tokens, cuda)
     passes = select_passes(config.compilation_config)

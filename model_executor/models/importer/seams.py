@@ -1,0 +1,57 @@
+"""Stand-ins for the parts of a Transformers model that may mix tokens or route them. Each leaves one op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model_executor.models.importer.origins import Refusal
+
+_library = torch.library.Library("compiled_llm_seam", "DEF")
+for _schema, _fake in {
+    "mask(Tensor like, int number) -> Tensor": lambda like, _: like.new_empty(
+        1, 1, like.shape[0], like.shape[0]
+    ),
+    "attend(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor? sinks, float scale, float softcap)"
+    " -> Tensor": lambda q, _, v, *__: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
+    "route(Tensor x, Tensor ids, Tensor stack, bool transposed) -> Tensor": (
+        lambda x, ids, stack, transposed: x.new_empty(*ids.shape, stack.shape[2 if transposed else 1])
+    ),
+}.items():
+    _library.impl(_library.define(_schema), _fake, "Meta")
+_ops = torch.ops.compiled_llm_seam
+MASK, ATTEND, ROUTE = _ops.mask.default, _ops.attend.default, _ops.route.default
+
+# Passed on to every attention function, and of no effect on its result. The mask has the window.
+_IDLE_ARGUMENTS = {
+    *("position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict", "is_causal"),
+    *("output_attentions", "output_hidden_states", "output_router_logits", "sliding_window", "dropout"),
+}
+
+
+@dataclass
+class Seams:
+    # For each mask, whether a query at one position sees a key at another.
+    predicates: list[Callable[..., Tensor]] = field(default_factory=list)
+
+    def mask(
+        self, *, q_length: int, kv_length: int, mask_function: Any, attention_mask: Any, **_: Any
+    ) -> Tensor:
+        """Any padding mask is all ones, since the trace gives none."""
+        self.predicates.append(mask_function)
+        return MASK(torch.empty(q_length), len(self.predicates) - 1)
+
+    def attention(
+        self, _: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    ) -> tuple[Tensor, None]:
+        scale, softcap, sinks = (options.pop(name, None) for name in ("scaling", "softcap", "s_aux"))
+        if attention_mask is None:
+            raise Refusal("attention is given no mask, so it is not causal")
+        if unknown := [
+            name for name, given in options.items() if given is not None and name not in _IDLE_ARGUMENTS
+        ]:
+            raise Refusal(f"attention takes the unknown argument {unknown[0]}")
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        return ATTEND(query, key, value, attention_mask, sinks, scale, softcap or 0.0), None

@@ -1,0 +1,175 @@
+"""The model that a recipe describes."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model_executor.layers.attention import CachedAttention, Heads, PagedAttention
+from model_executor.layers.batch import Batch, LayerCache
+from model_executor.layers.context import BuildContext, StatefulLayer
+from model_executor.layers.embedding import TiedEmbedding
+from model_executor.models.base import CausalLM
+from model_executor.models.recipe.data import Json, Recipe, Stage
+from model_executor.models.recipe.program import Functions, as_function
+from model_executor.models.recipe.weights import (
+    ImportedEmbedding,
+    ImportedLinear,
+    RoutedLinear,
+    Weight,
+    unsharded,
+)
+from model_executor.models.spec import ModelSpec
+
+_WEIGHTED = {
+    "weight": Weight,
+    "embedding": ImportedEmbedding,
+    "linear": ImportedLinear,
+    "experts": RoutedLinear,
+}
+
+
+class Constant(nn.Module):
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.value = nn.Buffer(value, persistent=False)
+
+    def forward(self) -> Tensor:
+        return self.value
+
+
+class Rotary(nn.Module):
+    def __init__(self, cos_sin: Tensor, part: Json, context: BuildContext) -> None:
+        super().__init__()
+        self.cos_sin, self.dtype = nn.Buffer(cos_sin, persistent=False), context.activation_dtype
+        self.rotate, self.layout = (
+            context.ops.layer_op("rotary_embedding"),
+            (part["interleaved"], part["offset"]),
+        )
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        return self.rotate(x.to(self.dtype), positions, self.cos_sin, *self.layout)
+
+
+class Attention(nn.Module):
+    """One that does not write reads the cache of an earlier layer."""
+
+    def __init__(self, part: Json, context: BuildContext) -> None:
+        super().__init__()
+        self.dtype = context.activation_dtype
+        self.attention = (PagedAttention if part["writes"] else CachedAttention)(
+            Heads(*part["heads"]), unsharded(context)
+        )
+
+    def forward(
+        self, query: Tensor, key: Any, value: Any, sinks: Any, slopes: Any, batch: Batch, cache: LayerCache
+    ) -> Tensor:
+        query = query.to(self.dtype)
+        if key is None:
+            out = self.attention.attend(query, batch, cache, sinks, slopes)
+        else:
+            out = self.attention(query, key.to(self.dtype), value.to(self.dtype), batch, cache, sinks, slopes)
+        return out.unflatten(1, (query.shape[1], -1))
+
+
+class _Builder:
+    def __init__(self, recipe: Recipe, context: BuildContext, tied: ImportedLinear | None) -> None:
+        self._recipe, self._context, self._tied = recipe, context, tied
+        self._functions, self._classes = Functions(context), dict[str, type[nn.Module]]()
+        self._constant = functools.cache(lambda name: recipe.constants[name].to(context.device, copy=True))
+        self._table = functools.cache(self._make_table)
+
+    def stage(self, stage: Stage) -> nn.Module:
+        """Stages with one body have one class, and so are traced once."""
+        key = str([stage.body, *(part["kind"] for part in stage.parts)])
+        if key not in self._classes:
+            is_narrow = self._context.activation_dtype != torch.float32
+            forward = as_function(self._recipe.bodies[stage.body], stage.parts, is_narrow)
+            self._classes[key] = type("Stage", (nn.Module,), {"forward": forward, "__module__": __name__})
+        module: Any = self._classes[key]()
+        module.functions = self._functions
+        for number, part in enumerate(stage.parts):
+            module.add_module(f"p{number}", self._part(part))
+        return module
+
+    def _part(self, part: Json) -> nn.Module:
+        kind, context = part["kind"], self._context
+        if kind == "constant":
+            return Constant(self._constant(part["name"]))
+        if kind == "rotary":
+            return Rotary(self._table(part["table"]), part, context)
+        if kind == "attention":
+            return Attention(part, context)
+        if kind == "embedding" and self._tied is not None and part["name"] == self._tied.weights[0].name:
+            return TiedEmbedding(self._tied, context)
+        return _WEIGHTED[kind](part, self._recipe, context)
+
+    def _make_table(self, number: int) -> Tensor:
+        on_host = replace(self._context, device=torch.device("cpu"), activation_dtype=torch.float32)
+        positions = torch.arange(on_host.max_model_len)
+        table = _Builder(self._recipe, on_host, None).stage(self._recipe.tables[number])
+        return table(Batch(positions, positions, positions, positions), ()).to(self._context.device)
+
+
+class ImportedModel(CausalLM):
+    checkpoint_prefixes = ("",)
+    declares_every_tensor = True
+
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        super().__init__(spec, context)
+        assert spec.recipe is not None
+        self.recipe = recipe = spec.recipe
+        (head,) = recipe.head["weights"]
+        self._head, self._idle = head, frozenset(recipe.idle)
+        source = recipe.tied.get(head, head) if spec.tie_embeddings else head
+        rows = [context.shard.vocabulary_span(recipe.head_features)]
+        self.lm_head = ImportedLinear({**recipe.head, "weights": [source]}, recipe, context, rows)
+        builder = _Builder(recipe, context, self.lm_head if spec.tie_embeddings else None)
+        # The compiler traces one layer for all that are like it, if each returns one tensor.
+        self.layers, self.others = nn.ModuleList(), nn.ModuleDict()
+        self._stages: list[Any] = []
+        for number, stage in enumerate(recipe.stages):
+            module, count = builder.stage(stage), len(recipe.bodies[stage.body].outputs)
+            caches = [part["cache"] for part in stage.parts if part["kind"] == "attention"]
+            if count == 1 and stage.inputs:
+                self.layers.append(module)
+            else:
+                self.others[str(number)] = module
+            self._stages.append((module, stage.inputs, caches, count))
+        self.tail = recipe.tail and builder.stage(recipe.tail)
+        in_order = [
+            layer
+            for module, *_ in self._stages
+            for layer in module.modules()
+            if isinstance(layer, StatefulLayer)
+        ]
+        in_module_order = [layer for layer in self.modules() if isinstance(layer, StatefulLayer)]
+        self._places = [in_module_order.index(layer) for layer in in_order]
+
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        values: list[Tensor] = []
+        for stage, inputs, cache_numbers, count in self._stages:
+            own = tuple([caches[self._places[number]] for number in cache_numbers])
+            result = stage(*[values[number] for number in inputs], batch, own)
+            values.extend([result] if count == 1 else result)
+        return values[-1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = super().logits(hidden)
+        return logits if self.tail is None else self.tail(logits, None, ())
+
+    def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
+        """A tied tensor takes the values of the one that it is tied to, unless it is stored itself."""
+        renamed, is_head = self.recipe.renamed, name == "lm_head.weight"
+        name = self._head if is_head else name
+        names = [name] if is_head or name not in self.recipe.tied else [name, self.recipe.tied[name]]
+        spellings = [spelling for each in names for spelling in (each, renamed.get(each, each))]
+        return next((spelling for spelling in spellings if spelling in stored), spellings[-1])
+
+    def needs(self, stored_name: str) -> bool:
+        tied = (*self.recipe.tied, *self.recipe.tied.values())
+        is_other_name = any(stored_name in (name, self.recipe.renamed.get(name)) for name in tied)
+        return not (is_other_name or stored_name in self._idle) and super().needs(stored_name)
