@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import linecache
 import logging
 from collections.abc import Sequence
 from contextlib import closing
@@ -15,7 +16,10 @@ from compiled_llm.config.engine import EngineConfig
 from compiled_llm.executor import start_runner
 from compiled_llm.explain import machine
 from compiled_llm.explain.profile import example_steps, profile_kernels, step_seconds
+from model_executor.checkpoint import Checkpoint
 from model_executor.control import GetCompileReport
+from model_executor.models.recipe.leftovers import left_to_aten
+from model_executor.models.selection import find_spec
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
         "model": config.model_config.model,
         **dataclasses.asdict(compiled),
         "buckets": _with_padding(compiled.buckets),
+        "left_to_aten": _left_to_aten(config),
         "machine": machine.describe(device),
         "profile": profile,
         "config": config.to_dict(),
@@ -52,6 +57,20 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
         # Only mode 3 has passes and pieces.
         **(json.loads(records[0].read_bytes()) if records else {"stages": [], "code": [], "excerpts": {}}),
     }
+
+
+def _left_to_aten(config: EngineConfig) -> list[dict[str, Any]] | None:
+    """None for a built-in model."""
+    model = config.model_config
+    checkpoint = Checkpoint(model.model, model.revision, config.load_config.download_dir, model.hf_token)
+    ranks = config.parallel_config.tensor_parallel_size
+    recipe = find_spec(checkpoint, model, config.load_config, config.compilation_config, ranks).recipe
+    if recipe is None:
+        return None
+    return [
+        {**dataclasses.asdict(each), "text": linecache.getline(each.file, each.line).strip()}
+        for each in left_to_aten(recipe)
+    ]
 
 
 def _with(config: EngineConfig, **changes: Any) -> EngineConfig:

@@ -31,6 +31,20 @@ function passesSection() {
   );
 }
 
+function atenSection() {
+  const rows = report.left_to_aten.map(({ file, line, text, ops, runs, is_slow }) => [
+    [code(`${file.split("/").at(-1)}:${line}`), listing(text, line)],
+    ops.join(", "),
+    runs,
+    is_slow ? "Called from Python" : "Left to the compiler",
+  ]);
+  return card(
+    "Lines of the model's source that the importer left as ATen ops",
+    table(["Line", "Ops", ">Runs in a step", "How it runs"], rows),
+    note("A pass may still fold one into a kernel, and Inductor fuses the others. The profile shows what they cost."),
+  );
+}
+
 function profileSection() {
   const { machine } = report, bandwidth = machine.read_gb_per_second, peak = machine.matmul_gflop_per_second;
   const rate = (amount, seconds, limit) =>
@@ -126,6 +140,7 @@ function configSection() {
 const SECTIONS = {
   Pieces: lastStage ? piecesSection : withoutPieces,
   Passes: lastStage ? passesSection : withoutPieces,
+  ...(report.left_to_aten && { ATen: atenSection }),
   Profile: profileSection,
   Buckets: bucketsSection,
   "Start-up": startupSection,

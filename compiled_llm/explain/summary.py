@@ -25,6 +25,8 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield stage["name"], f"{stage['matches']} {'match' if stage['matches'] == 1 else 'matches'}"
         for miss in stage["near_misses"][:1]:
             yield "", f"not at {miss['place']}: {miss['reason']}" if miss["place"] else miss["reason"]
+    if (left := report["left_to_aten"]) is not None:
+        yield "left to ATen", ", ".join(sorted({op for each in left for op in each["ops"]})) or "nothing"
     phases = report["startup_seconds"]
     times = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items())
     yield "start-up", f"{sum(phases.values()):.1f} s with the dump ({times})"

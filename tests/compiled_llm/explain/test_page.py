@@ -1,11 +1,13 @@
 import contextlib
 import os
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from compiled_llm.cli.main import main
+from tests.support import zoo
 from tests.support.marks import slow
 
 pytestmark = pytest.mark.compiles
@@ -127,3 +129,18 @@ def test_the_page_of_a_real_model_is_small(browser, tmp_path):
     assert (tmp_path / "index.html").stat().st_size < 5e6
     with opened(browser, tmp_path) as page:
         assert page.locator(".pipeline button").count() == 61
+
+
+@pytest.mark.slow
+def test_an_imported_model_leads_to_the_lines_of_transformers(browser, tmp_path, capsys):
+    model, folder = zoo.save(tmp_path / "model", "granite"), tmp_path / "explained"
+    flags = "--device cpu --max-num-seqs 2 --cudagraph-capture-sizes 1 --skip-tokenizer-init"
+    assert main(["explain", model, *flags.split(), "--output", str(folder)]) == 0
+    assert re.search(r"left to ATen +add, mul", capsys.readouterr().out)
+    with opened(browser, folder) as page:
+        listed = section(page, "ATen")
+        assert "modeling_granite.py:" in listed and "self.residual_multiplier" in listed
+        section(page, "Passes")
+        page.get_by_role("button", name="fuse_silu_mul").click()
+        page.locator(".node.removed", has_text="silu").click()
+        assert "self.act_fn(self.gate_proj(x))" in page.locator("#source .marked").inner_text()
