@@ -24,6 +24,7 @@ COMMANDS = {
     "chat": "Chat with a model in the terminal.",
     "serve": "Serve a model over HTTP, with OpenAI's API.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
+    "check": "Say whether a model will run, in how much memory and what will be slow, without its weights.",
     "config": "Print the resolved settings and where each came from, without loading weights.",
     "compile": "Fill the compile cache ahead of time.",
     "verify": "Compare the engine with eager PyTorch at every step size, and find the cause of a mismatch.",
