@@ -30,7 +30,8 @@ def find_spec(
     from model_executor.models.recipe.store import imported_spec
 
     try:
-        return imported_spec(checkpoint, model, CompileCache(compilation), ranks, load.load_format == "dummy")
+        cache = CompileCache(compilation, announce=False)
+        return imported_spec(checkpoint, model, cache, ranks, load.load_format == "dummy")
     except CheckpointError as error:
         if refusal is None or isinstance(refusal, NoFamilyError):
             raise

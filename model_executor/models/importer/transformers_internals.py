@@ -132,6 +132,8 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
     transformers.AttentionMaskInterface.register(_SEAM, seams.mask)
     ExpertsInterface.register(_SEAM, _run_experts)
     _set_implementations(model, _SEAM)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its advice on slow kernels does not apply to a trace
     try:
         # The trace is of one sequence, with no padding on its left.
         with (
@@ -146,6 +148,7 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
         ):
             yield
     finally:
+        transformers.logging.set_verbosity(verbosity)
         _set_implementations(model, "eager")
 
 
