@@ -42,6 +42,8 @@ from model_executor.control import (
 
 logger = logging.getLogger(__name__)
 
+_GRAMMARS_AT_ONCE = 16
+
 
 @dataclasses.dataclass(slots=True)
 class _Call:
@@ -63,7 +65,9 @@ class AsyncLLM:
         self._calls: dict[str, _Call] = {}
         self._arrivals = Arrivals()
         # Huge texts take turns in the tokenizer. Waiting there, they would hold every shared thread.
-        self.huge_text_executor = ThreadPoolExecutor(1, "huge-texts")
+        self._huge_texts = ThreadPoolExecutor(1, "huge-texts")
+        # So would requests that wait for a grammar to compile.
+        self._grammars = ThreadPoolExecutor(_GRAMMARS_AT_ONCE, "grammars")
 
     @classmethod
     def from_engine_args(cls, args: EngineArgs) -> Self:
@@ -87,6 +91,10 @@ class AsyncLLM:
     def errored(self) -> bool:
         return self._thread.failed or self._engine.runner.failure is not None
 
+    def executor_for(self, is_huge: bool, has_grammar: bool) -> ThreadPoolExecutor | None:
+        """Where to make a request. None is the event loop's own."""
+        return self._huge_texts if is_huge else self._grammars if has_grammar else None
+
     async def generate(
         self,
         prompt: Prompt,
@@ -105,7 +113,8 @@ class AsyncLLM:
         call = self._calls[request_id] = _Call()
         try:
             text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
-            executor = self.huge_text_executor if isinstance(text, str) and len(text) > HUGE_TEXT else None
+            is_huge = isinstance(text, str) and len(text) > HUGE_TEXT
+            executor = self.executor_for(is_huge, getattr(params, "structured_outputs", None) is not None)
             with self._arrivals.arriving(is_change=False) as its_turn:
                 request = await asyncio.get_running_loop().run_in_executor(
                     executor, self._create_request, prompt, params, priority, lora_request

@@ -17,6 +17,8 @@ from compiled_llm.engine import grammar_worker
 from compiled_llm.requests.inputs import RequestError
 
 MAX_IDLE_WORKERS = 8
+# A worker may also have been killed from outside, so its grammar gets another try after a while.
+_REFUSAL_SECONDS = 30
 
 
 class Source(NamedTuple):
@@ -82,6 +84,8 @@ class WorkerPool:
         self._lock = threading.Lock()
         # By grammar, the most recently taken last.
         self._workers: dict[Source, Worker] = {}
+        # When each grammar that lately ended its worker did so, by its hash.
+        self._refused: dict[int, float] = {}
         self._start()
 
     def take(self, source: Source, user: object) -> Worker:
@@ -97,11 +101,19 @@ class WorkerPool:
 
     def first_answer(self, source: Source) -> Answer:
         """Waits until the grammar is compiled."""
+        with self._lock:
+            since = time.monotonic() - _REFUSAL_SECONDS
+            self._refused = {key: when for key, when in self._refused.items() if when > since}
+            if hash(source) in self._refused:
+                return OVER_LIMITS
         user = _Waiter()
         worker = self.take(source, user)
         while not wait([worker.loaded], 0.1).done:
             worker = self.take(source, user)  # Another, if this one had been killed.
-        return worker.loaded.result()
+        if (answer := worker.loaded.result()) is OVER_LIMITS:
+            with self._lock:
+                self._refused[hash(source)] = time.monotonic()
+        return answer
 
     def _evict(self) -> Worker | None:
         """Makes room for one more. Reusing a worker that is left over is faster than a fork."""

@@ -70,6 +70,10 @@ class Service(Protocol):
         """Ends open requests with an EngineDeadError."""
 
 
+def _has_grammar(values: Json) -> bool:
+    return any(map(values.get, ("structured_outputs", "response_format", "tools")))
+
+
 class EngineService:
     """The Service of one engine."""
 
@@ -101,9 +105,10 @@ class EngineService:
 
     async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
         # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
-        result = await asyncio.get_running_loop().run_in_executor(
-            self._llm.huge_text_executor if len(body) > LARGE_BODY else None,
-            lambda: self._handlers[path](parse_object(body, "the body"), tenant),
+        run, is_huge = asyncio.get_running_loop().run_in_executor, len(body) > LARGE_BODY
+        values = await run(self._llm.executor_for(is_huge, False), parse_object, body, "the body")
+        result = await run(
+            self._llm.executor_for(is_huge, _has_grammar(values)), self._handlers[path], values, tenant
         )
         if not isinstance(result, Reply):
             await send_json(result, send)
@@ -114,7 +119,11 @@ class EngineService:
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
         try:
-            reply = await asyncio.to_thread(self._frontend.generators[path], body, 0)
+            executor, generate = (
+                self._llm.executor_for(False, _has_grammar(body)),
+                self._frontend.generators[path],
+            )
+            reply = await asyncio.get_running_loop().run_in_executor(executor, generate, body, 0)
             if reply.streams:
                 raise RequestError("stream must be false in a batch", "stream")
             return await self._frontend.answer(reply)

@@ -14,10 +14,12 @@ from compiled_llm import AsyncEngineArgs, AsyncLLM
 from compiled_llm.api import startup, step_thread
 from compiled_llm.cli.main import main
 from compiled_llm.config.server import ServerConfig
+from compiled_llm.engine.grammar_pool import WorkerPool
 from compiled_llm.server.app import create_app
 from compiled_llm.server.openai.frontend import Frontend
 from compiled_llm.tokenizer import HUGE_TEXT, Tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.grammars import ref_chain
 from tests.support.scripted_cli import scripted_runner
 from tests.support.servers import KEY, SCRIPTED, eventually, serving
 
@@ -118,6 +120,32 @@ def test_a_stream_runs_while_huge_prompts_wait_to_be_tokenized(client, monkeypat
         assert '"text":"a"' in client.post("/v1/completions", json={"prompt": "SAYa|", "stream": True}).text
         streamed.set()
         assert huge.result().status_code == 200
+
+
+def test_a_plain_request_passes_those_whose_grammars_compile(client, monkeypatch):
+    compiling, answered, first_answer = threading.Event(), threading.Event(), WorkerPool.first_answer
+
+    def slow_answer(self, source):
+        compiling.set()
+        assert answered.wait(20)
+        return first_answer(self, source)
+
+    monkeypatch.setattr(WorkerPool, "first_answer", slow_answer)
+    client.portal.call(lambda: asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1)))
+    with ThreadPoolExecutor(1) as pool:
+        body = {"prompt": "x", "structured_outputs": {"choice": ["a"]}}
+        structured = pool.submit(client.post, "/v1/completions", json=body)
+        assert compiling.wait(60)
+        assert client.post("/v1/completions", json={"prompt": "SAYa|"}).status_code == 200
+        answered.set()
+        assert structured.result().status_code == 200
+
+
+def test_a_grammar_that_ended_its_process_is_refused_without_another(client, monkeypatch):
+    body = {"prompt": "x", "structured_outputs": {"json": ref_chain(2500)}}
+    first = client.post("/v1/completions", json=body)
+    monkeypatch.delattr(WorkerPool, "take")
+    assert first.status_code == 400 and client.post("/v1/completions", json=body).json() == first.json()
 
 
 def test_a_call_that_a_stop_string_cuts_short_is_not_reported_as_made(client):
