@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from compilation.options import config, option
+from compiled_llm.cli.in_order import failure_of
 from compiled_llm.cli.sampling import SamplingOptions
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
@@ -89,6 +90,9 @@ def _reply(llm: "CompiledLLM", prompt: Prompt, params: SamplingParams) -> str:
             for delta in deltas:
                 pieces.append(delta.outputs[0].text)
                 print(pieces[-1], end="", flush=True)
+                if failure := failure_of(delta):
+                    print(flush=True)
+                    raise RequestError(failure)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from compilation.collector import collector_paused
 from compilation.options import config, option
-from compiled_llm.cli.in_order import print_in_order
+from compiled_llm.cli.in_order import failure_of, print_in_order
 from compiled_llm.cli.prompt_file import PromptLine, read_prompts
 from compiled_llm.cli.sampling import SamplingOptions, as_list
 from compiled_llm.config.engine_args import EngineArgs
@@ -60,6 +60,8 @@ def run(namespace: argparse.Namespace) -> None:
             for delta in deltas:
                 print(delta.outputs[0].text, end="", flush=True)
             print()
+            if failure := failure_of(delta):
+                raise ValueError(f"{lines[0].location}: {failure}")
             return
         requests, prepared = [], llm.engine.requests.prepare(params)
         # Over many prompts, collecting would delay the first output and find nothing to free.
@@ -68,8 +70,19 @@ def run(namespace: argparse.Namespace) -> None:
                 with _naming(line):
                     prompt = _as_prompt(llm, line, options.chat)
                     requests.append(llm.engine.requests.create(prompt, prepared, prompt_index=index))
-        show = _as_json if options.json else lambda output: _as_text(output, lines[output.prompt_index])
+        failures = []
+
+        def show(output: RequestOutput) -> str:
+            line = lines[output.prompt_index]
+            if failure := failure_of(output):
+                failures.append(f"{line.location}: {failure}")
+            return _as_json(output) if options.json else _as_text(output, line)
+
         print_in_order(llm.engine, requests, show)
+        if failures:
+            raise ValueError(
+                f"{len(failures)} of {len(lines)} prompts ended in an error, first {failures[0]}"
+            )
 
 
 def _gather_prompts(options: GenerateOptions) -> list[PromptLine]:

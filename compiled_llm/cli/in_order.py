@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+def failure_of(output: RequestOutput) -> str | None:
+    return next((str(each.stop_reason) for each in output.outputs if each.finish_reason == "error"), None)
+
+
 def print_in_order(engine: "Engine", requests: list["Request"], show: Callable[[RequestOutput], str]) -> None:
     """If it is cut short, it also prints the outputs that had finished out of turn."""
     finished: dict[int, RequestOutput] = {}

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import secrets
+from collections.abc import Mapping
 
 from compiled_llm.config.engine_args import EngineArgs
 
@@ -20,6 +21,14 @@ def ensure_seed(args: EngineArgs) -> int:
     args.seed = secrets.randbits(48)
     logger.info("Drew a seed; --seed %d repeats these samples.", args.seed)
     return args.seed
+
+
+def replace_seed(args: EngineArgs, seed: int) -> None:
+    """The user may have given it inside `model_config`."""
+    if isinstance(nested := vars(args).get("model_config"), Mapping) and "seed" in nested:
+        args.model_config = {**nested, "seed": seed}
+    else:
+        args.seed = seed
 
 
 def derived_seed(seed: int, purpose: str) -> int:

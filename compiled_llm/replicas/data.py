@@ -11,7 +11,7 @@ from compiled_llm.api.async_llm import AsyncLLM
 from compiled_llm.chat.templates import load_template, render_conversation
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.logs import configure_logging
-from compiled_llm.config.seeds import SEED_LIMIT, ensure_seed
+from compiled_llm.config.seeds import SEED_LIMIT, ensure_seed, replace_seed
 from compiled_llm.ray_cluster import actors_like_this_on_node, in_actor, take_number
 from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt
 from compiled_llm.requests.sampling_params import RequestOutputKind, SamplingParams
@@ -46,7 +46,7 @@ class GenerationStage:
         if args.explicit_settings()["data_parallel_size"] > 1:
             raise RequestError("a stage's replicas are its actors; set their number in map_batches")
         configure_logging()
-        args.seed = _own_seed(ensure_seed(args))
+        replace_seed(args, _own_seed(ensure_seed(args)))
         self._chat_options = {"chat_template": load_template(chat_template), "add_generation_prompt": True}
         self._chat_options.update(chat_template_kwargs or {})
         share_host(actors_like_this_on_node())
@@ -81,13 +81,12 @@ class GenerationStage:
         except ValueError as error:
             return _NO_OUTPUT | {"error": str(error)}
         (completion,) = output.outputs
-        too_complex = completion.finish_reason == "error"
         return {
             "generated_text": completion.text,
             "num_input_tokens": len(output.prompt_token_ids),
             "num_generated_tokens": len(completion.token_ids),
             "finish_reason": completion.finish_reason,
-            "error": "the schema or grammar proved too complex to follow" if too_complex else "",
+            "error": str(completion.stop_reason) if completion.finish_reason == "error" else "",
         }
 
     def _prompt(self, row: dict[str, Any]) -> Prompt:

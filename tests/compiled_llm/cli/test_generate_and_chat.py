@@ -10,6 +10,7 @@ import pytest
 from compiled_llm import CompiledLLM, SamplingParams
 from compiled_llm.api import startup
 from compiled_llm.cli.main import main
+from model_executor.models.base import CausalLM
 from tests.support.scripted_cli import scripted_runner
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
@@ -109,6 +110,15 @@ def test_stats_stay_out_of_streamed_text_unless_asked_for(run, monkeypatch, comm
 
     monkeypatch.setattr(CompiledLLM, "from_engine_args", report)
     assert f"disable_log_stats={silent}" in run(command, *flags, stdin="Hi", status=2).err
+
+
+@pytest.mark.parametrize(
+    "words", [["generate", "--prompt=a"], ["generate", "--prompt=a", "--prompt=b"], ["chat"]]
+)
+def test_an_output_that_ends_in_an_error_fails_the_command(run, monkeypatch, words):
+    logits = CausalLM.logits
+    monkeypatch.setattr(CausalLM, "logits", lambda *arguments: logits(*arguments) / 0)
+    assert "not finite" in run(*words, "-O0", stdin="Hi\n", status=2).err.splitlines()[-1]
 
 
 def test_chat_keeps_the_conversation_until_reset(run, llm):

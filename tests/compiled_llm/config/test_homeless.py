@@ -1,9 +1,12 @@
 import os
 import pwd
+import subprocess
+import sys
 
 import pytest
 
 from compiled_llm.config.environment import default_cache_dir
+from tests.support.marks import slow
 
 
 @pytest.fixture(autouse=True)
@@ -33,3 +36,20 @@ def test_a_cache_in_a_read_only_home_is_still_used(tmp_path, monkeypatch):
     os.makedirs(folder)
     monkeypatch.setattr(os, "access", lambda *_: False)
     assert default_cache_dir() == folder
+
+
+@pytest.mark.parametrize("level", [0, slow(2)])
+def test_an_engine_starts_without_a_home_or_a_name(tiny_llama, pytestconfig, level):
+    script = f"""
+import pwd, sys
+pwd.getpwuid = {{}}.__getitem__
+from tests.support.engines import start
+assert start(sys.argv[1], optimization_level={level}, skip_tokenizer_init=True).compile_report()"""
+    nameless = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("USER", "LOGNAME", "TORCHINDUCTOR_CACHE_DIR")
+    }
+    subprocess.run(
+        [sys.executable, "-c", script, tiny_llama], env=nameless, cwd=pytestconfig.rootpath, check=True
+    )

@@ -53,6 +53,12 @@ def test_a_stage_logs_the_seed_that_it_draws(tiny_llama, monkeypatch, caplog):
     assert len(set(seeds)) == 3
 
 
+def test_a_stage_takes_its_seed_from_a_nested_config(tiny_llama):
+    stage = GenerationStage(tiny_llama, optimization_level=0, model_config={"seed": 4})
+    stage.close()
+    assert stage._llm.config.model_config.seed == 4
+
+
 def test_a_bad_row_spoils_only_itself(stage):
     prompts = ["x" * 999, None, "a", "a", "SAYok|"]
     params = [None, None, {"top_p": 7.0}, {"n": 2, "temperature": 1}, None]
