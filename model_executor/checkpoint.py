@@ -101,16 +101,33 @@ class Checkpoint:
             self._hub.complete("*.py")
         return sorted(self.folder.glob("*.py"))
 
+    def weight_files(self) -> tuple[list[str], dict[str, str]]:
+        """Those that Transformers would choose, by name, and which of them the index gives each tensor."""
+        chosen = (self.read_json("config.json") or {}).get("transformers_weights")
+        choices = [str(chosen)] if chosen else [_WEIGHTS, _INDEX]
+        if (filename := next(filter(self._has, choices), None)) is None:
+            raise CheckpointError(
+                f"{self.name!r} has no {' or '.join(choices)}. Pickled weights (.bin, .pt) can run code "
+                "and are not loaded; save the model again as safetensors"
+            )
+        if not filename.endswith(".index.json"):
+            return [filename], {}
+        shard_of = (self.read_json(filename) or {}).get("weight_map")
+        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+            raise CheckpointError(f"{filename} of {self.name!r} has no valid weight_map")
+        shards = sorted(set(shard_of.values()))
+        if lacking := [shard for shard in shards if not self._has(shard)]:
+            raise CheckpointError(
+                f"{self.name!r} lacks {lacking[0]}, which its index names; download it again"
+            )
+        return shards, shard_of
+
     def tensor_headers(self) -> dict[str, TensorHeader]:
         """Every stored tensor. No weights are downloaded or read."""
-        if self._has(_WEIGHTS):
-            return self._headers_in(_WEIGHTS)
-        shard_of = (self.read_json(_INDEX) or {}).get("weight_map")
-        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-            raise CheckpointError(f"{self.name!r} has no {_WEIGHTS}, and no {_INDEX} with a valid weight_map")
+        shards, shard_of = self.weight_files()
         return {
             name: header
-            for shard in sorted(set(shard_of.values()))
+            for shard in shards
             for name, header in self._headers_in(shard).items()
             if shard_of.get(name, shard) == shard
         }

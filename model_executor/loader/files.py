@@ -9,9 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_executor.checkpoint import Checkpoint, CheckpointError, TensorHeader
-from model_executor.models.hf_config import HFConfig
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Opening a file parses its whole header, but one that stayed open would keep a second copy of the model
 # resident. So it is opened anew after this much.
 _BYTES_PER_MAPPING = 32 << 20
@@ -28,9 +26,11 @@ class TensorFiles:
         self.entries: dict[str, Entry] = {}
         self._mapped: tuple[Path, Any] | None = None
         self._bytes_read = 0
-        paths, shard_of = _weight_files(checkpoint)
+        shards, shard_of = checkpoint.weight_files()
         misplaced = {}
-        for shard, path in paths.items():
+        for shard in shards:
+            path = checkpoint.file(shard)
+            assert path is not None
             with _reading(path), safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     if shard_of.get(name, shard) != shard:
@@ -59,33 +59,6 @@ class TensorFiles:
             tensor = self._mapped[1].get_tensor(key)
         self._bytes_read += tensor.nbytes
         return tensor
-
-
-def _weight_files(checkpoint: Checkpoint) -> tuple[dict[str, Path], dict[str, str]]:
-    """The files that Transformers would choose, by name, and which of them the index gives each tensor."""
-    chosen = HFConfig(checkpoint.read_json("config.json") or {}, checkpoint.name).get("transformers_weights")
-    choices = [str(chosen)] if chosen else [_SINGLE, _INDEX]
-    for filename in choices:
-        if path := checkpoint.file(filename):
-            break
-    else:
-        raise CheckpointError(
-            f"{checkpoint.name!r} has no {' or '.join(choices)}. Pickled weights (.bin, .pt) can run code "
-            "and are not loaded; save the model again as safetensors"
-        )
-    if not filename.endswith(".index.json"):
-        return {filename: path}, {}
-    shard_of = (checkpoint.read_json(filename) or {}).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-        raise CheckpointError(f"{filename} of {checkpoint.name!r} has no valid weight_map")
-    paths = {}
-    for shard in sorted(set(shard_of.values())):
-        if (path := checkpoint.file(shard)) is None:
-            raise CheckpointError(
-                f"{checkpoint.name!r} lacks {shard}, which its index names; download it again"
-            )
-        paths[shard] = path
-    return paths, shard_of
 
 
 @contextmanager
