@@ -56,10 +56,11 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     compressed = compressed_layers(checkpoint, options.hf_overrides, spec)
     source: Source
     if config.load.load_format == "dummy":
-        source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device)
+        source, key_bias = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device), 0.0
     else:
         source = SafetensorsWeights(checkpoint, compressed)
-    context = build_context(config, device, source.dtype, compressed)
+        key_bias = source.largest_key_bias()
+    context = build_context(config, device, source.dtype, compressed, key_bias)
     model = _build_for(source, spec, context)
     abandoned = threading.Event()
     with ThreadPoolExecutor() as background:
@@ -74,7 +75,11 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
 
 
 def build_context(
-    config: RunnerConfig, device: torch.device, stored: torch.dtype, compressed: CompressedLayers | None
+    config: RunnerConfig,
+    device: torch.device,
+    stored: torch.dtype,
+    compressed: CompressedLayers | None,
+    key_bias: float = 0.0,
 ) -> BuildContext:
     assert config.model.max_model_len is not None
     format_of = choose_formats(config, compressed.scheme_of if compressed else None)
@@ -86,7 +91,7 @@ def build_context(
         weight_dtype=precision.weights,
         allocate=HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device),
         max_model_len=config.model.max_model_len,
-        kv_format=choose_kv_format(config, precision.cache),
+        kv_format=choose_kv_format(config, precision.cache, key_bias),
         format_of=format_of,
         shard=config.shard,
     )

@@ -20,6 +20,9 @@ from model_executor.platforms import detect_platform
 
 logger = logging.getLogger(__name__)
 
+# Beside a bias this large, float16 has steps of 1/64 for what tells keys apart, which is of the order of 1.
+_LARGEST_FLOAT16_KEY_BIAS = 16
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -87,7 +90,8 @@ def _require_c_compiler() -> None:
         )
 
 
-def choose_kv_format(config: RunnerConfig, dtype: torch.dtype) -> KeyValueFormat:
+def choose_kv_format(config: RunnerConfig, dtype: torch.dtype, key_bias: float) -> KeyValueFormat:
+    """`key_bias` is the largest magnitude in any bias of the keys."""
     attention = get_attention_backend(config.attention.attention_backend or "reference")
     kernels = config.kernel.kernel_backend
     # The references take any layout; the other kernels write just one.
@@ -100,9 +104,13 @@ def choose_kv_format(config: RunnerConfig, dtype: torch.dtype) -> KeyValueFormat
     assert config.cache.block_size is not None
     scale_features = (SCALE_BYTES, SCALE_BYTES) if dtype == torch.int8 else (0, 0)
     if dtype == torch.float16 and _widens(config):  # fp32 activations may lie outside its range
-        if attention.reads_exponents:
+        is_default = config.model.dtype == config.cache.kv_cache_dtype == "auto"
+        if is_default and key_bias > _LARGEST_FLOAT16_KEY_BIAS:
+            logger.info("The KV cache is float32, as a bias of %.0f would blur keys in float16.", key_bias)
+            dtype = torch.float32
+        elif attention.reads_exponents:
             scale_features = (EXPONENT_FEATURES, 0)
-        elif config.model.dtype == config.cache.kv_cache_dtype == "auto":
+        elif is_default:
             logger.info("The KV cache is float32, as float16 could clip with the %s backend.", attention.name)
             dtype = torch.float32
     return KeyValueFormat(

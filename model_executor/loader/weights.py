@@ -1,6 +1,7 @@
 """Where a model's weights come from: safetensors files, or a random generator."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
@@ -18,6 +19,8 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SCALES = ".weight_scale"
 # What compressed-tensors adds to a weight's name.
 _QUANTIZED_PARTS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
+# Of a layer that makes keys, alone or with the queries and values.
+_KEY_BIAS = re.compile(r"\b(k_proj|key|W?qkv\w*|query_key_value|c_attn)\.bias$")
 
 
 def quantized_weights(names: Iterable[str]) -> set[str]:
@@ -85,6 +88,10 @@ class SafetensorsWeights:
         if one.dtype == other.dtype and one.nbytes % 8 == 0:  # whole words compare several times faster
             one, other = one.view(torch.int64), other.view(torch.int64)
         return not torch.equal(one, other)
+
+    def largest_key_bias(self) -> float:
+        biases = (self._files.read(name) for name in self._entries if _KEY_BIAS.search(name))
+        return max((float(bias.float().abs().max()) for bias in biases if bias.numel()), default=0.0)
 
     def _require_plain_groups(self, name: str, depth: int, group: int) -> None:
         """These two tensors would change what the codes mean."""

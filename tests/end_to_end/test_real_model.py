@@ -62,7 +62,9 @@ def test_example(example, pytestconfig, tmp_path):
 def test_pythia_which_magnifies_rounding_gives_the_greedy_tokens_and_passes_verify(dtype):
     model = "EleutherAI/pythia-70m"
     with CompiledLLM(model, dtype=dtype, device="cpu", max_num_seqs=4) as llm:
-        for result in oracle.generate(llm, [llm.get_tokenizer().encode(text) for text in TEXTS], 32):
+        results = oracle.generate(llm, [llm.get_tokenizer().encode(text) for text in TEXTS], 32)
+        oracle.assert_auto_promise(model, results)
+        for result in results:
             assert result.tokens == oracle.expected_logprobs(model, result).argmax(-1).tolist()
         report = llm.verify()
     assert report, report
