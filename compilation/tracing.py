@@ -4,7 +4,7 @@ import logging
 import types
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +34,12 @@ class Traceable:
     wait_until_idle: Callable[[], object] = lambda: None
     # Files that generated code names as its source, though nothing in them runs.
     quoted_files: Collection[Path] = ()
+    # True of code without branches. That one token is special then shows only in how torch picks strides.
+    is_straight: bool = False
+
+    def to_prove(self, dim: Dim) -> Dim:
+        """The sizes for which the model's guards must hold."""
+        return replace(dim, low=min(2, dim.high)) if self.is_straight and dim == self.tokens else dim
 
     def hints(self) -> dict[Dim, int]:
         return {dim: len(example) for dim, example in zip(self.dims, self.examples, strict=True)}
@@ -77,7 +83,7 @@ def trace(target: Traceable, dump: Dump, backend: Callable[..., Any] | None = No
         files = {Path(code.co_filename) for code in torch_internals.traced_code()}
         outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
         compiled = backend(graph, inputs) if backend else None
-        prove_guards(fake_mode, dims, "the model")
+        prove_guards(fake_mode, {symbol: target.to_prove(dim) for symbol, dim in dims.items()}, "the model")
         traces.append(Trace(graph, names, files, compiled))
         return lambda *_: [marker] * outputs if outputs == 1 else _refuse_side_effects()
 
@@ -177,6 +183,7 @@ def _lower(target: Traceable, traced: Trace, repeats: Repeats) -> Lowered:
             return fx.Interpreter(traced.graph).run(*(by_name[name] for name in wanted))
 
         module = torch_internals.to_aten(run, list(values.values()), sizes.fake_mode)
+    sizes.dims = {symbol: target.to_prove(dim) for symbol, dim in sizes.dims.items()}
     sizes.prove_guards("the model")
     nodes = dict(zip(values, module.graph.find_nodes(op="placeholder"), strict=True))
     for name, node in nodes.items():

@@ -15,7 +15,7 @@ EXPONENT_FEATURES = 2
 _LEAST_UNSCALED, _MOST_UNSCALED, _SCALED_EXPONENT = 2.0**-12, 65504.0, 15
 
 
-def to_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]:
+def to_cache(key: Tensor, value: Tensor, key_cache: Tensor) -> tuple[Tensor, Tensor]:
     """Encodes as the caches do, and leaves them unchanged."""
     dtype, key, value = key_cache.dtype, key.float(), value.float()
     if dtype == torch.int8:

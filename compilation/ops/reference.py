@@ -89,7 +89,7 @@ def write_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: T
     real = slots >= 0
     block_size = key_cache.shape[1]
     blocks, offsets = slots[real] // block_size, slots[real] % block_size
-    stored = to_cache(key[real], value[real], key_cache, value_cache)
+    stored = to_cache(key[real], value[real], key_cache)
     key_cache[blocks, offsets], value_cache[blocks, offsets] = stored
 
 
@@ -193,7 +193,8 @@ def routed_linear(
 ) -> Tensor:
     """[T, k, features]: each row of x [T, 1 or k, K] times its expert's matrix, by the int64 `ids` [T, k].
 
-    The weight is [E, features, K], or a stack of one-part packed or quantized ones.
+    The weight is [E, features, K], or a stack of one-part packed or quantized ones. A row of zeros may have
+    the id -1.
     """
     x, out = x.expand(-1, ids.shape[1], -1), x.new_empty(*ids.shape, features)
     for expert in ids.unique().tolist():

@@ -94,7 +94,7 @@ class Comparison:
         slots = self.slots(case)
         try:
             for pair, expected in zip(in_pairs(caches), self.exact.caches, strict=True):
-                for cache, contents in zip(pair, to_cache(*expected, *pair), strict=True):
+                for cache, contents in zip(pair, to_cache(*expected, pair[0]), strict=True):
                     cache.copy_(contents)
                     cache[slots] = torch.nan if cache.is_floating_point() else -1  # the bytes of a NaN scale
             yield

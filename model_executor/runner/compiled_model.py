@@ -61,10 +61,12 @@ def compile_model(
     if config.compilation.mode is CompilationMode.STOCK_TORCH_COMPILE:  # it compiles by running
         loading.wait()
     target = traceable(flat, config.max_num_batched_tokens, context.device)
-    quoted = {Path(body.file) for body in model.spec.recipe.bodies} if model.spec.recipe else set()
+    if recipe := model.spec.recipe:
+        quoted = {Path(body.file) for body in recipe.bodies}
+        target = dataclasses.replace(target, quoted_files=quoted, is_straight=True)
     tuner = functools.partial(_tune_matmuls, loading) if context.ops.backend == "cpu" else None
     return compiler.compile(
-        dataclasses.replace(target, wait_until_idle=loading.weights.result, quoted_files=quoted),
+        dataclasses.replace(target, wait_until_idle=loading.weights.result),
         PassContext(context.ops, context.device, context.activation_dtype, "needed_rows", tuner),
         factors,
         packages=["model_executor", "kv"],

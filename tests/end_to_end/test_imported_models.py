@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import transformers
 
 from compiled_llm import SamplingParams
+from model_executor.checkpoint import Checkpoint
 from model_executor.models.recipe import store
 from tests.support import adapters, oracle, own_model, zoo
 from tests.support.checkpoints import TINY, edited_copy, randomise, save_tiny
@@ -185,6 +187,25 @@ def test_a_model_that_is_registered_with_the_auto_classes(own, monkeypatch):
     monkeypatch.setitem(classes, own_model.OwnConfig, own_model.OwnForCausalLM)
     with zoo.start(str(own), model_impl="auto") as llm:
         oracle.assert_float32_promise(own, oracle.generate(llm, PROMPTS))
+
+
+def test_two_scripts_with_one_class_name_get_a_recipe_each(own, tmp_path, monkeypatch):
+    keys = set()
+    for name in ("first.py", "second.py", "<stdin>", "<stdin>"):
+        script = types.ModuleType("script")
+        script.__file__, source = str(tmp_path / name), Path(own_model.__file__).read_text()
+        if name.endswith(".py"):
+            (tmp_path / name).write_text(source)
+        monkeypatch.setitem(sys.modules, "script", script)
+        exec(source, vars(script))
+        with monkeypatch.context() as patch:
+            patch.setitem(
+                transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content,
+                script.OwnConfig,
+                script.OwnForCausalLM,
+            )
+            keys.add(tuple(store._own_code(Checkpoint(str(own)), {"model_type": "own"}, False)))
+    assert len(keys) == 4
 
 
 def with_code(model, folder, code):

@@ -38,11 +38,9 @@ def raise_linears(program: Program) -> None:
         if size_of(x) != depth * math.prod(stack):
             continue
         with program.before(node):
-            if stack:  # every expert runs on every token
-                ids, rows = (
-                    program.spread(program.constant(torch.arange(*stack))),
-                    program.reshape(x, [*stack, depth]),
-                )
+            if stack:
+                rows = program.reshape(x, [*stack, depth])
+                ids = _experts_with_inputs(program, rows)
                 program.replace(node, program.emit(raised.routed_linear, rows, ids, weight, transposed))
                 continue
             rows, (adder, bias) = program.reshape(x, [depth]), _bias_after(node)
@@ -50,6 +48,15 @@ def raise_linears(program: Program) -> None:
                 adder or node, program.emit(raised.linear, rows, [weight], [bias] if bias else [], transposed)
             )
     program.prune()
+
+
+def _experts_with_inputs(program: Program, rows: Node) -> Node:
+    """Llama 4 runs every expert, on zeros where it is not chosen. The kernel skips those, with the id -1."""
+    is_used = program.emit(aten.any.dim, program.emit(aten.ne.Scalar, rows, 0), 2)
+    experts = torch.arange(shape_of(rows)[0])
+    return program.emit(
+        aten.where.self, is_used, *map(program.constant, (experts, torch.full_like(experts, -1)))
+    )
 
 
 def _weight_behind(matrix: Node) -> tuple[Node, bool] | None:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compilation.ops import reference
-from model_executor.models.importer.attention import Scoring, visible
+from model_executor.models.importer.attention import Scoring
+from model_executor.models.importer.masks import visible
 
 
 def weight(name: str) -> Tensor:

@@ -15,6 +15,7 @@ from model_executor.models.importer.program import (
     Reads,
     ancestors,
     evaluate,
+    readers,
     reads,
     shape_of,
     size_of,
@@ -40,6 +41,10 @@ def raise_rotations(program: Program, context: int) -> None:
                 start = _start_of(end, path)
                 if start is not None and _raise(program, start, end, shape_of(heads)[-1], positions, tables):
                     break
+    program.prune()
+    for copy in program.calls(aten.clone.default):  # made for a view as complex numbers, which is now gone
+        if all(reader.target is raised.rotary for reader in readers(copy)):
+            program.replace(copy, copy.args[0])
     program.prune()
 
 

@@ -11,8 +11,8 @@ from model_executor.models.importer.origins import Refusal
 
 _library = torch.library.Library("compiled_llm_seam", "DEF")
 for _schema, _fake in {
-    "mask(Tensor like, int number) -> Tensor": lambda like, _: like.new_empty(
-        1, 1, like.shape[0], like.shape[0]
+    "mask(Tensor like, int number, Tensor? padding, Tensor? positions) -> Tensor": (
+        lambda like, *_: like.new_empty(1, 1, like.shape[0], like.shape[0])
     ),
     "attend(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor? sinks, float scale, float softcap)"
     " -> Tensor": lambda q, _, v, *__: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
@@ -35,13 +35,16 @@ _IDLE_ARGUMENTS = {
 class Seams:
     # For each mask, whether a query at one position sees a key at another.
     predicates: list[Callable[..., Tensor]] = field(default_factory=list)
+    # Those that Transformers would search for the starts of packed sequences, before it makes the next mask.
+    positions: Tensor | None = None
 
-    def mask(
-        self, *, q_length: int, kv_length: int, mask_function: Any, attention_mask: Any, **_: Any
-    ) -> Tensor:
-        """Any padding mask is all ones, since the trace gives none."""
+    def note_positions(self, positions: Tensor) -> None:
+        self.positions = positions
+
+    def mask(self, *, q_length: int, mask_function: Any, attention_mask: Any, **_: Any) -> Tensor:
         self.predicates.append(mask_function)
-        return MASK(torch.empty(q_length), len(self.predicates) - 1)
+        positions, self.positions = self.positions, None
+        return MASK(torch.empty(q_length), len(self.predicates) - 1, attention_mask, positions)
 
     def attention(
         self, _: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any

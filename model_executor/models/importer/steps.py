@@ -105,7 +105,9 @@ def make_recipe(
     }
     needed = writer.weights | tied.keys() | set(tied.values())
     renamed, pieces, idle = plan_weights(model, shapes, stored, needed)
-    own_files = (file for file in traced.source_files if not file.startswith(hf.FOLDER))
+    own_files = (
+        file for file in traced.source_files if not file.startswith(hf.FOLDER) and Path(file).is_file()
+    )
     return Recipe(
         architecture=kind.__name__,
         context=context,

@@ -42,19 +42,21 @@ def model_class(values: Mapping[str, Any]) -> type | None:
     # The text model of a multimodal type is not always listed under a type of its own.
     listed = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     classes = classes or [getattr(transformers, name) for name in named if name in listed]
-    return next(
-        (each for each in classes if not named or each.__name__.lower() in map(str.lower, named)), None
-    )
+    # Some checkpoints name the model without its head, which is tied.
+    wanted = {form.lower() for name in named for form in (name, re.sub("Model$", "ForCausalLM", name))}
+    return next((each for each in classes if not named or each.__name__.lower() in wanted), None)
 
 
-def registered_name(values: Mapping[str, Any]) -> str | None:
-    """Of a class that this process has registered for the config's type."""
-    for config_class, kind in _GENERATIVE[0]._extra_content.items():
-        if config_class.model_type == values.get("model_type") and not kind.__module__.startswith(
-            "transformers_modules"
-        ):
-            return f"{kind.__module__}.{kind.__qualname__}"
-    return None
+def registered_classes(values: Mapping[str, Any]) -> list[type]:
+    """The model and config that this process has registered for the config's type, with their own bases."""
+    return [
+        base
+        for config_class, kind in _GENERATIVE[0]._extra_content.items()
+        if config_class.model_type == values.get("model_type")
+        for base in (*kind.__mro__, *config_class.__mro__)
+        if base.__module__.partition(".")[0]
+        not in ("transformers_modules", "transformers", "torch", "huggingface_hub", *sys.stdlib_module_names)
+    ]
 
 
 def is_recurrent(model: Any) -> bool:
@@ -142,7 +144,7 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
             ),
             mock.patch.multiple(
                 masking_utils,
-                find_packed_sequence_indices=lambda _: None,
+                find_packed_sequence_indices=seams.note_positions,
                 chunked_overlay=lambda size, _: lambda _b, _h, query, key: query // size == key // size,
             ),
         ):

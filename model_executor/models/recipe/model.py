@@ -1,6 +1,7 @@
 """The model that a recipe describes."""
 
 import functools
+import itertools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,8 @@ from model_executor.models.recipe.weights import (
 )
 from model_executor.models.spec import ModelSpec
 
+# Bounds the temporaries while a table of rotations is made.
+_POSITIONS_AT_ONCE = 1 << 14
 _WEIGHTED = {
     "weight": Weight,
     "embedding": ImportedEmbedding,
@@ -35,7 +38,8 @@ _WEIGHTED = {
 class Constant(nn.Module):
     def __init__(self, value: Tensor) -> None:
         super().__init__()
-        self.value = nn.Buffer(value, persistent=False)
+        self.value: Tensor
+        self.register_buffer("value", value, persistent=False)
 
     def forward(self) -> Tensor:
         return self.value
@@ -44,11 +48,10 @@ class Constant(nn.Module):
 class Rotary(nn.Module):
     def __init__(self, cos_sin: Tensor, part: Json, context: BuildContext) -> None:
         super().__init__()
-        self.cos_sin, self.dtype = nn.Buffer(cos_sin, persistent=False), context.activation_dtype
-        self.rotate, self.layout = (
-            context.ops.layer_op("rotary_embedding"),
-            (part["interleaved"], part["offset"]),
-        )
+        # Unlike nn.Buffer, this keeps the object: RoPE is fused only if queries and keys read one table.
+        self.register_buffer("cos_sin", cos_sin, persistent=False)
+        self.rotate, self.dtype = context.ops.layer_op("rotary_embedding"), context.activation_dtype
+        self.layout = part["interleaved"], part["offset"]
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         return self.rotate(x.to(self.dtype), positions, self.cos_sin, *self.layout)
@@ -109,9 +112,17 @@ class _Builder:
 
     def _make_table(self, number: int) -> Tensor:
         on_host = replace(self._context, device=torch.device("cpu"), activation_dtype=torch.float32)
-        positions = torch.arange(on_host.max_model_len)
-        table = _Builder(self._recipe, on_host, None).stage(self._recipe.tables[number])
-        return table(Batch(positions, positions, positions, positions), ()).to(self._context.device)
+        rows_of = _Builder(self._recipe, on_host, None).stage(self._recipe.tables[number])
+        stretches = torch.arange(on_host.max_model_len).split(_POSITIONS_AT_ONCE)
+        parts = (rows_of(Batch(*[positions] * 4), ()) for positions in stretches)
+        first = next(parts)
+        table = first.new_empty(on_host.max_model_len, first.shape[1], device=self._context.device)
+        if not table.is_meta:
+            for rows, part in zip(
+                table.split(_POSITIONS_AT_ONCE), itertools.chain([first], parts), strict=True
+            ):
+                rows.copy_(part)
+        return table
 
 
 class ImportedModel(CausalLM):

@@ -1,7 +1,9 @@
 """Finds a model's recipe in the compile cache, and has the importer make one if there is none."""
 
+import functools
 import json
 import sys
+import uuid
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -111,10 +113,18 @@ def _own_code(checkpoint: Checkpoint, values: Mapping[str, Any], is_trusted: boo
     if is_trusted and "auto_map" in values:
         found += ["remote", *(checksum(path.read_bytes()) for path in checkpoint.code_files())]
     if "transformers.models.auto.modeling_auto" in sys.modules:
-        from model_executor.models.importer.transformers_internals import registered_name
+        from model_executor.models.importer.transformers_internals import registered_classes
 
-        found += filter(None, [registered_name(values)])
+        found += map(_fingerprint, registered_classes(values))
     return found
+
+
+@functools.cache
+def _fingerprint(kind: type) -> str:
+    """A class without a source file, as in a notebook, is like no other."""
+    path = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    source = f"{path.resolve()} {checksum(path.read_bytes())}" if path.is_file() else uuid.uuid4().hex
+    return f"{kind.__qualname__} {source}"
 
 
 def _stored_shapes(checkpoint: Checkpoint, values: Mapping[str, Any]) -> dict[str, list[int]]:

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import LlamaForCausalLM
+from transformers import GPTJForCausalLM, LlamaForCausalLM
+from transformers.models.gptj.modeling_gptj import GPTJAttention
 
 from model_executor.models.importer.origins import Refusal
 from model_executor.models.importer.steps import make_recipe
@@ -60,6 +61,45 @@ def test_a_faint_fault_is_refused_with_its_op_and_line(name):
     change, reason = FAULTS[name]
     with pytest.raises(Refusal, match=rf"({reason}).*test_proof.py:\d+"):
         import_with(change)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda s: s + FAINT * (s.roll(-1, -2) - s), "roll mixes the scores"),
+        slow(lambda s: s + FAINT * s.mT, "transpose mixes the scores"),
+        slow(lambda s: s + FAINT * s.mean(-2, keepdim=True), "mean mixes the scores"),
+        (lambda s: torch.where(torch.arange(s.shape[-1])[:, None] >= 100, 2 * s, s), "not a scaled product"),
+    ],
+)
+def test_so_is_one_in_attention_that_is_written_out(monkeypatch, change, reason):
+    def attend(self, hidden_states, attention_mask=None, **_):
+        layers = (self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = (layer(hidden_states).unflatten(-1, (4, 24)).transpose(1, 2) for layer in layers)
+        weights = (change(query @ key.mT * 0.2) + attention_mask).softmax(-1)
+        return self.out_proj((weights @ value).transpose(1, 2).flatten(2)), weights
+
+    monkeypatch.setattr(GPTJAttention, "forward", attend)
+    sizes = {"vocab_size": 301, "n_embd": 96, "n_layer": 1, "n_head": 4, "n_positions": 256}
+    with pytest.raises(Refusal, match=reason):
+        make_recipe(GPTJForCausalLM, sizes, {}, 1, None)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        (lambda ids: {"attention_mask": ids != 300}, "tokens or weights change"),
+        slow(lambda ids: {"attention_mask": torch.arange(ids.shape[1])[None] != 200}, "as padding"),
+        (lambda ids: {"position_ids": torch.arange(ids.shape[1])[None] % 64}, "positions jump"),
+    ],
+)
+def test_so_is_a_mask_that_the_model_makes_itself(inputs, reason):
+    class Masking(LlamaForCausalLM):
+        def forward(self, input_ids, **options):
+            return super().forward(input_ids, **inputs(input_ids), **options)
+
+    with pytest.raises(Refusal, match=reason):
+        make_recipe(Masking, CONFIG, {}, 1, None)
 
 
 def test_the_same_ops_pass_within_a_token():
