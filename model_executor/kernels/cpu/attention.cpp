@@ -12,7 +12,9 @@
 namespace {
 
 constexpr int PARTITION = 128, RUNS = PARTITION / LANES;  // a run is LANES consecutive keys
-constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8;
+constexpr int TILE_ROWS = 6, MOST_VECTORS = 4, EXP_VECTORS = 4;
+// A tile needs about twelve sums to keep the multipliers busy.
+template <int ROWS> constexpr int TILE_VECTORS = ROWS <= 3 ? MOST_VECTORS : REGISTERS / 8;
 constexpr int TASK_ROWS = 48;  // query rows (tokens x heads of one group) that share a pass over the keys
 
 struct Problem {
@@ -42,31 +44,51 @@ struct Task {
 };
 
 template <class T> struct Runs {
-  const T *keys[RUNS + TILE_VECTORS], *values[RUNS + TILE_VECTORS];
+  const T *keys[RUNS + MOST_VECTORS], *values[RUNS + MOST_VECTORS];
   i64 first_key, count, key_stride, value_stride;
   // Of int8 codes, and of float16 where any exponent is not 0.
   bool scaled;
+  // The keys that this thread will probably read next, run by run.
+  const T* later_keys[RUNS];
   Floats key_scales[RUNS], value_scales[RUNS];
 };
 
+template <int VECTORS, class T> INLINE void fetch(const T* from) {
+  UNROLL for (size_t line = 0; line < VECTORS * LANES * sizeof(T); line += 64) __builtin_prefetch(reinterpret_cast<const char*>(from) + line, 0, 2);
+}
+
+// Adds each row's number times each vector(v). The fewer of the two stay in registers meanwhile.
+template <int ROWS, int VECTORS, class Vector>
+INLINE void add_products(Floats (&sums)[ROWS][VECTORS], const float* numbers, i64 stride, Vector vector) {
+  if constexpr (ROWS < VECTORS) {
+    Floats held[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) held[r] = splat(numbers[r * stride]);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      const Floats values = vector(v);
+      UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += held[r] * values;
+    }
+  } else {
+    Floats held[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) held[v] = vector(v);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      const Floats number = splat(numbers[r * stride]);
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += number * held[v];
+    }
+  }
+}
+
 template <class T, int ROWS>
 void score_tile(const float* query, i64 query_stride, i64 head_dim, const Runs<T>& runs, float* scores) {
-  for (i64 run = 0; run * LANES < runs.count; run += TILE_VECTORS) {
-    Floats sums[ROWS][TILE_VECTORS] = {};
+  constexpr int VECTORS = TILE_VECTORS<ROWS>;
+  for (i64 run = 0; run * LANES < runs.count; run += VECTORS) {
+    Floats sums[ROWS][VECTORS] = {};
     for (i64 d = 0; d < head_dim; d++) {
-      Floats keys[TILE_VECTORS];
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        keys[v] = load(runs.keys[run + v] + d * runs.key_stride);
-        // Few rows mean decode, which waits on memory.
-        if (ROWS < TILE_ROWS) __builtin_prefetch(runs.values[run + v] + d * LANES, 0, 2);
-      }
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        Floats feature = splat(query[r * query_stride + d]);
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += feature * keys[v];
-      }
+      // Few rows mean decode, which waits on memory.
+      if (ROWS < TILE_ROWS) fetch<VECTORS>(runs.values[run + size_t(d) % VECTORS] + size_t(d) / VECTORS * VECTORS * LANES);
+      add_products(sums, query + d, query_stride, [&](int v) { return load(runs.keys[run + v] + d * runs.key_stride); });
     }
     UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(scores + r * PARTITION + (run + v) * LANES, sums[r][v]);
+      UNROLL for (int v = 0; v < VECTORS; v++) store(scores + r * PARTITION + (run + v) * LANES, sums[r][v]);
   }
 }
 
@@ -75,14 +97,11 @@ INLINE void value_columns(const float* weights, const Runs<T>& runs, i64 d, floa
   Floats sums[ROWS][VECTORS] = {};
   for (i64 first = 0; first < runs.count; first += LANES) {
     const T* row = runs.values[first / LANES] + d;
+    const T* later = runs.later_keys[first / LANES] + d;
     const i64 end = std::min(first + LANES, runs.count);
-    _Pragma("GCC unroll 1") for (i64 key = first; key < end; key++, row += runs.value_stride) {
-      Floats values[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++) values[v] = load(row + v * LANES);
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        Floats weight = splat(weights[r * PARTITION + key]);
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += weight * values[v];
-      }
+    _Pragma("GCC unroll 1") for (i64 key = first; key < end; key++, row += runs.value_stride, later += runs.value_stride) {
+      if (ROWS < TILE_ROWS) fetch<VECTORS>(later);
+      add_products(sums, weights + key, PARTITION, [&](int v) { return load(row + v * LANES); });
     }
   }
   UNROLL for (int r = 0; r < ROWS; r++)
@@ -92,8 +111,8 @@ INLINE void value_columns(const float* weights, const Runs<T>& runs, i64 d, floa
 template <class T, int ROWS>
 void value_tile(const float* weights, i64 padded_dim, const Runs<T>& runs, float* states, i64 state_stride) {
   i64 d = 0;
-  for (; d + TILE_VECTORS * LANES <= padded_dim; d += TILE_VECTORS * LANES)
-    value_columns<T, ROWS, TILE_VECTORS>(weights, runs, d, states, state_stride);
+  for (; d + TILE_VECTORS<ROWS> * LANES <= padded_dim; d += TILE_VECTORS<ROWS> * LANES)
+    value_columns<T, ROWS, TILE_VECTORS<ROWS>>(weights, runs, d, states, state_stride);
   for (; d < padded_dim; d += LANES) value_columns<T, ROWS, 1>(weights, runs, d, states, state_stride);
 }
 
@@ -101,13 +120,20 @@ template <class T, size_t... I> constexpr auto tile_table(std::index_sequence<I.
   return std::array{std::pair{&score_tile<T, I + 1>, &value_tile<T, I + 1>}...};
 }
 
+// Where a thread goes on after a partition.
+struct Later {
+  const Task& task;
+  i64 partition;
+};
+
 // Points at the keys first_key to end_key. Sizes that whole vectors do not divide go through a padded copy.
-template <class T> void find_runs(const Problem& p, const Task& task, i64 first_key, i64 end_key, Runs<T>& runs) {
+template <class T> void find_runs(const Problem& p, const Task& task, i64 first_key, i64 end_key, Later later, Runs<T>& runs) {
   const int32_t* table = p.block_tables + task.sequence * p.table_stride;
   const i64 dim = p.value_dim + SCALE_BYTES<T>, key_dim = p.head_dim + SCALE_BYTES<T> + p.exponents;
-  auto head_of = [&](i64 key) { return (table[key / p.block_size] * p.kv_heads + task.kv_head) * p.block_size; };
-  auto key_at = [&](i64 key) { return static_cast<const T*>(p.keys) + head_of(key) * key_dim + key % p.block_size; };
-  auto value_at = [&](i64 key) { return static_cast<const T*>(p.values) + (head_of(key) + key % p.block_size) * dim; };
+  const uint32_t block_size = p.block_size;  // dividing 32 bits is far faster
+  auto head_of = [&](uint32_t key) { return (table[key / block_size] * p.kv_heads + task.kv_head) * block_size; };
+  auto key_at = [&](uint32_t key) { return static_cast<const T*>(p.keys) + head_of(key) * key_dim + key % block_size; };
+  auto value_at = [&](uint32_t key) { return static_cast<const T*>(p.values) + (head_of(key) + key % block_size) * dim; };
   runs.first_key = first_key, runs.count = end_key - first_key, runs.key_stride = p.block_size, runs.value_stride = dim;
   const i64 used = ceil_div(runs.count, LANES);
   if (p.block_size % LANES == 0 && p.value_dim % LANES == 0) {
@@ -131,6 +157,14 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
       runs.values[run] = values + run * LANES * runs.value_stride;
     }
   }
+  // A block's keys for one head lie together, so this divides them among its runs as the values are.
+  const int32_t* later_table = p.block_tables + later.task.sequence * p.table_stride;
+  const i64 last_key = later.task.first_position + later.task.tokens - 1;
+  for (i64 run = 0; run < used; run++) {
+    const uint32_t key = std::min(later.partition * PARTITION + run * LANES, last_key / LANES * LANES);
+    const i64 head = later_table[key / block_size] * p.kv_heads + later.task.kv_head;
+    runs.later_keys[run] = static_cast<const T*>(p.keys) + (head * block_size + key % block_size) * key_dim;
+  }
   runs.scaled = SCALE_BYTES<T> > 0;
   if (p.exponents) {
     Floats magnitudes = {};
@@ -153,8 +187,8 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
       for (int i = 0; i < LANES; i++) runs.value_scales[run][i] = read<float>(runs.values[run] + i * runs.value_stride + p.value_dim);
     }
   // A tile that overhangs the last run reads it again; softmax never looks at those scores.
-  std::fill_n(runs.keys + used, TILE_VECTORS, runs.keys[used - 1]);
-  std::fill_n(runs.values + used, TILE_VECTORS, runs.values[used - 1]);
+  std::fill_n(runs.keys + used, MOST_VECTORS, runs.keys[used - 1]);
+  std::fill_n(runs.values + used, MOST_VECTORS, runs.values[used - 1]);
 }
 
 INLINE void rescale(float* scores, const Floats* scales, i64 count) {
@@ -171,34 +205,40 @@ INLINE void subtract_ages(float* scores, i64 count, i64 last, float slope) {
     store(scores + i, load(scores + i) - slope * __builtin_convertvector(int32_t(last - i) - lane_numbers(), Floats));
 }
 
-// Turns a row's scores into weights in place. Keys outside first..last get exactly 0, whatever they hold.
-INLINE void softmax(float* scores, i64 count, i64 first, i64 last, float* statistics) {
-  Floats largest = splat(-INFINITY), total = {};
-  for (i64 i = 0; i < count; i += LANES) {
-    Floats score = load(scores + i);
-    if (i < first || i + LANES - 1 > last) {
+// Keys outside first..last get a weight of exactly 0, whatever they hold. Returns the largest score.
+INLINE float mask(float* scores, i64 count, i64 first, i64 last) {
+  if (first > 0 || last < round_up(count, EXP_VECTORS * LANES) - 1)
+    for (i64 i = 0; i < round_up(count, EXP_VECTORS * LANES); i += LANES) {
       const Ints key = lane_numbers() + int32_t(i);
-      score = (key >= int32_t(first)) & (key <= int32_t(last)) ? score : splat(-INFINITY);
+      store(scores + i, (key >= int32_t(first)) & (key <= int32_t(last)) ? load(scores + i) : splat(-INFINITY));
     }
-    store(scores + i, score);
-    largest = max(largest, score);
+  Floats largest[EXP_VECTORS];
+  UNROLL for (int v = 0; v < EXP_VECTORS; v++) largest[v] = splat(-1e30f);  // finite, even if no key is visible
+  for (i64 i = 0; i < count; i += EXP_VECTORS * LANES)
+    UNROLL for (int v = 0; v < EXP_VECTORS; v++) largest[v] = max(load(scores + i + v * LANES), largest[v]);
+  UNROLL for (int v = 1; v < EXP_VECTORS; v++) largest[0] = max(largest[0], largest[v]);
+  return max_of(largest[0]);
+}
+
+// Turns masked scores into weights in place, and returns their sum.
+INLINE float exponentiate(float* scores, i64 count, float largest) {
+  Floats total = {};
+  for (i64 i = 0; i < count; i += EXP_VECTORS * LANES) {
+    Floats weights[EXP_VECTORS];
+    UNROLL for (int v = 0; v < EXP_VECTORS; v++) weights[v] = load(scores + i + v * LANES) - largest;
+    exp_each(weights);
+    UNROLL for (int v = 0; v < EXP_VECTORS; v++) store(scores + i + v * LANES, weights[v]), total += weights[v];
   }
-  statistics[0] = std::max(max_of(largest), -1e30f);  // finite, even if no key here is visible
-  for (i64 i = 0; i < count; i += LANES) {
-    const Floats weight = exp(load(scores + i) - statistics[0]);
-    store(scores + i, weight);
-    total += weight;
-  }
-  statistics[1] = sum_of(total);
+  return sum_of(total);
 }
 
 template <class T>
-void attend_partition(const Problem& p, const Task& task, i64 partition, const float* query, float* states) {
+void attend_partition(const Problem& p, const Task& task, i64 partition, Later later, const float* query, float* states) {
   static constexpr auto tiles = tile_table<T>(std::make_index_sequence<TILE_ROWS>());
   const i64 first_key = std::max(partition * PARTITION, p.first_visible(task.first_position) / LANES * LANES);
   const i64 end_key = std::min((partition + 1) * PARTITION, task.first_position + task.tokens);
   Runs<T> runs;
-  find_runs(p, task, first_key, end_key, runs);
+  find_runs(p, task, first_key, end_key, later, runs);
   const i64 group = p.group(), rows = task.tokens * group, dim = p.padded_dim(), stride = p.state_stride();
   alignas(64) float scores[TILE_ROWS * PARTITION];
   i64 position = task.first_position, head = 0;
@@ -210,9 +250,13 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, const f
       if (runs.scaled) rescale(own, runs.key_scales, runs.count);
       if (p.softcap != 0) cap(own, runs.count, p.softcap);
       if (p.slopes) subtract_ages(own, runs.count, position - first_key, p.slopes[task.kv_head * group + head]);
-      softmax(own, runs.count, p.first_visible(position) - first_key, position - first_key, states + (row + r) * stride + dim);
-      if (runs.scaled) rescale(own, runs.value_scales, runs.count);
+      states[(row + r) * stride + dim] = mask(own, runs.count, p.first_visible(position) - first_key, std::min(position, end_key - 1) - first_key);
       if (++head == group) head = 0, position++;
+    }
+    for (i64 r = 0; r < tile_rows; r++) {
+      float* statistics = states + (row + r) * stride + dim;
+      statistics[1] = exponentiate(scores + r * PARTITION, runs.count, statistics[0]);
+      if (runs.scaled) rescale(scores + r * PARTITION, runs.value_scales, runs.count);
     }
     tiles[tile_rows - 1].second(scores, dim, runs, states + row * stride, stride);
   }
@@ -242,7 +286,7 @@ void write_rows(const Problem& p, const Task& task, const float* states) {
   }
 }
 
-template <class T> void run_task(const Problem& p, const Task& task) {
+template <class T> void run_task(const Problem& p, const Task& task, const Task& next_task) {
   static thread_local Scratch scratch;
   const i64 group = p.group(), rows = task.tokens * group, dim = p.query_stride(), size = rows * p.state_stride();
   float* query = scratch.get<float>(rows * dim + 2 * size);
@@ -254,7 +298,9 @@ template <class T> void run_task(const Problem& p, const Task& task) {
       for (i64 d = 0; d < dim; d += LANES) store(scaled + d, load(row + d, p.head_dim - d) * p.scale);
     }
   for (i64 i = 0; i < task.partitions; i++) {
-    attend_partition<T>(p, task, task.first_partition + i, query, i ? next : states);
+    const i64 partition = task.first_partition + i;
+    const Later later = i + 1 < task.partitions ? Later{task, partition + 1} : Later{next_task, next_task.first_partition};
+    attend_partition<T>(p, task, partition, later, query, i ? next : states);
     if (i) merge(p, rows, states, next);
   }
   if (!task.states) write_rows(p, task, states);
@@ -307,8 +353,13 @@ extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_s
   const std::vector<Task>& tasks = split.empty() ? whole : split;
   std::atomic<size_t> taken{0};
   parallel(threads, [&](i64) {
-    for (size_t i; (i = taken++) < tasks.size();)
-      with_cache_dtype(dtype, [&](auto type) { run_task<decltype(type)>(p, tasks[i]); });
+    for (size_t i = taken++, next; i < tasks.size(); i = next) {
+      // While there is work for all, a thread takes its next task early, so as to prefetch for it.
+      const bool early = i + 2 * threads < tasks.size();
+      next = early ? taken++ : i;
+      with_cache_dtype(dtype, [&](auto type) { run_task<decltype(type)>(p, tasks[i], tasks[std::min(next, tasks.size() - 1)]); });
+      if (!early) next = taken++;
+    }
   });
 
   if (split.empty()) return;

@@ -151,15 +151,25 @@ INLINE float sum_of(Floats v) { return reduce(v, [](auto a, auto b) { return a +
 INLINE float max_of(Floats v) { return reduce(v, [](auto a, auto b) { return a > b ? a : b; }); }
 
 // For x up to 88; within 2 ulp. exp(0) is exactly 1, and anything under -87 gives exactly 0.
-INLINE Floats exp(Floats x) {
+// Each is one long chain of operations, so several side by side are faster than one after the other.
+template <int N> INLINE void exp_each(Floats (&x)[N]) {
   constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  Floats shifted = x * 1.44269504f + ROUNDER;
-  Floats n = shifted - ROUNDER;
-  Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
-  Floats series = splat(1.f / 5040);
-  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-  Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return x < -87.f ? Floats{} : series * power;
+  Floats shifted[N], r[N], series[N];
+  UNROLL for (int i = 0; i < N; i++) shifted[i] = x[i] * 1.44269504f + ROUNDER;
+  UNROLL for (int i = 0; i < N; i++) {
+    const Floats n = shifted[i] - ROUNDER;
+    r[i] = (x[i] - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
+    series[i] = splat(1.f / 5040);
+  }
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    UNROLL for (int i = 0; i < N; i++) series[i] = series[i] * r[i] + term;
+  UNROLL for (int i = 0; i < N; i++) x[i] = x[i] < -87.f ? Floats{} : series[i] * (Floats)(((Words)shifted[i] + 127) << 23);
+}
+
+INLINE Floats exp(Floats x) {
+  Floats values[] = {x};
+  exp_each(values);
+  return values[0];
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(x < -87.f ? splat(87.f) : -x)); }
