@@ -14,6 +14,12 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, int(min([allowed, *_quotas(root)])))
 
 
+def physical_cores(root: Path = Path("/")) -> int:
+    """Those in the affinity mask, where the hardware threads of a core count as one."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return len({tuple(_position(core, root)) or core for core in allowed})
+
+
 def _quotas(root: Path) -> Iterator[float]:
     for directory, is_v2 in enclosing_cgroups(root, "cpu"):
         files = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]

@@ -46,6 +46,26 @@ def test_a_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
     assert usable_cores(write(tmp_path, files)) == cores
 
 
+@pytest.mark.parametrize(("variable", "expected"), [(None, 1), ("2", 2)])
+def test_hardware_threads_of_one_core_count_once_unless_the_user_chose(
+    tmp_path, monkeypatch, variable, expected
+):
+    files = ("physical_package_id", "core_id")
+    write(
+        tmp_path,
+        {f"sys/devices/system/cpu/cpu{core}/topology/{name}": "0" for core in (0, 8) for name in files},
+    )
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 8}, raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable) if variable else monkeypatch.delenv(
+        "OMP_NUM_THREADS", False
+    )
+    counts = [2]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    limit_threads(tmp_path)
+    assert counts[-1] == expected
+
+
 def test_threads_follow_a_quota(tmp_path, caplog):
     before = torch.get_num_threads()
     torch.set_num_threads(8)

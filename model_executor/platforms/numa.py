@@ -1,0 +1,42 @@
+"""Places memory on a machine whose cores each have a part of it nearby."""
+
+import ctypes
+import logging
+import mmap
+import os
+import platform
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+# Linux's number for the call mbind, and its policy MPOL_INTERLEAVE.
+_MBIND, _INTERLEAVE = {"x86_64": 237, "aarch64": 235}, 3
+
+
+def nodes_in_use(root: Path = Path("/")) -> set[int]:
+    """Those of the cores that this process may run on."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    links = (link for core in cores for link in root.glob(f"sys/devices/system/cpu/cpu{core}/node[0-9]*"))
+    return {int(link.name.removeprefix("node")) for link in links}
+
+
+def spread_over_nodes(region: mmap.mmap) -> None:
+    """Any thread may read any weight, so the pages take turns among the nodes, whose bandwidth then adds up.
+
+    Left alone, they would all go to the node of the thread that loads them.
+    """
+    if len(nodes := nodes_in_use()) < 2 or platform.machine() not in _MBIND:
+        return
+    words = max(nodes) // 64 + 1
+    mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
+    start = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    first = map(ctypes.c_ulong, (_MBIND[platform.machine()], start, len(region), _INTERLEAVE))
+    if ctypes.CDLL(None, use_errno=True).syscall(
+        *first, mask, ctypes.c_ulong(64 * words + 1), ctypes.c_ulong(0)
+    ):
+        logger.warning(
+            "The weights cannot be spread over the %d NUMA nodes (%s), which slows decoding. In a container, "
+            "add the capability SYS_NICE, or run a rank on each node with tensor_parallel_size.",
+            len(nodes),
+            os.strerror(ctypes.get_errno()),
+        )
