@@ -52,7 +52,9 @@ class ModelConfig:
         None, "Inputs that share a scale, a multiple of 32. Default: 128 for int8, 32 for int4.", minimum=32
     )
     quantize_activations: bool | None = option(
-        None, "Round the inputs of quantized matmuls to int8. Default: on CPU, where that is faster."
+        None,
+        "Round the inputs of quantized matmuls to int8. Default: on CPU, where that is faster. "
+        "If false, the CPU rounds no inputs to bf16 either.",
     )
     max_model_len: int | None = option(
         None,
@@ -143,6 +145,9 @@ class KernelConfig:
 
     kernel_backend: Literal["reference", "cpu", "triton"] | None = option(
         None, "reference is plain PyTorch. Default: reference at -O0, else the device's own."
+    )
+    compress_weights: bool | None = option(
+        None, "On CPU, keep bf16 weights in 12 bits, which changes no result. Default: with AVX2 or AVX-512."
     )
 
 

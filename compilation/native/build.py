@@ -25,6 +25,7 @@ _FLAGS = [
     "-fno-strict-aliasing",
     "-fopenmp",
 ]
+_SELF_CHECK = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).passes_self_check() & 255 != 1)"
 
 
 def find_compiler() -> list[str]:
@@ -51,8 +52,12 @@ def load_library(
     cache: CompileCache,
     target: str = "native",
     defines: Sequence[str] = (),
+    self_check: bool = False,
 ) -> ctypes.CDLL:
-    """`sources` are .cpp files and their headers; `target` is a processor, by the compiler's name for it."""
+    """`sources` are .cpp files and their headers; `target` is a processor, by the compiler's name for it.
+
+    With `self_check`, a library is refused unless its `passes_self_check` returned true when it was built.
+    """
     flags = [*_FLAGS, *defines, f"-march={target}" if platform.machine() == "x86_64" else f"-mcpu={target}"]
     factors = {"source": source_checksum(sources), "flags": flags, **host_factors()}
 
@@ -65,10 +70,17 @@ def load_library(
         _run([*command, "-shared", *objects.values(), "-o", folder / "library.so"])
         for path in objects.values():
             path.unlink()
+        # In a process of its own, since it may crash.
+        check = [sys.executable, "-I", "-S", "-c", _SELF_CHECK, str(folder / "library.so")]
+        if self_check and subprocess.run(check, capture_output=True).returncode:
+            (folder / "library.so").rename(folder / "failed")
 
-    return cache.fetch(
-        kind, factors, build, lambda folder: ctypes.CDLL(str(folder / "library.so")), find_compiler
-    )
+    def load(folder: Path) -> ctypes.CDLL | None:
+        return None if (folder / "failed").exists() else ctypes.CDLL(str(folder / "library.so"))
+
+    if (library := cache.fetch(kind, factors, build, load, find_compiler)) is None:
+        raise CompilationError("The kernels failed their comparison with plain code on this processor.")
+    return library
 
 
 def _run(command: Sequence[str | Path]) -> None:

@@ -1,11 +1,9 @@
 """The weight layout of `fused_linear`: [parts, panels, K, width].
 
 A panel holds `width` output features, so a kernel reads it front to back. Each part (gate and up, say) is
-padded to whole panels. In bf16, features j and j + width/2 share a 32-bit word: one shift and one mask then
-give two fp32 vectors.
+padded to whole panels. bf16 weights have layouts of their own, in `bfloat`.
 """
 
-import torch
 from torch import Tensor
 
 
@@ -34,18 +32,8 @@ def write_rows(rows: Tensor, packed: Tensor, first: int, part_features: int) -> 
 
 
 def _pack_panels(rows: Tensor, panels: Tensor) -> None:
-    count, in_features, width = panels.shape
-    ways = _interleave(panels)
-    source = rows.reshape(count, ways, width // ways, in_features)
-    target = panels.view(count, in_features, width // ways, ways)
-    for way in range(ways):
-        target[..., way].copy_(source[:, way].transpose(1, 2))
+    panels.copy_(rows.unflatten(0, (len(panels), -1)).transpose(1, 2))
 
 
 def unpack_weight(packed: Tensor, part_features: int) -> Tensor:
-    rows = packed.unflatten(3, (-1, _interleave(packed))).permute(0, 1, 4, 3, 2).flatten(1, 3)
-    return rows[:, :part_features].flatten(0, 1)
-
-
-def _interleave(packed: Tensor) -> int:
-    return 2 if packed.dtype == torch.bfloat16 else 1
+    return packed.transpose(2, 3).flatten(1, 2)[:, :part_features].flatten(0, 1)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compilation.ops.bfloat import BFLOAT_BITS, unpack_bfloat
 from compilation.ops.packing import unpack_weight
 
 # Inputs that share an activation's scale. A weight's group is a multiple of it.
@@ -49,8 +50,11 @@ def scaled(codes: Tensor, scales: Tensor, depth: int, group: int) -> Tensor:
 
 
 def dequantize_weight(
-    weight: Tensor, scales: Tensor, part_features: int, depth: int, bits: int, group: int
+    weight: Tensor, scales: Tensor | None, part_features: int, depth: int, bits: int, group: int
 ) -> Tensor:
+    if bits in BFLOAT_BITS:
+        return unpack_bfloat(weight, scales, part_features, depth).float()
+    assert scales is not None
     codes = from_words(unpack_weight(weight, part_features), bits)
     return scaled(codes, unpack_weight(scales, part_features), depth, group)
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compilation.ops.bfloat import BFLOAT_BITS, as_multiplied, unpack_bfloat
 from compilation.ops.cache import from_cache, to_cache
 from compilation.ops.lora import add_lora
 from compilation.ops.packing import unpack_weight
@@ -196,14 +197,18 @@ def routed_linear(
     The weight is [E, features, K], or a stack of one-part packed or quantized ones. A row of zeros may have
     the id -1.
     """
-    x, out = x.expand(-1, ids.shape[1], -1), x.new_empty(*ids.shape, features)
+    x, out = as_multiplied(x, bits, group).expand(-1, ids.shape[1], -1), x.new_empty(*ids.shape, features)
     for expert in ids.unique().tolist():
-        if scales is not None:
-            matrix = dequantize_weight(weight[expert], scales[expert], features, x.shape[2], bits, group)
+        if bits:
+            matrix = _expert_matrix(weight, scales, expert, features, x.shape[2], bits, group)
         else:
             matrix = weight[expert] if weight.ndim == 3 else unpack_weight(weight[expert], features)
         out[ids == expert] = F.linear(x[ids == expert].float(), matrix.float()).to(x.dtype)
     return out
+
+
+def _expert_matrix(weight: Tensor, scales: Tensor | None, expert: int, *layout: int) -> Tensor:
+    return dequantize_weight(weight[expert], None if scales is None else scales[expert], *layout)
 
 
 def packed_rows(weight: Tensor, features: Tensor) -> Tensor:
@@ -277,7 +282,7 @@ def fused_linear(
     up: Tensor | None = None,
     widths: Sequence[int] | None = None,
 ) -> Tensor:
-    """A linear layer over a weight in the layout of `packing` or `quantized`, with the work around it.
+    """A linear layer, with the work around it. `packing`, `bfloat` and `quantized` have the layouts.
 
     The norm is RMSNorm, or if `centered` LayerNorm, whose weight and `norm_bias` are both optional. A weight
     of two parts makes the `activation` a gate; with one part it acts alone.
@@ -290,7 +295,10 @@ def fused_linear(
     elif norm is not None:
         x = rms_norm(x, norm, eps)
     rounded = quantize_activations if quantize else torch.clone
-    if scales is None:
+    if bits in BFLOAT_BITS:
+        matrix = unpack_bfloat(weight, scales, part_features, x.shape[1])
+        out = F.linear(as_multiplied(x, bits, group), matrix.float(), bias)
+    elif scales is None:
         out = F.linear(x, unpack_weight(weight, part_features).float(), bias)
     elif input_scales is None:
         out = quantized_linear(rounded(x), weight, scales, bias, part_features, bits, group)
@@ -307,10 +315,17 @@ def fused_linear(
 
 
 def quantized_rows(
-    weight: Tensor, scales: Tensor, features: Tensor, depth: int, bits: int, group: int
+    weight: Tensor, scales: Tensor | None, features: Tensor, depth: int, bits: int, group: int
 ) -> Tensor:
-    """As `packed_rows`, of a quantized weight with `depth` inputs."""
+    """As `packed_rows`, of a bf16 or quantized weight with `depth` inputs."""
     panels, columns = features // weight.shape[3], features % weight.shape[3]
+    if bits in BFLOAT_BITS:
+        needed, places = panels.unique(return_inverse=True)
+        spill, width = None if scales is None else scales[:, needed], weight.shape[3]
+        return unpack_bfloat(weight[:, needed], spill, len(needed) * width, depth)[
+            places * width + columns
+        ].float()
+    assert scales is not None
     return scaled(
         from_words(weight[0, panels, :, columns], bits), scales[0, panels, :, columns], depth, group
     )
@@ -320,9 +335,9 @@ def quantized_experts(
     x: Tensor,
     router_logits: Tensor,
     gate_up: Tensor,
-    gate_up_scales: Tensor,
+    gate_up_scales: Tensor | None,
     down: Tensor,
-    down_scales: Tensor,
+    down_scales: Tensor | None,
     inner: int,
     bits: int,
     group: int,
@@ -330,16 +345,24 @@ def quantized_experts(
     renormalize: bool,
     activation: str,
 ) -> Tensor:
-    """As `mixture_of_experts`, over stacks of quantized weights with `inner` features between them."""
+    """As `mixture_of_experts`, over bf16 or quantized stacks with `inner` features between them."""
     hidden = x.shape[1]
 
     def matrices(expert: int) -> tuple[Tensor, Tensor]:
         return (
-            dequantize_weight(gate_up[expert], gate_up_scales[expert], inner, hidden, bits, group),
-            dequantize_weight(down[expert], down_scales[expert], hidden, inner, bits, group),
+            _expert_matrix(gate_up, gate_up_scales, expert, inner, hidden, bits, group),
+            _expert_matrix(down, down_scales, expert, hidden, inner, bits, group),
         )
 
-    return _mix(x, router_logits, matrices, top_k, renormalize, activation)
+    return _mix(
+        x,
+        router_logits,
+        matrices,
+        top_k,
+        renormalize,
+        activation,
+        lambda rows: as_multiplied(rows, bits, group),
+    )
 
 
 def mixture_of_experts(
@@ -373,6 +396,7 @@ def _mix(
     top_k: int,
     renormalize: bool,
     activation: str,
+    rounded: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> Tensor:
     chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
     shares = router_logits.float().softmax(-1).gather(1, chosen)
@@ -382,6 +406,6 @@ def _mix(
     for expert in chosen.unique().tolist():
         first, second = matrices(expert)
         rows, ranks = torch.where(chosen == expert)
-        inner = gated_activation(F.linear(x[rows].float(), first.float()), activation)
-        out[rows] += F.linear(inner, second.float()) * shares[rows, ranks, None]
+        inner = gated_activation(F.linear(rounded(x[rows].float()), first.float()), activation)
+        out[rows] += F.linear(rounded(inner), second.float()) * shares[rows, ranks, None]
     return out.to(x.dtype)

@@ -17,8 +17,8 @@ class PassContext:
     dtype: torch.dtype
     # The name of the module's buffer that says, for each token, whether its row of the output will be read.
     needed_rows: str | None = None
-    # Measures on this machine what `fused_linear` should get as its `tuning`.
-    tune_matmuls: Callable[[], Sequence[int]] | None = None
+    # Measures on this machine what `fused_linear` should get as its `tuning`, with such a weight.
+    tune_matmuls: Callable[[Tensor], Sequence[int]] | None = None
 
     def example(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor to trace a pattern with. It holds no data."""

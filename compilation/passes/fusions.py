@@ -68,6 +68,7 @@ class FuseSiluMul(PatternPass):
         gate, linear = context.ops.gate_op(activation), context.ops.kernel("fused_linear")
         formats: list[tuple[Tensor, list[Any]]] = [
             (example(2, 2, 32, 32), []),
+            (example(2, 2, 64, 32, dtype=torch.uint8), [None, _ANY_BITS, _ANY_GROUP]),
             (example(2, 2, 8, 32, dtype=torch.int32), [example(2, 2, 1, 32), _ANY_BITS, _ANY_GROUP]),
         ]
         for weight, quantization in formats:

@@ -356,7 +356,10 @@ class TuneKernels(MatmulPass):
     def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
         if context.tune_matmuls is None:
             return 0
-        tuning, matmuls = list(context.tune_matmuls()), self.matmuls(graph)
+        tunings, matmuls = dict[Any, list[int]](), self.matmuls(graph)
         for matmul in matmuls:
-            self.extend(matmul, tuning=tuning)
+            weight = arguments_of(matmul)["weight"].meta["val"]
+            if (kind := type_of(weight)) not in tunings:
+                tunings[kind] = list(context.tune_matmuls(weight))
+            self.extend(matmul, tuning=tunings[kind])
         return len(matmuls)

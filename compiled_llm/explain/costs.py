@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from compilation.ops.bfloat import BFLOAT_BITS
 from compilation.ops.quantized import BLOCK
 
 _PACKED_MATMULS = ("quantized_linear", "fused_linear")
@@ -36,10 +38,16 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
             x, _, gate_up, down, top_k, *_ = args
             return _experts_cost(x, [gate_up, down], top_k, (gate_up.numel() + down.numel()) // len(down))
         case "quantized_experts":
-            return _experts_cost(args[0], args[2:6], args[9], 3 * args[0].shape[1] * args[6])
+            return _experts_cost(
+                args[0],
+                args[2:6:2] if args[7] in BFLOAT_BITS else args[2:6],
+                args[9],
+                3 * args[0].shape[1] * args[6],
+            )
         case "routed_linear":
             x, ids, *stored = args
-            read = _experts_read([stack for stack in stored if isinstance(stack, Tensor)], ids.numel())
+            stacks = [stack for stack in stored if isinstance(stack, Tensor)]
+            read = _experts_read(stacks[:1] if stacks[0].dtype == torch.uint8 else stacks, ids.numel())
             return Cost(read + x.nbytes + tensors[-1].nbytes, 2 * tensors[-1].numel() * x.shape[2])
         case "packed_rows" | "quantized_rows" | "embedding" | "index_select" | "index":
             return Cost(2 * tensors[-1].nbytes)
@@ -66,7 +74,8 @@ def matmul_cost(size: tuple[int, int], given: Mapping[str, Any], result: Tensor)
     """A row that is not needed is neither read nor multiplied, but its result is still written."""
     needed, total = given.get("needed"), len(result)
     rows = total if needed is None else int(needed[:total].sum())
-    unread = ("needed", "slots", "down", "up")  # the steps that are timed have no adapter
+    unread = ["needed", "slots", "down", "up"]  # the steps that are timed have no adapter
+    unread += ["scales"] * (given.get("bits") == 12)  # few panels spill
     sizes = {name: x.nbytes for name, x in given.items() if isinstance(x, Tensor) and name not in unread}
     by_row = sizes.pop("x") + sizes.pop("residual", 0)
     return Cost(sum(sizes.values()) + by_row * rows // total + result.nbytes, 2 * rows * size[0] * size[1])

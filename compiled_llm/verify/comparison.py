@@ -51,7 +51,7 @@ class Comparison:
             why = f", as fp32's rounding alone moves this model by {self._sensitivity:.0e}"
             limit = f"{self._limit:.0e}{why if self._limit > LOGPROB_LIMIT else ''}"
             return f"the largest difference in any log-probability; the limit is {limit}"
-        also = " and int8 activations" if self._rounds_activations else ""
+        also = " and rounded activations" if self._rounds_activations else ""
         dtype = self.runner.context.kv_format.dtype
         return (
             f"mean KL divergence from fp32; eager PyTorch with a {dtype} cache{also} has "

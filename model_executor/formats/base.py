@@ -23,12 +23,21 @@ class Storage:
     allocate: Callable[[Sequence[int], torch.dtype], Tensor]
     # False in a reference model, which reads the same weights but must not round what it multiplies them by.
     may_round_inputs: bool = True
+    # For bf16 weights on the CPU kernels: the bits that each takes, and whether rows are rounded to bf16 too.
+    bfloat_bits: int = 16
+    multiplies_in_bfloat: bool = False
 
     def parameter(self, shape: Sequence[int], dtype: torch.dtype) -> nn.Parameter:
         parameter = nn.Parameter(self.allocate(shape, dtype), requires_grad=False)
         # Any other parameter is given the engine's device and type once the model is built.
         parameter.is_placed = True  # type: ignore[attr-defined]
         return parameter
+
+    def reserve(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A buffer that is seldom written, and takes memory only where it is."""
+        buffer = nn.Buffer(getattr(self.allocate, "reserve", self.allocate)(shape, dtype))
+        buffer.is_reserve = True  # type: ignore[attr-defined]
+        return buffer
 
 
 class MatrixShape(NamedTuple):

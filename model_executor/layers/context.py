@@ -1,7 +1,7 @@
 """What layers are told when they are built, and what they declare: their weights and their state."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,9 @@ class BuildContext(Storage):
             raise CheckpointError(
                 f"{' and '.join(formats.values())} run as one op, so they must be quantized alike"
             )
-        return (next(iter(formats)) or float_matrix)(shape, self)
+        # Rounding the output projection's rows too would add half to the error.
+        storage = replace(self, multiplies_in_bfloat=False) if "lm_head" in names else self
+        return (next(iter(formats)) or float_matrix)(shape, storage)
 
 
 def _unchanged(x: Tensor) -> Tensor:

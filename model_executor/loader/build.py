@@ -15,12 +15,19 @@ from compilation.cache.store import CompileCache
 from compilation.progress import progress
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
+from model_executor.formats.bfloats import BFloatMatrix
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.loader.compressed import CompressedLayers, compressed_layers
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.plain import find_plain_tensors, place_plain_tensors
-from model_executor.loader.precision import choose_kv_format, choose_ops, choose_precision
+from model_executor.loader.precision import (
+    bfloat_bits,
+    choose_kv_format,
+    choose_ops,
+    choose_precision,
+    multiplies_in_bfloat,
+)
 from model_executor.loader.schemes import choose_formats
 from model_executor.loader.targets import targets_of, tie_of
 from model_executor.loader.weights import RandomWeights, SafetensorsWeights, Source
@@ -61,12 +68,14 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
         source = SafetensorsWeights(checkpoint, compressed)
         key_bias = source.largest_key_bias()
     context = build_context(config, device, source.dtype, compressed, key_bias)
+    if context.ops.panel_width and context.weight_dtype == torch.bfloat16:
+        cpu.load_bfloat_packing(cache)
     model = _build_for(source, spec, context)
     abandoned = threading.Event()
     with ThreadPoolExecutor() as background:
         kernels = None
         if "cpu" in (context.ops.backend, context.ops.attention_backend):
-            kernels = background.submit(_load_cpu_kernels, cache, context.format_of is not None)
+            kernels = background.submit(_load_cpu_kernels, cache, model, context.format_of is not None)
         weights = background.submit(load_weights, model, source, abandoned)
         try:
             yield LoadingModel(model, context, weights, kernels)
@@ -89,6 +98,8 @@ def build_context(
         device=device,
         activation_dtype=precision.activations,
         weight_dtype=precision.weights,
+        bfloat_bits=bfloat_bits(config),
+        multiplies_in_bfloat=multiplies_in_bfloat(config),
         allocate=HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device),
         max_model_len=config.model.max_model_len,
         kv_format=choose_kv_format(config, precision.cache, key_bias),
@@ -97,8 +108,12 @@ def build_context(
     )
 
 
-def _load_cpu_kernels(cache: CompileCache, quantized: bool) -> None:
+def _load_cpu_kernels(cache: CompileCache, model: CausalLM, quantized: bool) -> None:
     cpu.load(cache)
+    for bits, group in {
+        (each.bits, each.group) for each in model.modules() if isinstance(each, BFloatMatrix)
+    }:
+        cpu.load_bfloat(cache, bits, group)
     if quantized:
         cpu.load_quantized(cache)
 

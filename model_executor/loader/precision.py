@@ -16,6 +16,7 @@ from kv.specs import KeyValueFormat
 from model_executor.attention.backends import get_attention_backend
 from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
+from model_executor.kernels.cpu import processor
 from model_executor.platforms import detect_platform
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,17 @@ def choose_precision(config: RunnerConfig, stored: torch.dtype) -> Precision:
 def follows_checkpoint(config: RunnerConfig) -> bool:
     """Whether weights keep the checkpoint's type, though sums are in fp32."""
     return _widens(config) and config.model.dtype in ("auto", "float32")
+
+
+def bfloat_bits(config: RunnerConfig) -> int:
+    asked = config.kernel.compress_weights
+    return 12 if (processor.gains_from_12_bits() if asked is None else asked) else 16
+
+
+def multiplies_in_bfloat(config: RunnerConfig) -> bool:
+    """Of bf16 weights on the CPU kernels."""
+    is_allowed = config.model.dtype != "float32" and config.model.quantize_activations is not False
+    return is_allowed and config.kernel.kernel_backend == "cpu" and processor.has_bfloat_dots()
 
 
 def _widens(config: RunnerConfig) -> bool:

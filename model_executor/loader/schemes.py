@@ -10,7 +10,7 @@ from model_executor.config import RunnerConfig
 from model_executor.formats.base import FormatOf
 from model_executor.formats.integers import Scheme
 from model_executor.formats.registry import ADDED_FORMATS
-from model_executor.kernels.cpu.library import has_integer_dots
+from model_executor.kernels.cpu.processor import has_integer_dots
 from model_executor.loader.compressed import SchemeOf
 
 _SCHEMES = {"int8": Scheme(8, 128, "float16", True), "int4": Scheme(4, BLOCK, "float16", True, balanced=True)}

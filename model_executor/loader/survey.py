@@ -53,5 +53,9 @@ def survey(config: RunnerConfig) -> Survey:
             raise CheckpointError(
                 f"{name} has the shape {list(shape)}, but config.json implies {list(target.shape)}"
             )
-    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    size = sum(
+        tensor.nbytes
+        for tensor in (*model.parameters(), *model.buffers())
+        if not hasattr(tensor, "is_reserve")
+    )
     return Survey(spec, context, size, state_layout(model))

@@ -73,8 +73,8 @@ def compile_model(
     )
 
 
-def _tune_matmuls(loading: LoadingModel) -> tuple[int, ...]:
+def _tune_matmuls(loading: LoadingModel, weight: torch.Tensor) -> list[int]:
     loading.wait()
     model = loading.model
     layers = [layer for layer in model.modules() if isinstance(layer, Linear) and layer is not model.lm_head]
-    return tune([matmul for layer in layers if (matmul := layer.matrix.to_tune())])
+    return tune([matmul for layer in layers if (matmul := layer.matrix.to_tune())], weight)

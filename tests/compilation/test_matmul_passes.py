@@ -60,7 +60,9 @@ class Toy(nn.Module):
 def matches(function, name, **others):
     toy, report, tokens = Toy(function), CompileReport(), Dim("tokens", 1, 16)
     config = CompilationConfig(mode=3, backend="eager", splitting_ops=[], pass_config={name: True, **others})
-    context = PassContext(OpSet(panel_width=4), torch.device("cpu"), torch.float32, "needed", lambda: [1, 2])
+    context = PassContext(
+        OpSet(panel_width=4), torch.device("cpu"), torch.float32, "needed", lambda _: [1, 2]
+    )
     target = Traceable(toy, [torch.zeros(5, SIZE)], [tokens], tokens)
     compiled = Compiler(config, CompileCache(config), report).compile(target, context, {})
     x = torch.randn(7, SIZE)

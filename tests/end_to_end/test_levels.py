@@ -36,7 +36,7 @@ def test_level_alone_batched_chunked_preempted_and_on_a_prefix_hit(tiny_llama, l
 
 
 def test_automatic_dtype_uses_a_16_bit_cache_within_its_promise(tiny_llama):
-    with start(tiny_llama, dtype="auto") as llm:
+    with start(tiny_llama, dtype="auto", quantize_activations=False) as llm:
         assert llm._engine.runner.caches[0].dtype == torch.float16
         oracle.assert_auto_promise(tiny_llama, oracle.generate(llm, oracle.random_prompts([120, 3, 40])))
 

@@ -81,7 +81,7 @@ def test_each_adapter_changes_the_output(llm, loras):
     ("options", "promise"),
     [
         ({"optimization_level": 0}, oracle.assert_float32_promise),
-        ({"enforce_eager": True, "dtype": "auto"}, oracle.assert_auto_promise),
+        ({"enforce_eager": True, "dtype": "auto", "quantize_activations": False}, oracle.assert_auto_promise),
         ({"enforce_eager": True, "max_loras": 1, "async_scheduling": True}, oracle.assert_float32_promise),
         ({"enforce_eager": True, "num_gpu_blocks_override": 9}, oracle.assert_float32_promise),
         slow({"compilation": {"mode": 1}}, oracle.assert_float32_promise),

@@ -3,9 +3,10 @@
 import torch
 
 from compilation.graphs.dispatcher import GraphDispatcher
+from compilation.native.launch import NativeKernel
 from compilation.passes import GraphPass
 from compilation.splitting import op_name
-from model_executor.kernels.cpu import matmul, ops
+from model_executor.kernels.cpu.library import kernels
 
 
 class Harmless(GraphPass):
@@ -30,16 +31,13 @@ def drop_rsqrt(graph):
 
 def break_kernel(monkeypatch, name, change):
     """`change` edits the list of arguments on its way to the C++."""
-    kernels = ops.kernels
+    launch = NativeKernel.__call__
 
-    class Faulty:
-        def __getitem__(self, wanted):
-            if wanted != name:
-                return kernels[wanted]
-            return lambda *arguments: kernels[name](*change(list(arguments)))
+    def faulty(kernel, *arguments):
+        is_named = any(kernel is each for key, each in kernels.items() if key.startswith(name))
+        launch(kernel, *(change(list(arguments)) if is_named else arguments))
 
-    for module in (ops, matmul):
-        monkeypatch.setattr(module, "kernels", Faulty())
+    monkeypatch.setattr(NativeKernel, "__call__", faulty)
 
 
 def break_bucket(monkeypatch, broken):

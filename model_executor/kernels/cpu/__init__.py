@@ -3,6 +3,13 @@
 from model_executor.kernels.cpu import lora as lora
 from model_executor.kernels.cpu import matmul as matmul
 from model_executor.kernels.cpu import ops as ops
-from model_executor.kernels.cpu.library import load, load_lora, load_quantized, panel_width
+from model_executor.kernels.cpu.library import (
+    load,
+    load_bfloat,
+    load_bfloat_packing,
+    load_lora,
+    load_quantized,
+)
+from model_executor.kernels.cpu.processor import panel_width
 
-__all__ = ["load", "load_lora", "load_quantized", "panel_width"]
+__all__ = ["load", "load_bfloat", "load_bfloat_packing", "load_lora", "load_quantized", "panel_width"]

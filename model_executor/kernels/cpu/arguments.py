@@ -1,12 +1,17 @@
 """Checks what the C++ takes on trust, and puts tensors in the form that it wants."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compilation.native.launch import empty_strided
+from compilation.ops.bfloat import BFLOAT_BITS, bfloat_shapes
+from compilation.ops.packing import packed_shape
+from compilation.ops.quantized import BLOCK, count_words
+from model_executor.kernels.cpu.processor import panel_width
 
 # The codes of vec.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
@@ -38,3 +43,28 @@ def dense(x: Tensor | None, dtype: torch.dtype, length: int | None = None) -> Te
             f"a CPU kernel needs contiguous {dtype} of length {length}, not {x.dtype} {list(x.shape)}"
         )
     return x
+
+
+def require_packed(
+    weight: Tensor, scales: Tensor | None, shape: Sequence[int], bits: int = 0, group: int = 0
+) -> None:
+    """`shape` is any stacked sizes, then the parts, the features of one, and the inputs."""
+    (*stacked, parts, features, depth), width = shape, panel_width()
+    tensors = [weight] if scales is None else [weight, scales]
+    shapes: Sequence[tuple[int, ...]]
+    if bits in BFLOAT_BITS:
+        fits = all(tensor.dtype == torch.uint8 for tensor in tensors)
+        shapes = bfloat_shapes(parts, features, depth, width, bits)
+    elif scales is None:
+        fits = weight.dtype in (torch.float16, torch.float32) and bits == 0
+        shapes = [packed_shape(parts, features, depth, width)]
+    else:
+        fits = weight.dtype == torch.int32 and scales.dtype in (torch.float16, torch.float32)
+        fits = fits and bits in (4, 8) and group > 0 and group % BLOCK == 0
+        depths = count_words(depth, bits), -(-depth // max(group, 1))
+        shapes = [packed_shape(parts, features, stored, width) for stored in depths]
+    actual = [tensor.shape for tensor in tensors if tensor.is_contiguous()]
+    if not fits or actual != [(*stacked, *each) for each in shapes]:
+        raise ValueError(
+            f"the weight {list(weight.shape)} is not packed for {depth} inputs in panels of {width}"
+        )

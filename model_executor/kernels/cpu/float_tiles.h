@@ -1,10 +1,11 @@
-// The register tile that multiplies fp32 rows by 16- or 32-bit panels.
+// The register tile that multiplies fp32 rows by fp16 or fp32 panels, or pairs of bf16 by pairs.
 #pragma once
 
 #include <array>
 #include <utility>
 
 #include "matmul.h"
+#include "pairs.h"
 
 namespace {
 
@@ -12,10 +13,8 @@ template <class T> INLINE void load_pair(const T* from, Floats& first, Floats& s
   first = load(from);
   second = load(from + LANES);
 }
-INLINE void load_pair(const BFloat* from, Floats& first, Floats& second) {
-  Words words = read<Words>(from);
-  first = (Floats)(words << 16);
-  second = (Floats)(words & 0xffff0000);
+INLINE void load_pair(const Pair* from, Floats& first, Floats& second) {
+  load_pair(reinterpret_cast<const float*>(from), first, second);
 }
 
 template <class T> struct Tile {
@@ -31,7 +30,8 @@ template <class T> struct Tile {
 
 // AVX-512 can broadcast inside the multiply-add. That is a load more but an instruction less, and where another
 // thread shares the core, instructions are what runs out. Half of the rows do it, which suits both cases.
-INLINE Floats add_product(Floats sum, const float* x, Floats weights, bool folded) {
+template <class T> INLINE Floats add_product(Floats sum, const float* x, Floats weights, bool folded) {
+  if constexpr (std::is_same_v<T, Pair>) return add_pairs(sum, (Words)weights, read<uint32_t>(x) + Words{});
 #if VECTOR_LANES == 16 && defined(__AVX512F__)
   if (folded) {
     asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*x));
@@ -41,24 +41,28 @@ INLINE Floats add_product(Floats sum, const float* x, Floats weights, bool folde
   return sum + splat(*x) * weights;
 }
 
-template <class T, int ROWS, int PANELS>
+template <class T, int ROWS, int PANELS, bool CACHED>
 INLINE void step(Floats (&sums)[ROWS][2 * PANELS], const T* (&weights)[PANELS], const float* x, i64 ahead) {
   UNROLL for (int p = 0; p < PANELS; p++) {
     Floats first, second;
     load_pair(weights[p], first, second);
+#if VECTOR_LANES == 8 && defined(__AVX2__)
+    asm("" : "+x"(first), "+x"(second));  // or GCC loads them again for each row
+#endif
     // The tallest tiles are slow enough for the processor's own prefetching.
-    UNROLL for (size_t line = 0; line < (ROWS <= 10 ? WIDTH * sizeof(T) : 0); line += 64)
+    UNROLL for (size_t line = 0; line < (ROWS <= 10 && !CACHED ? WIDTH * sizeof(T) : 0); line += 64)
       __builtin_prefetch(reinterpret_cast<const char*>(weights[p]) + ahead + line);
     weights[p] += WIDTH;
     UNROLL for (int r = 0; r < ROWS; r++) {
       const bool folded = PANELS == 1 && r % 4 < 2;
-      sums[r][2 * p] = add_product(sums[r][2 * p], x + r * LANES, first, folded);
-      sums[r][2 * p + 1] = add_product(sums[r][2 * p + 1], x + r * LANES, second, folded);
+      sums[r][2 * p] = add_product<T>(sums[r][2 * p], x + r * LANES, first, folded);
+      sums[r][2 * p + 1] = add_product<T>(sums[r][2 * p + 1], x + r * LANES, second, folded);
     }
   }
 }
 
-template <class T, int ROWS, int PANELS> void multiply(const Tile<T>& tile) {
+// CACHED weights are in the L1 cache.
+template <class T, int ROWS, int PANELS, bool CACHED = false> void multiply(const Tile<T>& tile) {
   Floats sums[ROWS][2 * PANELS];
   UNROLL for (int r = 0; r < ROWS; r++)
     UNROLL for (int c = 0; c < 2 * PANELS; c++)
@@ -79,15 +83,15 @@ template <class T, int ROWS, int PANELS> void multiply(const Tile<T>& tile) {
         UNROLL for (int i = 0; i < STEPS * ROWS; i += 16) __builtin_prefetch(next_chunk + i);
         next_chunk += STEPS * ROWS;
       }
-      step<T, ROWS, PANELS>(sums, weights, x++, ahead);
+      step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
       if (PANELS == 1) {  // GCC will not unroll a loop here
-        step<T, ROWS, PANELS>(sums, weights, x++, ahead);
-        step<T, ROWS, PANELS>(sums, weights, x++, ahead);
-        step<T, ROWS, PANELS>(sums, weights, x++, ahead);
+        step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
+        step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
+        step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
       }
     }
     if (STEPS > 1 && left < LANES)
-      _Pragma("GCC unroll 1") for (left %= STEPS; left > 0; left--) step<T, ROWS, PANELS>(sums, weights, x++, ahead);
+      _Pragma("GCC unroll 1") for (left %= STEPS; left > 0; left--) step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
   }
   UNROLL for (int r = 0; r < ROWS; r++)
     UNROLL for (int c = 0; c < 2 * PANELS; c++) store(tile.sums + r * SUMS_STRIDE + c * LANES, sums[r][c]);
@@ -95,13 +99,14 @@ template <class T, int ROWS, int PANELS> void multiply(const Tile<T>& tile) {
 
 constexpr int streams_for(int rows) { return std::clamp((REGISTERS - 4 - rows) / (2 * rows), 1, MAX_STREAMS); }
 
-template <size_t... I> constexpr auto widened_tiles(std::index_sequence<I...>) {
-  return std::array{&multiply<float, I + 1, 1>...};
+template <class T, size_t... I> constexpr auto cached_tiles(std::index_sequence<I...>) {
+  return std::array{&multiply<T, I + 1, 1, true>...};
 }
 
-// The part of a Product that takes its rows in fp32.
-struct FloatRows {
-  static constexpr int TILE_ROWS = REGISTERS == 32 ? 12 : 6;  // whose sums fit in registers, for one panel
+// The part of a Product that takes its rows in fp32. A tile's sums for one panel fit in registers.
+struct FloatRows : EvenTiles<REGISTERS == 32 ? 12 : 6> {
+  using Weight = float;
+  static constexpr int INPUTS_PER_WORD = 1;
 
   // With zeros up to a whole block of a quantized weight.
   static i64 row_bytes(const Problem& p) { return round_up(p.depth, 32) * sizeof(float); }
@@ -118,7 +123,7 @@ struct FloatRows {
 
   // Weights has at(p, visit, k), the address of a panel's input k, and widen(p, visit, k, depth, to).
   template <class Weights> static void compute_widened(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
-    static constexpr auto kernels = widened_tiles(std::make_index_sequence<TILE_ROWS>());
+    static constexpr auto kernels = cached_tiles<float>(std::make_index_sequence<TILE_ROWS>());
     constexpr i64 DEPTH = 128;
     alignas(64) float wide[DEPTH * WIDTH];
     const float* panel = wide;

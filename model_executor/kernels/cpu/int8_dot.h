@@ -54,6 +54,20 @@ template <> struct Dot<8> {
   INLINE static Ints total(Ints sum) { return sum; }
 };
 
+#elif defined(__ARM_FEATURE_DOTPROD) && !defined(PLAIN)
+
+template <int BITS> struct Dot {
+  static constexpr int OFFSET = BITS == 4 ? 8 : 0;
+  Words codes;
+
+  INLINE explicit Dot(Words words) : codes(words) {}
+  INLINE Ints add(Ints sum, Ints x) const {
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(codes), "w"(x));
+    return sum;
+  }
+  INLINE static Ints total(Ints sum) { return sum; }
+};
+
 #else
 
 template <int BITS> struct Dot {

@@ -1,18 +1,25 @@
 """Builds the C++ sources beside this file and binds their entry points."""
 
 import ctypes
-import functools
+import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from compilation.cache.factors import cpu_features
 from compilation.cache.store import CompileCache
+from compilation.errors import CompilationError, ToolchainError
 from compilation.native.build import load_library
 from compilation.native.launch import Launcher, NativeKernel
+from compilation.ops.bfloat import BFLOAT_BITS, ROUNDING_GROUP
+from model_executor.kernels.cpu import processor
+from model_executor.kernels.cpu.processor import Variant
+
+logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
 _SOURCES = ("attention.cpp", "linear.cpp", "moe.cpp", "rows.cpp")
-_HEADS, _CACHE, _MATMUL = "pii", "ppiiiii", "piipipiiipppppippp" + 11 * "i" + "f"
+_HEADS, _CACHE, _TUNING = "pii", "ppiiiii", 8 * "i"
+_MATMUL = "piipipiiipppppippp" + "iiiii" + _TUNING + "if"
 _SIGNATURES = {
     "packed_linear": _MATMUL,
     "packed_rows": "pippiii",
@@ -25,14 +32,15 @@ _SIGNATURES = {
     "write_kv_cache": 2 * _HEADS + _CACHE + "pii",
     "rope_and_cache": 3 * _HEADS + _CACHE + "ppppppiiiiiif",
     "top_k": "piiippiiiii",
-    "routed_linear": "ipiipii" + 2 * "pi" + "iiip" + 11 * "i",
-    "mixture_of_experts": "ipipi" + 4 * "pi" + "iiip" + 13 * "i",
+    "routed_linear": "ipiipii" + 2 * "pi" + "iiip" + 6 * "i" + _TUNING,
+    "mixture_of_experts": "ipipi" + 4 * "pi" + "iiip" + 8 * "i" + _TUNING,
 }
 _QUANTIZED_SIGNATURES = {
     "quantized_linear": _MATMUL,
     "quantize_activations": "pipiii",
     "quantized_rows": "pipiippiii",
 }
+_PACKING_SIGNATURES = {"pack_bfloat": "pipp" + 6 * "i", "bfloat_rows": "ppippiii"}
 _ADAPTERS = "pppp" + 7 * "i"
 _LORA_SIGNATURES = {"adapted_linear": "i" + _ADAPTERS + _MATMUL, "add_lora": _ADAPTERS + "pipipiii"}
 
@@ -41,38 +49,68 @@ kernels: dict[str, NativeKernel] = {}
 
 
 def load(cache: CompileCache, target: str = "native") -> None:
-    _load(cache, [_FOLDER / name for name in _SOURCES], _SIGNATURES, target)
+    _bind(cache, _library(cache, _SOURCES, target), _SIGNATURES)
 
 
 def load_quantized(cache: CompileCache, target: str = "native") -> None:
-    _load(cache, [_FOLDER / "quantized.cpp"], _QUANTIZED_SIGNATURES, target)
+    library = _best_library(cache, "quantized.cpp", target, processor.quantized_variants())
+    _bind(cache, library, _QUANTIZED_SIGNATURES)
 
 
 def load_lora(cache: CompileCache, target: str = "native") -> None:
-    _load(cache, [_FOLDER / "lora.cpp"], _LORA_SIGNATURES, target)
+    _bind(cache, _library(cache, ["lora.cpp"], target), _LORA_SIGNATURES)
 
 
-def _load(cache: CompileCache, sources: Sequence[Path], signatures: Mapping[str, str], target: str) -> None:
-    launcher, files = Launcher(cache), [*sources, *sorted(_FOLDER.glob("*.h"))]
-    library = load_library("kernels", files, cache, target, [f"-DVECTOR_LANES={vector_lanes()}"])
+def load_bfloat_packing(cache: CompileCache, target: str = "native") -> None:
+    _bind(cache, _library(cache, ["bfloat_packing.cpp"], target), _PACKING_SIGNATURES)
+
+
+def load_bfloat(cache: CompileCache, bits: int, group: int, target: str = "native") -> None:
+    rounds = group == ROUNDING_GROUP
+    defines = (f"-DWEIGHT_BITS={bits}", f"-DROUND_ROWS={rounds:d}")
+    variants = [Variant(name, defines + own) for name, own in processor.bfloat_variants(rounds)]
+    library = _best_library(cache, "bfloat.cpp", target, variants)
+    _bind(cache, library, {"bfloat_linear": _MATMUL}, f"_{bits}_{group}")
+
+
+def matmul_kernel(bits: int, group: int) -> NativeKernel:
+    if bits in BFLOAT_BITS:
+        return kernels[f"bfloat_linear_{bits}_{group}"]
+    return kernels["quantized_linear" if bits else "packed_linear"]
+
+
+def _best_library(cache: CompileCache, source: str, target: str, variants: Sequence[Variant]) -> ctypes.CDLL:
+    """Some variants have never run on hardware, so each must first agree with plain loops."""
+    for variant, successor in itertools.pairwise(variants):
+        try:
+            return _library(cache, [source], target, variant.defines, self_check=True)
+        except ToolchainError:
+            raise
+        except CompilationError as error:
+            logger.warning(
+                "Dropping the %s kernels of %s for the slower %s ones. %s",
+                variant.name,
+                source,
+                successor.name,
+                error,
+            )
+    return _library(cache, [source], target, variants[-1].defines, self_check=True)
+
+
+def _library(
+    cache: CompileCache,
+    sources: Sequence[str],
+    target: str,
+    defines: Sequence[str] = (),
+    self_check: bool = False,
+) -> ctypes.CDLL:
+    files = [*(_FOLDER / name for name in sources), *sorted(_FOLDER.glob("*.h"))]
+    defines = [f"-DVECTOR_LANES={processor.vector_lanes()}", *defines]
+    return load_library("kernels", files, cache, target, defines, self_check)
+
+
+def _bind(cache: CompileCache, library: ctypes.CDLL, signatures: Mapping[str, str], suffix: str = "") -> None:
+    launcher = Launcher(cache)
     ctypes.c_void_p.in_dll(library, "team_runner").value = launcher.team_runner
-    kernels.update(
-        {name: NativeKernel(launcher, library, name, letters) for name, letters in signatures.items()}
-    )
-
-
-@functools.cache
-def vector_lanes() -> int:
-    """Decided here and not by the compiler, so that weights can be packed while the kernels are built."""
-    features = cpu_features().split()
-    return 16 if "avx512f" in features else 8 if "avx2" in features else 4
-
-
-def panel_width() -> int:
-    """Output features in a panel of packed weights."""
-    return 2 * vector_lanes()
-
-
-def has_integer_dots() -> bool:
-    """Whether int8_dot.h has instructions for this processor, with which int8 rows beat fp32 ones."""
-    return ("avx512bw" if vector_lanes() == 16 else "avx2") in cpu_features().split()
+    for name, letters in signatures.items():
+        kernels[name + suffix] = NativeKernel(launcher, library, name, letters)

@@ -1,4 +1,4 @@
-// The matmul over 16- and 32-bit weights.
+// The matmul over fp16 and fp32 weights.
 #include "float_tiles.h"
 
 namespace {
@@ -38,25 +38,22 @@ template <class T> struct FloatProduct : FloatRows {
   }
 };
 
-template <class T> float widened(const T* panel_row, i64 column) {
-  Floats halves[2];
-  load_pair(panel_row, halves[0], halves[1]);
-  return halves[column / LANES][column % LANES];
-}
+template <class Body> void with_float_dtype(i64 dtype, Body body) { dtype == FLOAT32 ? body(float{}) : body(Half{}); }
 
 }  // namespace
 
 extern "C" void packed_linear(MATMUL_PARAMETERS) {
   const Problem p = MATMUL_PROBLEM;
-  with_dtype(dtype, [&](auto type) { multiply_all<FloatProduct<decltype(type)>>(p, threads); });
+  with_float_dtype(dtype, [&](auto type) { multiply_all<FloatProduct<decltype(type)>>(p, threads); });
 }
 
 extern "C" void packed_rows(const void* weight, i64 dtype, const i64* features, float* out, i64 rows, i64 depth,
                             i64 threads) {
-  with_dtype(dtype, [&](auto type) {
+  with_float_dtype(dtype, [&](auto type) {
     for_each_row(rows, depth * WIDTH, threads, [&](i64 row) {
-      const auto* panel = static_cast<const decltype(type)*>(weight) + features[row] / WIDTH * depth * WIDTH;
-      for (i64 k = 0; k < depth; k++) out[row * depth + k] = widened(panel + k * WIDTH, features[row] % WIDTH);
+      const i64 column = features[row] % WIDTH;
+      const auto* half = static_cast<const decltype(type)*>(weight) + (features[row] - column) * depth + column / LANES * LANES;
+      for (i64 k = 0; k < depth; k++) out[row * depth + k] = load(half + k * WIDTH)[column % LANES];
     });
   });
 }

@@ -191,8 +191,7 @@ class Adapters final : public Addend {
 extern "C" void adapted_linear(void (*matmul)(MATMUL_PARAMETERS), ADAPTER_PARAMETERS, MATMUL_PARAMETERS) {
   Adapters adapters(ADAPTER_WEIGHTS);
   matmul(x, x_stride, input, weight, dtype, scales, bits, group, centered, norm, norm_bias, input_scales, bias, residual,
-         residual_stride, needed, &adapters, out, rows, depth, parts, part_features, activation, streams, prefetch_bytes,
-         block_rows, slice, widen_rows, threads, eps);
+         residual_stride, needed, &adapters, out, rows, depth, parts, part_features, activation, TUNING_ARGUMENTS, threads, eps);
 }
 
 extern "C" void add_lora(ADAPTER_PARAMETERS, const float* base, i64 base_stride, const float* x, i64 x_stride, float* out,

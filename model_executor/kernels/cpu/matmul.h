@@ -12,7 +12,8 @@ constexpr int WIDTH = 2 * LANES;  // output features in a panel
 constexpr int MAX_STREAMS = 4;    // panels read side by side, to hide memory latency
 constexpr int GROUP = 8;          // panels whose sums are kept between slices of K
 constexpr int SUMS_STRIDE = GROUP * WIDTH + 16;
-constexpr int MAX_TILES = 64;
+constexpr int MAX_BLOCK_ROWS = 384;
+constexpr int SPARE_ROWS = 16;  // AMX reads and writes whole tiles, however few rows are left
 
 // The codes that matmul.py passes.
 enum Input : i64 { FLOAT_INPUT, ROUND_INPUT, ROUNDED_INPUT };
@@ -24,7 +25,15 @@ struct Tuning {
   i64 block_rows, slice;
   // From this many rows on, weights are widened once into the L1 cache, and not by each tile.
   i64 widen_rows;
+  // The most rows in a tile, and in one that unpacks bf16 weights for others. 0 leaves it to the kernel.
+  i64 tile_rows, first_rows;
+  // From this many rows on, int8 rows go to AMX.
+  i64 amx_rows;
 };
+
+#define TUNING_PARAMETERS \
+  i64 streams, i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 tile_rows, i64 first_rows, i64 amx_rows
+#define TUNING_ARGUMENTS streams, prefetch_bytes, block_rows, slice, widen_rows, tile_rows, first_rows, amx_rows
 
 struct Problem;
 
@@ -40,8 +49,9 @@ struct Problem {
   const void* x;
   i64 x_stride, input;
   const void* weight;
-  // Of the weight or, if `bits` is not 0, of its scales.
+  // Of the weight or, if it is quantized, of its scales.
   i64 dtype;
+  // With 12 bits, the spill.
   const void* scales;
   i64 bits, group;
   i64 centered;
@@ -70,12 +80,11 @@ struct Problem {
   const void *x, i64 x_stride, i64 input, const void *weight, i64 dtype, const void *scales, i64 bits, i64 group,  \
       i64 centered, const float *norm, const float *norm_bias, const float *input_scales, const float *bias,       \
       const float *residual, i64 residual_stride, const bool *needed, Addend *addend, float *out, i64 rows,        \
-      i64 depth, i64 parts, i64 part_features, i64 activation, i64 streams, i64 prefetch_bytes, i64 block_rows,    \
-      i64 slice, i64 widen_rows, i64 threads, float eps
+      i64 depth, i64 parts, i64 part_features, i64 activation, TUNING_PARAMETERS, i64 threads, float eps
 #define MATMUL_PROBLEM                                                                                             \
   only_needed({x, x_stride, input, weight, dtype, scales, bits, group, centered, norm, norm_bias, input_scales,    \
                bias, residual, residual_stride, addend, out, rows, depth, parts, part_features, activation,        \
-               {streams, prefetch_bytes, block_rows, slice, widen_rows}, eps},                                     \
+               {TUNING_ARGUMENTS}, eps},                                                                           \
               needed)
 
 namespace {
@@ -99,7 +108,7 @@ inline void apply_norm(const Problem& p, const float* row, float* to) {
 
 // A thread's copy of some rows, in tiles. It is kept from one task to the next.
 struct Block {
-  i64 first_row = -1, part = 0, rows = 0, tiles = 0, row_bytes = 0, starts[MAX_TILES + 1] = {};
+  i64 first_row = -1, part = 0, rows = 0, tiles = 0, row_bytes = 0, starts[MAX_BLOCK_ROWS / 2];
   float* sums = nullptr;
   char* x = nullptr;
 
@@ -108,16 +117,30 @@ struct Block {
   float* tile_sums(i64 tile, i64 visit) const { return sums + starts[tile] * SUMS_STRIDE + visit * WIDTH; }
 };
 
+// What most Products share.
+template <int MOST_ROWS> struct EvenTiles {
+  static constexpr int TILE_ROWS = MOST_ROWS;
+  // Lives while a thread works on a matmul.
+  struct Setup {};
+  // Comes after `compute`, for the same visits.
+  static void finish(const Problem&, const Block&, i64) {}
+
+  static i64 next_tile(const Problem& p, i64 done, i64 rows) {
+    return ceil_div(rows - done, ceil_div(rows - done, p.tuning.tile_rows ? std::clamp<i64>(p.tuning.tile_rows, 4, MOST_ROWS) : MOST_ROWS));
+  }
+};
+
 template <class Product> void take_rows(const Problem& p, Block& block, i64 first, i64 end, i64 part) {
   if (first == block.first_row && part == block.part) return;
   static thread_local Scratch sums, rows, prepared;
-  block.first_row = first, block.part = part, block.rows = end - first, block.tiles = ceil_div(block.rows, Product::TILE_ROWS);
+  block.first_row = first, block.part = part, block.rows = end - first;
+  block.starts[block.tiles = 0] = 0;
+  for (i64 done = 0; done < block.rows;) block.starts[++block.tiles] = done += Product::next_tile(p, done, block.rows);
   block.row_bytes = Product::row_bytes(p);
-  block.sums = sums.get<float>(block.rows * SUMS_STRIDE);
-  block.x = rows.get<char>(block.rows * block.row_bytes);
+  block.sums = sums.get<float>((block.rows + SPARE_ROWS) * SUMS_STRIDE);
+  block.x = rows.get<char>(block.rows * block.row_bytes + SPARE_ROWS * 64);
   float* spare = prepared.get<float>(p.depth);
   for (i64 tile = 0; tile < block.tiles; tile++) {
-    block.starts[tile + 1] = cut(block.rows, block.tiles, tile + 1);
     for (i64 r = 0; r < block.tile_rows(tile); r++) {
       const void* row = static_cast<const char*>(p.x) + p.row(first + block.starts[tile] + r) * p.x_stride;
       if (p.has_norm()) apply_norm(p, static_cast<const float*>(row), spare), row = spare;
@@ -177,12 +200,15 @@ template <class Product> void multiply_all(const Problem& p, i64 threads) {
   // A task is one block of rows by one panel, or by one gate and up pair.
   const i64 task_visits = 1 + p.gated(), block_tasks = p.parts * p.part_panels() / task_visits;
   const i64 alike_tasks = p.input_scales ? p.part_panels() : block_tasks;  // that read the same inputs
-  const i64 blocks = ceil_div(p.rows, std::min<i64>(p.tuning.block_rows, MAX_TILES * Product::TILE_ROWS));
+  // Many threads and few panels call for more blocks, though each then reads the weights again.
+  const i64 wanted_blocks = std::min(ceil_div(2 * threads, block_tasks), p.rows / Product::TILE_ROWS);
+  const i64 blocks = std::max(ceil_div(p.rows, std::min<i64>(p.tuning.block_rows, MAX_BLOCK_ROWS)), wanted_blocks);
   const i64 block_rows = ceil_div(p.rows, blocks);
   const i64 visits = p.slices(block_rows) > 1 ? GROUP : Product::streams(p, block_rows);
   if (p.addend) p.addend->prepare(p, blocks, threads);
   const Shares shares(blocks * block_tasks, threads, visits / task_visits);
   parallel(threads, [&](i64 thread) {
+    [[maybe_unused]] const typename Product::Setup setup{};
     Block block;
     shares.take(thread, [&](i64 task, i64 end) {
       while (task < end) {
@@ -190,6 +216,7 @@ template <class Product> void multiply_all(const Problem& p, i64 threads) {
         const i64 count = std::min(alike_tasks - first % alike_tasks, end - task);
         take_rows<Product>(p, block, cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1), first / alike_tasks);
         Product::compute(p, block, first * task_visits, count * task_visits);
+        Product::finish(p, block, count * task_visits);
         if (p.addend) add_bias_and_addend(p, block, index, first * task_visits, count * task_visits);
         write_outputs(p, block, first * task_visits, count * task_visits);
         task += count;

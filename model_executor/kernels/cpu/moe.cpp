@@ -56,14 +56,14 @@ struct Stack {
 struct Multiplier {
   void (*matmul)(MATMUL_PARAMETERS);
   i64 dtype, bits, group;
-  Tuning tuning;
   i64 threads;
+  Tuning tuning;
 
   void operator()(const float* x, const Stack& stack, i64 expert, float* out, i64 rows, i64 depth, i64 features, i64 gate) const {
+    const auto [TUNING_ARGUMENTS] = tuning;
     matmul(x, depth * sizeof(float), FLOAT_INPUT, stack.weights + expert * stack.weight_bytes, dtype,
            stack.scales + expert * stack.scale_bytes, bits, group, false, nullptr, nullptr, nullptr, nullptr, nullptr, 0,
-           nullptr, nullptr, out, rows, depth, gate ? 2 : 1, features, gate, tuning.streams, tuning.prefetch_bytes,
-           tuning.block_rows, tuning.slice, tuning.widen_rows, threads, 0);
+           nullptr, nullptr, out, rows, depth, gate ? 2 : 1, features, gate, TUNING_ARGUMENTS, threads, 0);
   }
 };
 
@@ -82,9 +82,8 @@ extern "C" void top_k(const float* x, i64 token_stride, i64 group_stride, i64 st
 extern "C" void routed_linear(void (*matmul)(MATMUL_PARAMETERS), const float* x, i64 token_stride, i64 pick_stride,
                               const i64* ids, i64 id_token_stride, i64 id_pick_stride, const char* weights, i64 weight_bytes,
                               const char* scales, i64 scale_bytes, i64 dtype, i64 bits, i64 scale_group, float* out,
-                              i64 tokens, i64 top_k, i64 features, i64 depth, i64 experts, i64 streams, i64 prefetch_bytes,
-                              i64 block_rows, i64 slice, i64 widen_rows, i64 threads) {
-  const Multiplier multiply{matmul, dtype, bits, scale_group, {streams, prefetch_bytes, block_rows, slice, widen_rows}, threads};
+                              i64 tokens, i64 top_k, i64 features, i64 depth, i64 experts, TUNING_PARAMETERS, i64 threads) {
+  const Multiplier multiply{matmul, dtype, bits, scale_group, threads, {TUNING_ARGUMENTS}};
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;
   Choice* choices = choice_scratch.get<Choice>(2 * tokens * top_k);
   Choice* grouped = choices + tokens * top_k;
@@ -115,8 +114,8 @@ extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const floa
                                    i64 gate_up_scale_bytes, const char* down, i64 down_bytes, const char* down_scales,
                                    i64 down_scale_bytes, i64 dtype, i64 bits, i64 scale_group, float* out, i64 rows,
                                    i64 hidden, i64 inner, i64 experts, i64 top_k, i64 renormalize, i64 activation,
-                                   i64 streams, i64 prefetch_bytes, i64 block_rows, i64 slice, i64 widen_rows, i64 threads) {
-  const Multiplier multiply{matmul, dtype, bits, scale_group, {streams, prefetch_bytes, block_rows, slice, widen_rows}, threads};
+                                   TUNING_PARAMETERS, i64 threads) {
+  const Multiplier multiply{matmul, dtype, bits, scale_group, threads, {TUNING_ARGUMENTS}};
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;
   Choice* choices = choice_scratch.get<Choice>(2 * rows * top_k);
   Choice* grouped = choices + rows * top_k;

@@ -1,6 +1,10 @@
 // Matmuls over int8 and int4 weights (see compilation/ops/quantized.py), with rows in fp32 or rounded to int8.
 #include "float_tiles.h"
 #include "int8_dot.h"
+#include "self_check.h"
+#if defined(AMX)
+#include "quantized_amx.h"
+#endif
 
 namespace {
 
@@ -106,7 +110,7 @@ template <int BITS> struct DecodedProduct : FloatRows {
   }
 
   static void compute(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
-    if (block.rows > DECODING_ROWS) return compute_widened<DecodedProduct>(p, block, first_visit, visits);
+    if (block.rows > DECODING_ROWS || block.tiles > 1) return compute_widened<DecodedProduct>(p, block, first_visit, visits);
     static constexpr auto kernels = tile_table<DecodedProduct>(std::make_index_sequence<DECODING_ROWS * MAX_STREAMS>());
     for_each_stretch(p, block, visits, streams(p, block.rows), [&](i64 k, i64 depth, i64 begin, i64 end, i64, i64) {
       kernels[(block.rows - 1) * MAX_STREAMS + end - begin - 1](Walk(p, first_visit + begin, end - begin, k), x_at(block, 0, k),
@@ -124,9 +128,8 @@ INLINE void round_block(const float* x, i64 left, void* to) {
 }
 
 // A block's products are summed exactly as integers, and the blocks are then added in order.
-template <int BITS> struct IntegerProduct {
+template <int BITS> struct IntegerProduct : EvenTiles<REGISTERS / 4> {
   using Walk = Panels<BITS>;
-  static constexpr int TILE_ROWS = REGISTERS / 4;
 
   struct Rounded {
     int8_t codes[BLOCK];
@@ -148,6 +151,15 @@ template <int BITS> struct IntegerProduct {
       UNROLL for (int i = 0; i < BLOCK; i += LANES) sum += load(to->codes + i);
       to->correction = -Dot<BITS>::OFFSET * int32_t(sum_of(sum));
     }
+  }
+
+  static void clear_sums(const Block& block, i64 visits) {
+    for (i64 r = 0; r < block.rows; r++)
+      for (i64 c = 0; c < visits * WIDTH; c += LANES) store(block.sums + r * SUMS_STRIDE + c, Floats{});
+  }
+
+  INLINE static void add_block(float* sum, Ints total, Floats scale, const Rounded& x) {
+    store(sum, load(sum) + __builtin_convertvector(total, Floats) * (scale * x.scale));
   }
 
   template <int ROWS, int PANELS>
@@ -173,8 +185,7 @@ template <int BITS> struct IntegerProduct {
         const Floats scale = walk.scale(c);
         UNROLL for (int r = 0; r < ROWS; r++) {
           const Ints total = Dot<BITS>::total(sums[r][c]) + (Dot<BITS>::OFFSET ? x[r].correction : 0);
-          float* sum = out + r * SUMS_STRIDE + c * LANES;
-          store(sum, load(sum) + __builtin_convertvector(total, Floats) * (scale * x[r].scale));
+          add_block(out + r * SUMS_STRIDE + c * LANES, total, scale, x[r]);
         }
       }
     }
@@ -182,8 +193,7 @@ template <int BITS> struct IntegerProduct {
 
   static void compute(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
     static constexpr auto kernels = tile_table<IntegerProduct>(std::make_index_sequence<TILE_ROWS * MAX_STREAMS>());
-    for (i64 r = 0; r < block.rows; r++)
-      for (i64 c = 0; c < visits * WIDTH; c += LANES) store(block.sums + r * SUMS_STRIDE + c, Floats{});
+    clear_sums(block, visits);
     const i64 step = ceil_div(BLOCK * WIDTH * BITS / 8, block.tiles);
     for_each_stretch(p, block, visits, streams(p, block.rows), [&](i64 k, i64 depth, i64 begin, i64 end, i64 next_visit, i64 next_k) {
       const Walk walk(p, first_visit + begin, end - begin, k);
@@ -198,10 +208,30 @@ template <int BITS> struct IntegerProduct {
 
 template <int BITS> void multiply_quantized(const Problem& p, i64 threads) {
   if (p.input == FLOAT_INPUT) multiply_all<DecodedProduct<BITS>>(p, threads);
+#if defined(AMX)
+  else if (p.rows >= p.tuning.amx_rows) multiply_all<AmxIntegerProduct<BITS, IntegerProduct<BITS>>>(p, threads);
+#endif
   else multiply_all<IntegerProduct<BITS>>(p, threads);
 }
 
+template <int BITS> bool agrees_with_plain_loops() {
+  using namespace self_check;
+  constexpr i64 PER_WORD = Panels<BITS>::PER_WORD;
+  std::vector<uint32_t> words(FEATURES * DEPTH / PER_WORD);
+  const std::vector<float> ones(FEATURES * DEPTH / BLOCK, 1);
+  for (i64 feature = 0; feature < FEATURES; feature++)
+    for (i64 k = 0; k < DEPTH; k++) {
+      const uint32_t code = BITS == 8 ? uint8_t(int(small(feature, k))) : int(small(feature, k)) + 8;
+      words[(feature / WIDTH * DEPTH + k) / PER_WORD * WIDTH + feature % WIDTH] |= code << (k % 4 * 8 + k % PER_WORD / 4 * 4);
+    }
+  Problem p{};
+  p.input = ROUND_INPUT, p.weight = words.data(), p.dtype = FLOAT32, p.scales = ones.data(), p.bits = BITS, p.group = BLOCK;
+  return agrees(p, multiply_quantized<BITS>, small);
+}
+
 }  // namespace
+
+extern "C" bool passes_self_check() { return agrees_with_plain_loops<8>() && agrees_with_plain_loops<4>(); }
 
 extern "C" void quantized_linear(MATMUL_PARAMETERS) {
   (bits == 8 ? multiply_quantized<8> : multiply_quantized<4>)(MATMUL_PROBLEM, threads);

@@ -36,6 +36,8 @@ class Shares {
     // Only the first thread is sure to come.
     for (i64 i = 0; i < (thread == 0 ? threads_ : std::min<i64>(threads_, 4)); i++) {
       Share& share = shares_[(thread + i) % threads_];
+      // A read is far cheaper than a write where a hundred threads have touched the line.
+      if (i && __atomic_load_n(&share.next, __ATOMIC_RELAXED) >= share.end) continue;
       for (i64 task; (task = __atomic_fetch_add(&share.next, bite_, __ATOMIC_RELAXED)) < share.end;)
         body(task, std::min(task + bite_, share.end));
     }

@@ -78,7 +78,7 @@ def test_a_wrong_kernel(tiny_llama, monkeypatch, compilation, kernel, layer):
 
 @pytest.mark.slow
 def test_a_wrong_norm_inside_a_matmul(tiny_llama, monkeypatch):
-    faults.break_kernel(monkeypatch, "packed_linear", larger_epsilon)
+    faults.break_kernel(monkeypatch, "bfloat_linear", larger_epsilon)
     report = verified(tiny_llama, {"cudagraph_mode": "NONE"})
     assert (report.culprit.stage, report.culprit.name) == ("kernel", "fused_linear.cpu")
     assert not report.culprit.others and report.divergence.layer == 1
@@ -95,7 +95,7 @@ def test_a_kernel_that_skips_a_sampled_row(tiny_llama, monkeypatch):
     def shift_flags(given):
         return [x.roll(1) if getattr(x, "dtype", None) is torch.bool else x for x in given]
 
-    faults.break_kernel(monkeypatch, "packed_linear", shift_flags)
+    faults.break_kernel(monkeypatch, "bfloat_linear", shift_flags)
     with start(tiny_llama, {"cudagraph_mode": "NONE"}) as llm:
         report = llm.verify(bisect=False)
     assert {step.passed for step in report.steps if step.kind == "prefill"} == {False}

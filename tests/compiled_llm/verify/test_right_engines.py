@@ -85,7 +85,7 @@ def test_the_triton_kernels_with_16_bit_activations(tiny_llama):
 
 def test_weights_that_were_changed_in_place(tiny_llama):
     with start(tiny_llama, EAGER) as llm:
-        runner_of(llm).model.lm_head.matrix.weight.mul_(2)
+        runner_of(llm).model.norm.weight.mul_(2)
         assert llm.verify()
 
 

@@ -105,7 +105,9 @@ def test_no_wide_copy_of_a_matrix_stays(tmp_path, quantization, share):
 )
 def test_each_cache_type(tiny_llama, dtype, limit):
     for options in ({"optimization_level": 0}, {"compilation": EAGER}):
-        with start(tiny_llama, kv_cache_dtype=dtype, dtype="auto", **options) as llm:
+        with start(
+            tiny_llama, kv_cache_dtype=dtype, dtype="auto", quantize_activations=False, **options
+        ) as llm:
             runner, results = runner_of(llm), oracle.generate(llm, PROMPTS)
             assert runner.caches[0].dtype == getattr(torch, dtype)
             assert (

@@ -1,40 +1,25 @@
-import platform
-
 import pytest
 import torch
 
-from compilation.cache.factors import cpu_features
-from compilation.cache.store import CompileCache
-from compilation.config import CompilationConfig
 from compilation.graphs.launch_list import LaunchListBackend
 from compilation.ops import find_kernel, reference
 from compilation.ops.packing import packed_shape, unpack_weight
 from model_executor.kernels import cpu
 from tests.support import kernel_cases
+from tests.support.cpu_builds import BUILDS, in_use
 from tests.support.kernel_cases import CASES, IMPORTED_CASES, Target, assert_result_matches, pack_weight
 
 pytestmark = pytest.mark.compiles
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-# The narrower vector widths, which this machine's own build would never use.
-OTHER_TARGETS = [
-    pytest.param(
-        target, id=target[0], marks=[pytest.mark.slow, pytest.mark.skipif(not runs, reason="cannot run here")]
-    )
-    for target, runs in [
-        (("haswell", 8), "avx2" in cpu_features()),
-        (("x86-64", 4), platform.machine() == "x86_64"),
-    ]
-]
+WEIGHT_DTYPES = DTYPES[:2]
 
 
-@pytest.fixture(scope="module", autouse=True, params=[pytest.param(None, id="native"), *OTHER_TARGETS])
+@pytest.fixture(scope="module", autouse=True, params=BUILDS)
 def library(request, cache_root):
-    target, lanes = request.param or ("native", cpu.library.vector_lanes())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu.library, "vector_lanes", lambda: lanes)
-        cpu.load(CompileCache(CompilationConfig(cache_dir=str(cache_root))), target)
-        yield
+    with in_use(request.param, cache_root) as load:
+        load(cpu.load)
+        yield request.param
 
 
 @pytest.fixture
@@ -57,7 +42,7 @@ def test_kernel_equals_its_reference(case, cache_dtype):
     case.check(Target("cpu", cache_dtype=cache_dtype, heads_first=True))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 def test_packing_loses_nothing(dtype):
     weight = torch.randn(2 * 75, 9).to(dtype)
     assert torch.equal(unpack_weight(packed(weight, 2), 75), weight)
@@ -65,7 +50,7 @@ def test_packing_loses_nothing(dtype):
         assert torch.equal(rows(packed(weight), torch.arange(150).flip(0)), weight.float().flip(0))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 @pytest.mark.parametrize(("features", "depth"), [(1, 1), (64, 32), (301, 72), (107, 1043), (40, 9001)])
 def test_matmul_equals_torch_for_any_shape(dtype, features, depth):
     """On short binary fractions, whose sums are exact in any order."""
@@ -84,7 +69,7 @@ def test_matmul_equals_torch_for_any_shape(dtype, features, depth):
     assert_result_matches(reference.fused_linear(x, halves, features, bias, activation=activation), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 def test_widening_keeps_every_bit(dtype):
     weight = (torch.randn(70, 50) * torch.logspace(-7, 3, 50)).to(dtype)
     assert torch.equal(
@@ -93,7 +78,7 @@ def test_widening_keeps_every_bit(dtype):
 
 
 def test_a_row_of_the_matmul_depends_on_neither_batch_nor_threads(set_threads):
-    x, weight = torch.randn(130, 1500), packed(torch.randn(200, 1500).bfloat16())
+    x, weight = torch.randn(130, 1500), packed(torch.randn(200, 1500).half())
     linear = find_kernel("fused_linear", "cpu")
     expected = linear(x, weight, 200)
     for threads, rows in [(1, 1), (2, 3), (3, 13), (5, 100)]:
@@ -133,7 +118,9 @@ def test_exact_gelu_is_within_a_millionth():
     assert (actual - reference.activate(x.double(), "gelu")).abs().max() < 1e-6
 
 
-def test_routing_and_softcap_are_recorded_as_one_native_call():
+def test_routing_and_softcap_are_recorded_as_one_native_call(library):
+    if library.target == "aarch64":
+        pytest.skip("the emulator takes one launch at a time")
     weight, x, scores = (
         torch.stack([packed(torch.randn(9, 8)) for _ in range(4)]),
         torch.empty(3, 8),

@@ -1,23 +1,17 @@
 """The CPU kernels over quantized weights and an int8 cache, and the work that is fused into a matmul."""
 
 import itertools
-import platform
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
-from compilation.cache.factors import cpu_features
-from compilation.cache.store import CompileCache
-from compilation.config import CompilationConfig
-from compilation.native.build import find_compiler
 from compilation.ops import find_kernel, reference
 from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import from_scaled_int8, to_scaled_int8, to_words
 from model_executor.kernels import cpu
 from model_executor.kernels.cpu.matmul import Tuning
 from tests.support import kernel_cases
+from tests.support.cpu_builds import BUILDS, in_use
 from tests.support.kernel_cases import (
     ATTENTION_CASES,
     IMPORTED_ATTENTION_CASES,
@@ -29,26 +23,13 @@ from tests.support.kernel_cases import (
 pytestmark = pytest.mark.compiles
 
 ROWS = [*range(1, 11), 13, 25, 130]
-OTHER_TARGETS = [
-    pytest.param(
-        target, id=target[0], marks=[pytest.mark.slow, pytest.mark.skipif(not runs, reason="cannot run here")]
-    )
-    for target, runs in [
-        (("skylake-avx512", 16), "avx512_vnni" in cpu_features()),
-        (("haswell", 8), "avx2" in cpu_features()),
-        (("x86-64", 4), platform.machine() == "x86_64"),
-    ]
-]
 
 
-@pytest.fixture(scope="module", autouse=True, params=[pytest.param(None, id="native"), *OTHER_TARGETS])
+@pytest.fixture(scope="module", autouse=True, params=BUILDS)
 def library(request, cache_root):
-    target, lanes = request.param or ("native", cpu.library.vector_lanes())
-    cache = CompileCache(CompilationConfig(cache_dir=str(cache_root)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu.library, "vector_lanes", lambda: lanes)
-        cpu.load(cache, target)
-        cpu.load_quantized(cache, target)
+    with in_use(request.param, cache_root) as load:
+        load(cpu.load)
+        load(cpu.load_quantized)
         yield
 
 
@@ -149,7 +130,7 @@ def test_quantized_experts(bits):
 
 def any_weight(kind, features, depth, parts=2):
     if kind == "float":
-        return {"weight": packed((torch.randn(parts * features, depth) / depth**0.5).bfloat16(), parts)}
+        return {"weight": packed((torch.randn(parts * features, depth) / depth**0.5).half(), parts)}
     bits = 4 if "4" in kind else 8
     weight, scales, _ = quantized(features, depth, bits, 32, parts)
     return {"weight": weight, "scales": scales / 16, "bits": bits, "group": 32, "quantize": "rounded" in kind}
@@ -218,7 +199,11 @@ def test_a_row_depends_on_neither_batch_nor_threads_nor_tuning(kind):
     weight, x = any_weight(kind, 100, 1500), torch.randn(130, 1500)
     linear = find_kernel("fused_linear", "cpu")
     expected = linear(x, part_features=100, **weight)
-    tunings = [Tuning(), Tuning(1, 0, 24, 128, 2), Tuning(2, 4096, 1024, 4096, 13)]
+    tunings = [
+        Tuning(),
+        Tuning(1, 0, 24, 128, 2, tile_rows=4, amx_rows=1),
+        Tuning(2, 4096, 1024, 4096, 13, amx_rows=999),
+    ]
     for (threads, rows), tuning in itertools.product([(1, 1), (2, 3), (3, 9), (2, 13), (5, 100)], tunings):
         torch.set_num_threads(threads)
         assert torch.equal(linear(x[-rows:], part_features=100, **weight, tuning=tuning), expected[-rows:])
@@ -246,15 +231,6 @@ def test_a_weight_of_another_form_is_refused():
     for depth, bits, group in [(96, 4, 32), (64, 8, 32), (64, 4, 64), (64, 4, 0), (64, 4, 33)]:
         with pytest.raises(ValueError, match=f"not packed for {depth} inputs"):
             linear(torch.randn(2, depth), weight, 8, None, scales, bits, group)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-@pytest.mark.parametrize(("processor", "lanes"), [("cascadelake", 16), ("alderlake", 8)])
-def test_the_vnni_builds_use_it(processor, lanes):
-    source = Path(cpu.__file__).with_name("quantized.cpp")
-    flags = ["-std=c++17", "-O1", "-S", "-o-", f"-march={processor}", f"-DVECTOR_LANES={lanes}"]
-    assert "vpdpbusd" in subprocess.check_output([*find_compiler(), *flags, source], text=True)
 
 
 INT8_CACHE = Target("cpu", cache_dtype=torch.int8, heads_first=True)

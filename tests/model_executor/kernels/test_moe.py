@@ -59,7 +59,7 @@ class Mixture:
     hidden: int = 72
     inner: int = 43
     # Of the CPU kernel's weights; Triton's have the type of the activations.
-    packed_dtype: torch.dtype = torch.bfloat16
+    packed_dtype: torch.dtype = torch.float16
 
     def __post_init__(self):
         shapes = (2 * self.inner, self.hidden), (self.hidden, self.inner)

@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-from compilation.cache.store import CompileCache
-from compilation.config import CompilationConfig
 from compilation.ops import find_kernel, reference
 from compilation.ops.cache import EXPONENT_FEATURES, from_cache
 from kv.specs import KeyValueFormat, StateLayout
 from kv.tensors import allocate_state
 from model_executor.kernels import cpu
+from tests.support.cpu_builds import BUILDS, in_use
 from tests.support.kernel_cases import run_attention
 
 pytestmark = pytest.mark.compiles
@@ -17,9 +16,11 @@ pytestmark = pytest.mark.compiles
 TOKENS, HEADS = 300, 2
 
 
-@pytest.fixture(scope="module", autouse=True)
-def kernels(cache_root):
-    cpu.load(CompileCache(CompilationConfig(cache_dir=str(cache_root))))
+@pytest.fixture(scope="module", autouse=True, params=BUILDS)
+def library(request, cache_root):
+    with in_use(request.param, cache_root) as load:
+        load(cpu.load)
+        yield
 
 
 def written(backend, keys, values, block_size, scaled=True):

@@ -1,45 +1,28 @@
 import importlib
 import json
 import os
-import platform
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from compilation.cache.factors import cpu_features
-from compilation.cache.store import CompileCache
-from compilation.config import CompilationConfig
 from compilation.ops import lora as ops
 from compilation.ops import reference
 from compilation.ops.packing import packed_shape
 from model_executor.kernels import cpu
-from model_executor.kernels.cpu import library
 from tests.support import engines, oracle
 from tests.support.adapters import LORA, assert_promise, generate, save_each_kind
+from tests.support.cpu_builds import BUILDS, in_use
 from tests.support.kernel_cases import Target, assert_matches, pack_weight
 from tests.support.lora_cases import CASES, Case
-from tests.support.marks import slow
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(("native", library.vector_lanes(), True), id="native"),
-        slow(("haswell", 8, "avx2" in cpu_features()), id="haswell"),
-        slow(("x86-64", 4, platform.machine() == "x86_64"), id="x86-64"),
-    ],
-)
+@pytest.fixture(scope="module", params=BUILDS)
 def on_cpu(request, cache_root):
-    target, lanes, runs = request.param
-    if not runs:
-        pytest.skip("cannot run here")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "vector_lanes", lambda: lanes)
-        cache = CompileCache(CompilationConfig(cache_dir=str(cache_root)))
-        cpu.load(cache, target)
-        cpu.load_lora(cache, target)
+    with in_use(request.param, cache_root) as load:
+        load(cpu.load)
+        load(cpu.load_lora)
         yield Target("cpu")
 
 
@@ -80,6 +63,7 @@ def test_cpu_adapters_read_the_layer_norm_and_feed_the_activation(on_cpu, case):
     )
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("case", CASES[1:3], ids=str)
 def test_cpu_row_depends_on_neither_batch_nor_threads(on_cpu, case, monkeypatch):
     (base, x, slots, *weights), _ = case.inputs(on_cpu)

@@ -52,7 +52,7 @@ def test_weights_beyond_the_range_of_float16_keep_their_product(tiny_llama, tmp_
         return {name: x * factor if "lora_A" in name else x / factor for name, x in tensors.items()}
 
     lora = adapters.save_adapter(tiny_llama, tmp_path / "even")
-    with start(tiny_llama, dtype="auto", kernel_backend="cpu", **LORA) as llm:
+    with start(tiny_llama, dtype="auto", quantize_activations=False, kernel_backend="cpu", **LORA) as llm:
         assert torch.float16 in {each.dtype for each in llm._engine.runner.model.parameters()}
         results = adapters.generate(llm, PROMPTS, [rewritten(lora, tmp_path / "lopsided", lopsided)])
     adapters.assert_promise(tiny_llama, results, [lora], oracle.assert_auto_promise)

@@ -1,0 +1,144 @@
+// The register tiles over bf16 weights, with rows in fp32 or rounded to bf16.
+//
+// A block's first tile unpacks the weights while it multiplies, which costs little as the two keep different
+// parts of a core busy. It leaves them in the L1 cache for the other tiles.
+#pragma once
+
+#include "bfloat_panels.h"
+#include "float_tiles.h"
+
+namespace {
+
+// The part of a Product that takes its rows in bf16. A pair takes the place of a float in FloatRows.
+//
+// A row is first divided by its largest magnitude, which is thus kept exactly. Models have a few features far
+// larger than the rest, so that takes away about a third of what the rounding does to their results.
+struct PairRows : FloatRows {
+  using Weight = Pair;
+  static constexpr int INPUTS_PER_WORD = 2;
+
+  // One more vector holds that magnitude.
+  static i64 row_bytes(const Problem& p) { return stored_depth(p.depth) * sizeof(BFloat) + VECTOR_BYTES; }
+
+  static void copy_row(const Problem& p, const void* row, char* tile, i64 r, i64 rows) {
+    const float *from = static_cast<const float*>(row), largest = largest_magnitude(from, p.depth);
+    const float factor = largest > 1e-30f ? 1 / largest : 0;
+    BFloat* to = reinterpret_cast<BFloat*>(tile) + r * WIDTH;
+    for (i64 k = 0; k < stored_depth(p.depth); k += LANES)
+      store(to + k / WIDTH * rows * WIDTH + k % WIDTH, k < p.depth ? load(from + k, p.depth - k) * factor : Floats{});
+    store(reinterpret_cast<float*>(to + stored_depth(p.depth) * rows), splat(largest));
+  }
+
+  static void finish(const Problem& p, const Block& block, i64 visits) {
+    for (i64 t = 0; t < block.tiles; t++)
+      for (i64 r = 0; r < block.tile_rows(t); r++) {
+        const Floats largest = load(x_at(block, t, stored_depth(p.depth)) + r * LANES);
+        float* sums = block.tile_sums(t, 0) + r * SUMS_STRIDE;
+        for (i64 c = 0; c < visits * WIDTH; c += LANES) store(sums + c, load(sums + c) * largest);
+      }
+  }
+
+  static const float* x_at(const Block& block, i64 tile, i64 k) { return FloatRows::x_at(block, tile, k / 2); }
+};
+
+template <int BITS> Reader<BITS> reader_of(const Problem& p, i64 visit, i64 k) {
+  return open_panel<BITS>(p.weight, p.scales, stored_depth(p.depth), p.stored_panel(visit), k / STEP_INPUTS);
+}
+
+// For prefetching, so it reads nothing. The header goes with the first inputs.
+template <int BITS> const uint8_t* address_of(const Problem& p, i64 visit, i64 k) {
+  return static_cast<const uint8_t*>(p.weight) + p.stored_panel(visit) * panel_bytes<BITS>(stored_depth(p.depth)) +
+         k / STEP_INPUTS * Reader<BITS>::STEP_BYTES;
+}
+
+// Adds an input's products with a panel to a row's sums. Left to itself, GCC reorders these and keeps sums in memory.
+template <class Weight> INLINE void add_in_order(Floats& first, Floats& second, const float* x, const Floats (&weights)[2]) {
+#if defined(__FMA__) && (VECTOR_LANES == 8 || defined(__AVX512F__))
+  if constexpr (std::is_same_v<Weight, float>) {
+    Floats left = first, right = second, input;
+    asm volatile("vbroadcastss %3, %2\n vfmadd231ps %4, %2, %0\n vfmadd231ps %5, %2, %1"
+                 : "+v"(left), "+v"(right), "=&v"(input)
+                 : "m"(*x), "v"(weights[0]), "v"(weights[1]));
+    first = left, second = right;
+    return;
+  }
+#endif
+  first = add_product<Weight>(first, x, weights[0], false), second = add_product<Weight>(second, x, weights[1], false);
+}
+
+template <int BITS, class Rows> struct BFloatProduct : Rows {
+  using Weight = typename Rows::Weight;
+  static constexpr bool ROUNDS = Rows::INPUTS_PER_WORD == 2;
+  static constexpr int STEP_WORDS = STEP_INPUTS / Rows::INPUTS_PER_WORD, LEAST_FIRST_ROWS = 3;
+  static constexpr i64 KEPT_WORDS = 4096, CHUNK_INPUTS = KEPT_WORDS / WIDTH * Rows::INPUTS_PER_WORD;
+
+  // Unpacking needs registers too.
+  static constexpr int most_streams(int rows) { return std::clamp(REGISTERS / 4 / rows, 1, REGISTERS == 32 ? MAX_STREAMS : 3); }
+  static i64 streams(const Problem& p, i64 rows) { return std::min<i64>(most_streams(rows), p.tuning.streams); }
+
+  static i64 next_tile(const Problem& p, i64 done, i64 rows) {
+    const i64 even = Rows::next_tile(p, done, rows);
+    return done || even == rows || !p.tuning.first_rows ? even : std::clamp<i64>(p.tuning.first_rows, LEAST_FIRST_ROWS, even);
+  }
+
+  template <int ROWS, int PANELS, bool KEEPS>
+  static void first_tile(const Problem& p, i64 visit, i64 k, i64 depth, const float* x, float* out, float* kept) {
+    Reader<BITS> readers[PANELS];
+    UNROLL for (int i = 0; i < PANELS; i++) readers[i] = reader_of<BITS>(p, visit + i, k);
+    Floats sums[ROWS][2 * PANELS];
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int c = 0; c < 2 * PANELS; c++) sums[r][c] = k ? load(out + r * SUMS_STRIDE + c * LANES) : Floats{};
+    const i64 ahead = p.tuning.prefetch_bytes, first = k / STEP_INPUTS;
+    for_each_step(readers, first, first + ceil_div(depth, STEP_INPUTS), [&](i64 step, auto careful) __attribute__((always_inline)) {
+      UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, ahead);
+      UNROLL for (int which = 0; which < 2; which++)
+        UNROLL for (int i = 0; i < PANELS; i++) {
+          const PairRow pairs = readers[i].template half<careful()>(step, which);
+          UNROLL for (int j = which * STEP_WORDS / 2; j < (which + 1) * STEP_WORDS / 2; j++) {
+            Floats weights[2];
+            UNROLL for (int c = 0; c < 2; c++)
+              weights[c] = ROUNDS ? (Floats)pairs.halves[c] : j % 2 ? second_of(pairs.halves[c]) : first_of(pairs.halves[c]);
+            if (KEEPS) store(kept, weights[0]), store(kept + LANES, weights[1]), kept += WIDTH;
+            UNROLL for (int r = 0; r < ROWS; r++) add_in_order<Weight>(sums[r][2 * i], sums[r][2 * i + 1], x + r * LANES + j, weights);
+          }
+        }
+      x += STEP_WORDS;
+      if (reinterpret_cast<uintptr_t>(x) % VECTOR_BYTES == 0) x += (ROWS - 1) * LANES;
+    });
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int c = 0; c < 2 * PANELS; c++) store(out + r * SUMS_STRIDE + c * LANES, sums[r][c]);
+  }
+
+  // Indexed by (rows - 1) * MAX_STREAMS + panels - 1.
+  template <size_t... I> static constexpr auto lone_tiles(std::index_sequence<I...>) {
+    return std::array{&first_tile<I / MAX_STREAMS + 1, std::min<int>(I % MAX_STREAMS + 1, most_streams(I / MAX_STREAMS + 1)), false>...};
+  }
+  template <size_t... I> static constexpr auto keeping_tiles(std::index_sequence<I...>) {
+    return std::array{&first_tile<std::max<int>(I + 1, LEAST_FIRST_ROWS), 1, true>...};
+  }
+
+  static void compute(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
+    static constexpr auto lone = lone_tiles(std::make_index_sequence<Rows::TILE_ROWS * MAX_STREAMS>());
+    static constexpr auto keeping = keeping_tiles(std::make_index_sequence<Rows::TILE_ROWS>());
+    static constexpr auto others = cached_tiles<Weight>(std::make_index_sequence<Rows::TILE_ROWS>());
+    alignas(64) float kept[KEPT_WORDS];
+    const Weight* panel = reinterpret_cast<const Weight*>(kept);
+    const bool alone = block.tiles == 1;
+    // The other tiles share the fetching of the next weights, so that memory works while they compute.
+    const i64 later_step = alone ? 0 : ceil_div(Reader<BITS>::STEP_BYTES / STEP_WORDS, block.tiles - 1);
+    for_each_stretch(p, block, visits, alone ? streams(p, block.rows) : 1, [&](i64 start, i64 slice, i64 begin, i64 end, i64 next_visit, i64 next_k) {
+      if (alone)
+        return lone[(block.rows - 1) * MAX_STREAMS + end - begin - 1](p, first_visit + begin, start, slice, Rows::x_at(block, 0, start),
+                                                                      block.tile_sums(0, begin), nullptr);
+      const char* later = reinterpret_cast<const char*>(address_of<BITS>(p, first_visit + next_visit, next_k));
+      for (i64 k = start; k < start + slice; k += CHUNK_INPUTS) {
+        const i64 depth = std::min(CHUNK_INPUTS, start + slice - k), words = ceil_div(depth, STEP_INPUTS) * STEP_WORDS;
+        keeping[block.tile_rows(0) - 1](p, first_visit + begin, k, depth, Rows::x_at(block, 0, k), block.tile_sums(0, begin), kept);
+        for (i64 t = 1; t < block.tiles; t++, later += later_step * words)
+          others[block.tile_rows(t) - 1]({Rows::x_at(block, t, k), &panel, words, block.tile_sums(t, begin), k > 0, 0, later, later_step});
+      }
+    });
+  }
+};
+
+}  // namespace
