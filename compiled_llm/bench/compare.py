@@ -29,7 +29,7 @@ from compiled_llm.explain import machine
 
 logger = logging.getLogger(__name__)
 
-_GGUF_TYPES = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
+_GGUF_TYPES = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 _STANDING_COLUMNS = {
     "workload": "{workload}",
     "": "{contender}",
@@ -111,13 +111,16 @@ def _start_peers(
     field = {}
     if "llama.cpp" in names:
         gguf = peers.gguf_file(folder, checkpoint)  # refuses a checkpoint that comes quantized
-        kind = _GGUF_TYPES[model.quantization]
-        facts["llama_cpp_weight_mb"] = round(peers.gguf_weight_bytes(folder, gguf, kind) / 1e6, 1)
-        quantized = peers.gguf_file(folder, checkpoint, kind)
-        field[f"llama.cpp {kind}"] = contenders.llama_cpp(folder, quantized, threads)
+        kinds = _GGUF_TYPES[model.quantization]
+        facts["llama_cpp_weight_mb"] = round(peers.gguf_weight_bytes(folder, gguf, kinds[0]) / 1e6, 1)
+        for kind in kinds:
+            field[f"llama.cpp {kind}"] = contenders.llama_cpp(
+                folder, peers.gguf_file(folder, checkpoint, kind), threads
+            )
     if "openvino" in names:
-        name = "OpenVINO GenAI F16" if model.quantization else "OpenVINO GenAI"
-        field[name] = contenders.openvino(folder, peers.gguf_file(folder, checkpoint), threads, stack)
+        gguf = peers.gguf_file(folder, checkpoint)
+        for setting in ("defaults", "f16"):
+            field[f"OpenVINO GenAI {setting}"] = contenders.openvino(folder, gguf, threads, setting, stack)
     if "transformers" in names:
         from transformers import AutoModelForCausalLM
 
@@ -133,10 +136,10 @@ def _limits(llm: CompiledLLM) -> tuple[limits.ModelCosts, limits.PeakMeter] | tu
     if runner is None or llm.config.speculative_config:
         logger.warning("The machine's limit is left out: it holds for one rank, without speculation.")
         return None, None
-    costs = limits.ModelCosts(runner.model, device)
+    costs = limits.ModelCosts(runner.model)
     cache = CompileCache(llm.config.compilation_config, announce=False)
     try:
-        meter = limits.PeakMeter(device, costs.step_bytes, cache)
+        meter = limits.PeakMeter(device, costs, cache)
     except ToolchainError as error:
         logger.warning("The machine's limit is left out. %s", error)
         return None, None

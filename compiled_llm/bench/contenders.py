@@ -137,10 +137,10 @@ def llama_cpp(peers: Path, gguf: Path, threads: int) -> Contender:
     return run
 
 
-def openvino(peers: Path, gguf: Path, threads: int, stack: contextlib.ExitStack) -> Contender:
+def openvino(peers: Path, gguf: Path, threads: int, setting: str, stack: contextlib.ExitStack) -> Contender:
     """In the peers' own environment, which this process talks to over pipes."""
     script = Path(__file__).with_name("openvino_worker.py")
-    command: list[str | Path] = [peers / "venv/bin/python", "-I", script, gguf, str(threads)]
+    command: list[str | Path] = [peers / "venv/bin/python", "-I", script, gguf, str(threads), setting]
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     stack.enter_context(worker)
 

@@ -14,15 +14,17 @@ from torch import nn
 from compilation.cache.store import CompileCache
 from compilation.native.build import load_library
 from compiled_llm.explain import machine
-from model_executor.kernels.cpu.library import vector_lanes
+from model_executor.formats.base import Matrix
+from model_executor.formats.bfloats import BFloatMatrix
+from model_executor.kernels.cpu import processor
 from model_executor.layers.context import state_layout
 from model_executor.layers.experts import Experts
 from model_executor.layers.linear import Linear
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.models.base import CausalLM
 
-# A CPU's lane holds four int8 where it holds one fp32. A GPU's int8 rate is twice that of its fp16.
-_INT8_GAIN = {"cpu": 4, "cuda": 2}
+# A GPU multiplies int8 at twice the rate of fp16.
+_GPU_INT8_GAIN = 2
 _LARGEST_BUFFER = 1 << 30
 _FMA_STEPS = 2_000_000
 
@@ -43,17 +45,17 @@ def weight_bytes(model: nn.Module) -> int:
 class ModelCosts:
     """Counts only what no engine could leave out: the matmuls, attention, and what they read."""
 
-    def __init__(self, model: CausalLM, device: str) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self._spec = spec = model.spec
         paged = next(layer for layer in state_layout(model).layers if layer.block_size)
         self._entry_bytes = sum(part.nbytes for part in paged.tensors) / (paged.block_size or 1)
         self.step_bytes = self._body_flops = 0.0
-        self._gain = 1
+        matrices = [part for part in model.modules() if isinstance(part, Matrix) and part.rounds_inputs]
+        # Of the narrowest rows that any matmul takes, which decide the fastest instruction that fits.
+        self.input_bits = min((16 if isinstance(each, BFloatMatrix) else 8 for each in matrices), default=32)
         for layer in model.modules():
             if isinstance(layer, Linear):
                 used, weights = 1.0, layer.in_features * layer.out_features
-                if layer.matrix.rounds_inputs:
-                    self._gain = _INT8_GAIN[device]
             elif isinstance(layer, Experts):
                 count, hidden, inner = layer.sizes
                 used, weights = layer.routing[0] / count, 3 * count * hidden * inner
@@ -74,11 +76,8 @@ class ModelCosts:
         decode_pairs = self._keys_seen(range(prompt, prompt + output - 1), layers)
         pair_flops = 4 * spec.num_heads * spec.head_dim
         return (
-            Work(0, ((prompt - 1) * unsampled + sampled) / self._gain + prefill_pairs * pair_flops),
-            Work(
-                decode_pairs * self._entry_bytes,
-                (output - 1) * sampled / self._gain + decode_pairs * pair_flops,
-            ),
+            Work(0, (prompt - 1) * unsampled + sampled + prefill_pairs * pair_flops),
+            Work(decode_pairs * self._entry_bytes, (output - 1) * sampled + decode_pairs * pair_flops),
         )
 
     def _keys_seen(self, positions: range, layers: int) -> int:
@@ -103,23 +102,31 @@ def least_seconds(costs: ModelCosts, lengths: Sequence[tuple[int, int]], peak: W
 class PeakMeter:
     """Keeps the best of all its measurements: a shared machine drifts, and a low peak would flatter us."""
 
-    def __init__(self, device: str, step_bytes: float, cache: CompileCache) -> None:
+    def __init__(self, device: str, costs: ModelCosts, cache: CompileCache) -> None:
         self.peak = Work()
-        self._device = device
+        self._device, self._gain = device, _GPU_INT8_GAIN if costs.input_bits == 8 else 1
         # As large as the weights, so that the processor's cache helps it as much as it helps a step.
-        self._bytes = int(min(max(step_bytes, 1 << 16), _LARGEST_BUFFER))
+        self._bytes = int(min(max(costs.step_bytes, 1 << 16), _LARGEST_BUFFER))
         if device == "cpu":
-            source = Path(__file__).with_suffix(".cpp")
-            self._library = load_library(
-                "limits", [source], cache, defines=[f"-DVECTOR_LANES={vector_lanes()}"]
+            sources = [Path(__file__).with_suffix(".cpp"), *Path(processor.__file__).parent.glob("*.h")]
+            variants = (
+                processor.quantized_variants()
+                if costs.input_bits == 8
+                else processor.bfloat_variants(costs.input_bits == 16)
             )
+            defines = [
+                f"-DVECTOR_LANES={processor.vector_lanes()}",
+                f"-DINPUT_BITS={costs.input_bits}",
+                *variants[0].defines,
+            ]
+            self._library = load_library("limits", sorted(sources), cache, defines=defines)
             self._library.read_memory.restype = self._library.multiply_and_add.restype = ctypes.c_int64
 
     def measure(self) -> None:
         if self._device == "cpu":
             now = Work(self._bandwidth(), self._fma_rate())
         else:
-            now = Work(machine.read_bandwidth(self._device), machine.matmul_rate(self._device))
+            now = Work(machine.read_bandwidth(self._device), self._gain * machine.matmul_rate(self._device))
         self.peak = Work(max(self.peak.bytes, now.bytes), max(self.peak.flops, now.flops))
 
     def _bandwidth(self) -> float:

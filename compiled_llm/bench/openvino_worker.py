@@ -5,15 +5,15 @@ import sys
 import time
 
 
-def main(gguf: str, threads: str) -> None:
+def main(gguf: str, threads: str, setting: str) -> None:
     import numpy as np
     import openvino
     import openvino_genai as genai
 
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 2048
-    # Its defaults would quantize the cache and the activations.
-    exact = {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    # Its defaults quantize the cache and the activations, which is faster on some processors only.
+    exact = {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if setting == "f16" else {}
     pipeline = genai.ContinuousBatchingPipeline(
         gguf, scheduler, "CPU", {**exact, "INFERENCE_NUM_THREADS": int(threads)}
     )

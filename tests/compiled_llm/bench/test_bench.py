@@ -77,7 +77,7 @@ def test_the_lead_is_over_the_faster_peer_round_by_round():
 
 def test_the_limit_counts_the_weights_of_each_step_and_the_arithmetic_of_each_token(tiny_llama):
     with start(tiny_llama, optimization_level=0) as llm:
-        costs = limits.ModelCosts(runner_of(llm).model, "cpu")
+        costs = limits.ModelCosts(runner_of(llm).model)
     weights = 3 * 72 * (2 * 144 + 2 * 48 + 3 * 106) + 301 * 72
     # The second token's step reads an fp32 key and value of 2 heads at 2 positions, in 3 layers.
     cache, pair_flops = 3 * 2 * (2 * 2 * 24 * 4), 4 * 6 * 24
