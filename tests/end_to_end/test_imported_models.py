@@ -67,7 +67,7 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 12, "long_factor":
     ("overrides", "length"),
     [
         ({"hidden_act": "gelu"}, 384),
-        ({"rope_scaling": LONG_ROPE | {"original_max_position_embeddings": 128}}, 128),
+        slow({"rope_scaling": LONG_ROPE | {"original_max_position_embeddings": 128}}, 128),
         pytest.param({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, 384, marks=pytest.mark.slow),
     ],
 )
@@ -116,6 +116,7 @@ def test_int8_weights_are_smaller_and_close(saved, model_type):
     assert 0 < oracle.mean_kl(*results) < 5e-3
 
 
+@pytest.mark.slow
 def test_a_compressed_checkpoint(saved, tmp_path):
     groups = {"a": group(num_bits=8, strategy="channel")}
     model = save_compressed(saved("olmo2", **SHALLOW), tmp_path / "compressed", groups)
@@ -131,6 +132,7 @@ def test_compressed_experts(saved, tmp_path):
         oracle.assert_float32_promise(exact, oracle.generate(llm, PROMPTS))
 
 
+@pytest.mark.slow
 def test_an_imported_model_drafts_for_another(saved):
     model, params = saved("gpt_neox"), SamplingParams(temperature=0, ignore_eos=True, detokenize=False)
     answers = []
