@@ -5,6 +5,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ _FLAGS = [
     "-fno-strict-aliasing",
     "-fopenmp",
 ]
-_SELF_CHECK = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).passes_self_check() & 255 != 1)"
+_SELF_CHECK = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).passes_self_check() & 255)"
 
 
 def find_compiler() -> list[str]:
@@ -70,17 +71,36 @@ def load_library(
         _run([*command, "-shared", *objects.values(), "-o", folder / "library.so"])
         for path in objects.values():
             path.unlink()
-        # In a process of its own, since it may crash.
-        check = [sys.executable, "-I", "-S", "-c", _SELF_CHECK, str(folder / "library.so")]
-        if self_check and subprocess.run(check, capture_output=True).returncode:
+        if self_check and not _passes_self_check(folder / "library.so"):
             (folder / "library.so").rename(folder / "failed")
 
     def load(folder: Path) -> ctypes.CDLL | None:
         return None if (folder / "failed").exists() else ctypes.CDLL(str(folder / "library.so"))
 
     if (library := cache.fetch(kind, factors, build, load, find_compiler)) is None:
-        raise CompilationError("The kernels failed their comparison with plain code on this processor.")
+        raise CompilationError(
+            "The kernels failed their comparison with plain code on this processor. After "
+            "`compiled-llm cache clear`, they are tried again."
+        )
     return library
+
+
+def _passes_self_check(library: Path) -> bool:
+    """In a process of its own, since it may crash. Raises if it ends for a reason that says nothing of it."""
+    command = [sys.executable, "-I", "-S", "-c", _SELF_CHECK, str(library)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    crashed = -result.returncode in (
+        signal.SIGILL,
+        signal.SIGSEGV,
+        signal.SIGBUS,
+        signal.SIGFPE,
+        signal.SIGABRT,
+    )
+    if result.returncode and not crashed:
+        raise CompilationError(
+            f"The kernels' check ended with status {result.returncode}. {result.stderr[-500:]}"
+        )
+    return result.stdout == "1\n"
 
 
 def _run(command: Sequence[str | Path]) -> None:

@@ -1,6 +1,8 @@
 """Places memory on a machine whose cores each have a part of it nearby."""
 
+import contextlib
 import ctypes
+import functools
 import logging
 import mmap
 import os
@@ -25,7 +27,7 @@ def spread_over_nodes(region: mmap.mmap) -> None:
 
     Left alone, they would all go to the node of the thread that loads them.
     """
-    if len(nodes := nodes_in_use()) < 2 or platform.machine() not in _MBIND:
+    if len(nodes := nodes_in_use()) < 2 or platform.machine() not in _MBIND or _has_own_policy():
         return
     words = max(nodes) // 64 + 1
     mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
@@ -34,9 +36,21 @@ def spread_over_nodes(region: mmap.mmap) -> None:
     if ctypes.CDLL(None, use_errno=True).syscall(
         *first, mask, ctypes.c_ulong(64 * words + 1), ctypes.c_ulong(0)
     ):
-        logger.warning(
-            "The weights cannot be spread over the %d NUMA nodes (%s), which slows decoding. In a container, "
-            "add the capability SYS_NICE, or run a rank on each node with tensor_parallel_size.",
-            len(nodes),
-            os.strerror(ctypes.get_errno()),
-        )
+        _warn_once(os.strerror(ctypes.get_errno()))
+
+
+@functools.cache
+def _has_own_policy() -> bool:
+    """As numactl sets one. The first mapping is the program's own code, which has the process's policy."""
+    with contextlib.suppress(OSError), open("/proc/self/numa_maps") as mappings:
+        return "default" not in mappings.readline().split()
+    return False
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logger.warning(
+        "The weights cannot be spread over the NUMA nodes (%s), which slows decoding. In a container, add "
+        "the capability SYS_NICE, or run a rank on each node with tensor_parallel_size.",
+        reason,
+    )

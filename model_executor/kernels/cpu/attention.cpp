@@ -65,14 +65,14 @@ INLINE void add_products(Floats (&sums)[ROWS][VECTORS], const float* numbers, i6
     UNROLL for (int r = 0; r < ROWS; r++) held[r] = splat(numbers[r * stride]);
     UNROLL for (int v = 0; v < VECTORS; v++) {
       const Floats values = vector(v);
-      UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += held[r] * values;
+      UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] = add_fused(sums[r][v], held[r], values);
     }
   } else {
     Floats held[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) held[v] = vector(v);
     UNROLL for (int r = 0; r < ROWS; r++) {
       const Floats number = splat(numbers[r * stride]);
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += number * held[v];
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_fused(sums[r][v], number, held[v]);
     }
   }
 }

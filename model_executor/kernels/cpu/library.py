@@ -1,13 +1,12 @@
 """Builds the C++ sources beside this file and binds their entry points."""
 
 import ctypes
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from compilation.cache.store import CompileCache
-from compilation.errors import CompilationError, ToolchainError
+from compilation.errors import CompilationError
 from compilation.native.build import load_library
 from compilation.native.launch import Launcher, NativeKernel
 from compilation.ops.bfloat import BFLOAT_BITS, ROUNDING_GROUP
@@ -81,20 +80,19 @@ def matmul_kernel(bits: int, group: int) -> NativeKernel:
 
 def _best_library(cache: CompileCache, source: str, target: str, variants: Sequence[Variant]) -> ctypes.CDLL:
     """Some variants have never run on hardware, so each must first agree with plain loops."""
-    for variant, successor in itertools.pairwise(variants):
+    dropped: dict[str, CompilationError] = {}
+    for variant in variants:
         try:
-            return _library(cache, [source], target, variant.defines, self_check=True)
-        except ToolchainError:
-            raise
-        except CompilationError as error:
+            library = _library(cache, [source], target, variant.defines, self_check=True)
+        except CompilationError as error:  # Even with no compiler, the next may be in the cache.
+            dropped[variant.name] = error
+            continue
+        for name, reason in dropped.items():
             logger.warning(
-                "Dropping the %s kernels of %s for the slower %s ones. %s",
-                variant.name,
-                source,
-                successor.name,
-                error,
+                "Dropping the %s kernels of %s for the slower %s ones. %s", name, source, variant.name, reason
             )
-    return _library(cache, [source], target, variants[-1].defines, self_check=True)
+        return library
+    raise dropped[variants[-1].name]
 
 
 def _library(

@@ -45,7 +45,7 @@ INLINE void accumulate(Floats (&sums)[ROWS][VECTORS], const T* weights, i64 dept
     UNROLL for (int v = 0; v < VECTORS; v++) wide[v] = load(weights + v * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
       const Floats value = splat(input(r, k));
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += value * wide[v];
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_fused(sums[r][v], value, wide[v]);
     }
   }
 }

@@ -54,8 +54,8 @@ def bfloat_variants(rounds_rows: bool) -> list[Variant]:
     """The best comes first."""
     if not rounds_rows:
         return [_VECTORS, _PLAIN]
-    dots = Variant("bf16", ("-DBFLOAT_DOTS",)) if _has("avx512_bf16", "bf16") else _VECTORS
-    return [*[_AMX] * _has_tiles("amx_bf16"), dots, _PLAIN]
+    dots = [Variant("bf16", ("-DBFLOAT_DOTS",))] * _has("avx512_bf16", "bf16")
+    return [*[_AMX] * _has_tiles("amx_bf16"), *dots, _VECTORS, _PLAIN]
 
 
 def quantized_variants() -> list[Variant]:

@@ -61,6 +61,16 @@ template <class V> INLINE V read(const void* from) {
 }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
+// sum + a * b, rounded alike in every tile. For some processors, GCC would not fuse a lone chain of them.
+INLINE Floats add_fused(Floats sum, Floats a, Floats b) {
+#if VECTOR_LANES == 16 && defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif VECTOR_LANES == 8 && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, sum);
+#else
+  return sum + a * b;
+#endif
+}
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 // NaN passes through, so that a fault upstream stays visible.
 INLINE Floats clamp(Floats x, float low, float high) { return x < low ? splat(low) : x > high ? splat(high) : x; }

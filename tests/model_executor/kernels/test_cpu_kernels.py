@@ -88,7 +88,12 @@ def test_a_row_of_the_matmul_depends_on_neither_batch_nor_threads(set_threads):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"window": 150}, {"chunk": 131, "sinks": True, "slopes": True, "value_size": 48}],
+    [
+        {},
+        {"window": 150},
+        {"heads": 2, "kv_heads": 2, "head_size": 80},
+        {"chunk": 131, "sinks": True, "slopes": True, "value_size": 48},
+    ],
     ids=str,
 )
 def test_a_row_of_attention_depends_on_neither_chunk_nor_threads(set_threads, arguments):

@@ -1,6 +1,7 @@
 """Which variant of a kernel a processor gets, and what happens to one that is wrong."""
 
 import ctypes
+import os
 import platform
 import re
 import subprocess
@@ -49,13 +50,27 @@ def test_a_variant_that_differs_crashes_or_does_not_build_is_dropped_at_every_st
         "flawless one": "return true",
     }
     variants = [Variant(name, (f"-DCHECK={code}", f"-DNUMBER={len(name)}")) for name, code in checks.items()]
-    for _ in range(2):
+    for compiler in (os.environ.get("CXX", ""), "none-is-installed"):
+        monkeypatch.setenv("CXX", compiler)
         caplog.clear()
         cache = CompileCache(CompilationConfig(cache_dir=str(tmp_path / "cache")))
         chosen = library._best_library(cache, "toy.cpp", "native", variants)
         assert ctypes.c_int.in_dll(chosen, "number").value == len("flawless one")
         dropped = [record.args[0] for record in caplog.records if record.levelname == "WARNING"]
         assert dropped == ["wrong", "crashing", "unknown"]
+
+
+@pytest.mark.compiles
+def test_a_check_that_was_killed_is_made_again(tmp_path, monkeypatch):
+    source = 'extern "C" bool passes_self_check() { return !getenv("KILL") || raise(SIGKILL); }'
+    (tmp_path / "toy.cpp").write_text(f"#include <csignal>\n#include <cstdlib>\n{source}")
+    monkeypatch.setattr(library, "_FOLDER", tmp_path)
+    cache = CompileCache(CompilationConfig(cache_dir=str(tmp_path / "cache")))
+    monkeypatch.setenv("KILL", "1")
+    with pytest.raises(ValueError, match="status -9"):
+        library._best_library(cache, "toy.cpp", "native", [Variant("only")])
+    monkeypatch.delenv("KILL")
+    assert library._best_library(cache, "toy.cpp", "native", [Variant("only")]).passes_self_check()
 
 
 @pytest.mark.slow
