@@ -51,7 +51,7 @@ smoke: $(OTHER_TORCH:%=smoke-%)
 smoke-%:
 	$(PYTHON) -m venv .venv-torch$*
 	.venv-torch$*/bin/pip install --quiet 'torch==$*.*' pytest -e .
-	.venv-torch$*/bin/pytest tests/end_to_end/test_smoke.py
+	.venv-torch$*/bin/pytest -m 'not gpu' tests/end_to_end/test_smoke.py
 
 # Installs nothing: it is for a machine that has its own torch, and perhaps no network.
 test-gpu:

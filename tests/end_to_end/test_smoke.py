@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import oracle
+from tests.support import oracle, zoo
 from tests.support.engines import FUSIONS, replayed, runner_of, start
 
 
@@ -20,3 +20,12 @@ def test_compile_store_reload_and_replay(tiny_llama, level):
         assert [report.pass_matches.get(name) for name in FUSIONS] == (
             [6, 3, 3] if level == 2 else [None] * 3
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "mpt"])
+def test_import_and_compile(tmp_path, model_type):
+    model = zoo.save(tmp_path, model_type, num_hidden_layers=2)
+    with zoo.start(model, level=2) as llm:
+        oracle.assert_float32_promise(model, zoo.generate(llm))
+        assert not llm.compile_report().unrecorded_ops
