@@ -44,7 +44,7 @@ def logprobs(llm, prompts=PROMPTS):
 
 @pytest.mark.slow
 def test_12_bits_change_no_result_and_take_under_four_fifths(tmp_path):
-    model, results, sizes = save_tiny(tmp_path, hidden_size=256, intermediate_size=512), [], []
+    model, results, sizes = save_tiny(tmp_path, hidden_size=288, intermediate_size=512), [], []
     for compress_weights in (False, True):
         with start(model, compress_weights=compress_weights, **KERNELS) as llm:
             results.append(logprobs(llm))
