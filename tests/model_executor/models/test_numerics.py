@@ -85,7 +85,8 @@ def test_fusions_match_on_the_triton_kernels_in_16_bits(checkpoint, variant):
     options = {"kernel_backend": "triton", "attention_backend": "triton", "dtype": "float16"}
     with start(checkpoint(variant), level=2, compilation_config={"cudagraph_mode": "NONE"}, **options) as llm:
         results = generate(llm, random_prompts([5, 30]))
-        assert fusions(llm.compile_report()) == FUSIONS[variant]
+        # Only the CPU's matmul takes an activation in.
+        assert fusions(llm.compile_report()) == ({} if variant == "gpt2" else FUSIONS[variant])
     assert_auto_promise(checkpoint(variant), results)
 
 
