@@ -12,7 +12,12 @@ from torch import Tensor, fx
 from compilation.torch_internals import OpOverload, schema
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
-_PLUMBING = ("torch/", "compilation/tracing.py", "compilation/repeats.py")
+_PLUMBING = (
+    "torch/",
+    "compilation/tracing.py",
+    "compilation/repeats.py",
+    "model_executor/models/recipe/program.py",
+)
 # The arguments of fused_linear that add work to the matmul or change it, in the order in which they act.
 _FUSED = ("needed", "centered", "norm", "input_scales", "quantize", "slots", "activation", "residual")
 
