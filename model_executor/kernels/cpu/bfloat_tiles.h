@@ -88,9 +88,13 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
     Floats sums[ROWS][2 * PANELS];
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int c = 0; c < 2 * PANELS; c++) sums[r][c] = k ? load(out + r * SUMS_STRIDE + c * LANES) : Floats{};
-    const i64 ahead = p.tuning.prefetch_bytes, first = k / STEP_INPUTS;
-    for_each_step(readers, first, first + ceil_div(depth, STEP_INPUTS), [&](i64 step, auto careful) __attribute__((always_inline)) {
-      UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, ahead);
+    // With few rows, 12-bit weights were faster from twice as far.
+    const i64 ahead = p.tuning.prefetch_bytes * (BITS == 12 && PANELS > 1 ? 2 : 1);
+    const i64 first = k / STEP_INPUTS, end = first + ceil_div(depth, STEP_INPUTS), turn = end - ahead / Reader<BITS>::STEP_BYTES;
+    // Near its panel's end a stream fetches the one that it reads next, and not the one that its neighbour has just read.
+    const i64 leap = (PANELS / (1 + p.gated()) - 1) * panel_bytes<BITS>(stored_depth(p.depth));
+    for_each_step(readers, first, end, [&](i64 step, auto careful) __attribute__((always_inline)) {
+      UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, PANELS == 1 || step < turn ? ahead : ahead + leap);
       UNROLL for (int which = 0; which < 2; which++)
         UNROLL for (int i = 0; i < PANELS; i++) {
           const PairRow pairs = readers[i].template half<careful()>(step, which);
