@@ -143,7 +143,8 @@ class ProgramBuilder:
 
     def _pieces_of_other_dims(self, split: SplitGraph, sizes: SymbolicSizes) -> Iterator[int]:
         """A piecewise graph is chosen by the token count alone, so it can hold no other varying size."""
-        varying = {symbol for symbol, dim in sizes.dims.items() if dim != self.target.tokens and dim.per_step}
+        tokens = self.target.tokens.name  # tracing may have narrowed its bounds
+        varying = {symbol for symbol, dim in sizes.dims.items() if dim.name != tokens and dim.per_step}
         for index, piece in enumerate(split.pieces):
             for value in piece.input_values():
                 numbers = value.shape if isinstance(value, Tensor) else [value]

@@ -42,6 +42,8 @@ def test_a_decode_step_is_one_native_call(saved, model_type):
         report = llm.compile_report()
         assert any(bucket.kind == "full_decode" and bucket.replays for bucket in report.buckets)
         assert report.unrecorded_ops == []
+        program = runner_of(llm).graphs.forward.stored
+        assert program.ungraphed == program.split_ops, "a mixed step replays all that lies between attentions"
         assert llm.verify()
 
 
