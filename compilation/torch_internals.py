@@ -76,6 +76,10 @@ def unowned(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 # Symbolic shapes
 
 

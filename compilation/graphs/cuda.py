@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compilation.collector import collector_paused
 from compilation.graphs.backend import Graph, T
-from compilation.torch_internals import unowned
+from compilation.torch_internals import clear_cublas_workspaces, unowned
 
 
 class CudaGraphBackend:
@@ -32,6 +32,8 @@ class CudaGraphBackend:
     def capture(self, run: Callable[[], T]) -> tuple[Graph, T]:
         # Not torch.cuda.graph, which would sync and empty the allocator's cache for every piece.
         graph = torch.cuda.CUDAGraph()
+        # The graph must take its workspace from its own pool. The warm-up's could be freed under it.
+        clear_cublas_workspaces()
         # By default, CUDA work in any other thread, such as another engine's, would fail the capture.
         graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
         try:
@@ -41,7 +43,10 @@ class CudaGraphBackend:
             with contextlib.suppress(RuntimeError):
                 graph.capture_end()
             raise
-        graph.capture_end()
+        else:
+            graph.capture_end()
+        finally:
+            clear_cublas_workspaces()  # or eager matmuls would go on using the pool's memory
         return graph, result
 
     def borrow(self, tensor: Tensor) -> Tensor:

@@ -24,6 +24,9 @@ from model_executor.platforms import Platform
 
 logger = logging.getLogger(__name__)
 
+# The beginnings of their architectures' names.
+_OVERFLOW_IN_FLOAT16 = ("Gemma2", "Gemma3", "Glm4For")
+
 
 def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None:
     """Reads the model's config.json, but no weights."""
@@ -135,6 +138,11 @@ def _resolve_attention(settings: Settings, platform: Platform, spec: ModelSpec) 
     dtype = settings["dtype"]
     if dtype == "auto":
         dtype = platform.auto_dtype(spec.checkpoint_dtype or "float32")
+    if platform.name == "cuda" and dtype == "float16" and spec.architecture.startswith(_OVERFLOW_IN_FLOAT16):
+        raise ConfigError(
+            f"The activations of {spec.architecture} overflow in float16. "
+            "Set dtype to bfloat16, or to float32 on a GPU before sm_80."
+        )
     needs = backends.AttentionNeeds(
         platform.name,
         platform.capability,

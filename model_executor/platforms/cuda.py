@@ -32,7 +32,8 @@ class CudaPlatform(Platform):
         return BatchLimits(256, 2048 if serving else 8192)
 
     def auto_dtype(self, checkpoint_dtype: str) -> str:
-        return "float16" if checkpoint_dtype == "float32" else checkpoint_dtype
+        # bfloat16 has the range of float32, but tensor cores take it only from sm_80 on.
+        return "bfloat16" if checkpoint_dtype != "float16" and self.capability >= (8, 0) else "float16"
 
     def bucket_limit(self, max_num_seqs: int) -> int:
         # The room above max_num_seqs is for steps that mix a short prefill into the decodes.

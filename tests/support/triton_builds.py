@@ -158,6 +158,7 @@ def describe(kernel):
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "has_int8_input": ".s8.s8" in ptx,
         "uses_tensor_cores": "mma." in ptx,
+        "leaves_matmuls_pending": bool(re.search(r"wgmma\.wait_group\.sync\.aligned\s+[1-9]", ptx)),
     }
 
 
@@ -172,6 +173,7 @@ LAUNCHERS = {
 
 def build(arch, dtype, kind="plain", **shape):
     triton.runtime.driver.set_active(AbsentGpu(arch))
+    quantized.has_wgmma = lambda device: arch == 90
     target = Target("triton", dtype=getattr(torch, dtype))
     kernels = set()
     run = JITFunction.run

@@ -27,6 +27,12 @@ def count_processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@functools.cache
+def has_wgmma(device: torch.device) -> bool:
+    """Whether its tensor cores go on reading registers after their instruction has been issued."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def head_tile(heads: int, head_size: int) -> tuple[int, int]:
     """The [heads, features] of a token that one program takes. Triton needs powers of two."""
     features = next_power_of_2(head_size)

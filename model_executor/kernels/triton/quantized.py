@@ -7,7 +7,7 @@ from torch import Tensor
 
 from compilation.ops import register_kernel
 from compilation.ops.quantized import BLOCK
-from model_executor.kernels.triton.layout import ELEMENTS_PER_PROGRAM, ceil_div, count_processors
+from model_executor.kernels.triton.layout import ELEMENTS_PER_PROGRAM, ceil_div, count_processors, has_wgmma
 from model_executor.kernels.triton.moe import Routing, route
 from model_executor.kernels.triton.quantized_kernels import (
     quantized_expert_kernel,
@@ -33,7 +33,13 @@ class Tiling(NamedTuple):
     programs_per_processor: int
 
 
-def _tiling(dtype: torch.dtype, few: bool, experts: bool = False) -> Tiling:
+def _tiling(x: Tensor, few: bool, experts: bool = False) -> Tiling:
+    tiling = _pipelined_tiling(x.dtype, few, experts)
+    # In a pipelined loop, Triton unpacks the next weights into registers that a wgmma may still be reading.
+    return tiling._replace(stages=1) if x.element_size() == 2 and has_wgmma(x.device) else tiling
+
+
+def _pipelined_tiling(dtype: torch.dtype, few: bool, experts: bool) -> Tiling:
     """Two for each type, so that no batch size needs a compile of its own."""
     if dtype == torch.float32:  # exact fp32 products bypass the tensor cores, and need far more registers
         return Tiling(16 if few else 32, features=32, step=BLOCK, warps=4, stages=3, programs_per_processor=4)
@@ -83,7 +89,7 @@ def quantized_linear(
 ) -> Tensor:
     tokens, parts = x.shape[0], weight.shape[0]
     depth, dtype = (x.shape[1] * BLOCK, torch.float32) if x.dtype == torch.int8 else (x.shape[1], x.dtype)
-    tiling = _tiling(x.dtype, few=tokens <= FEW_TOKENS)
+    tiling = _tiling(x, few=tokens <= FEW_TOKENS)
     tiles = ceil_div(tokens, tiling.rows) * ceil_div(part_features, tiling.features)
     room = count_processors(x.device) * tiling.programs_per_processor // max(tiles * parts, 1)
     steps = ceil_div(depth, tiling.step)
@@ -135,7 +141,7 @@ def quantized_grouped_matmul(
     group: int,
     activation: str | None = None,
 ) -> Tensor:
-    tiling = _tiling(x.dtype, few=routing.tokens <= FEW_TOKENS, experts=True)
+    tiling = _tiling(x, few=routing.tokens <= FEW_TOKENS, experts=True)
     out = x.new_empty(routing.choices, features)
     constants = _constants(tiling, weight, scales, features, x.shape[1], bits, group)
     quantized_expert_kernel[(routing.count_row_tiles(tiling.rows) * ceil_div(features, tiling.features),)](

@@ -44,10 +44,12 @@ def on_gpu(tiny_llama, monkeypatch):
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
 
-    def on_gpu(*, gpu="NVIDIA L4", gib=24, capability=(8, 9), args_class=EngineArgs, **options):
+    def on_gpu(
+        model=tiny_llama, *, gpu="NVIDIA L4", gib=24, capability=(8, 9), args_class=EngineArgs, **options
+    ):
         platform = platforms.CudaPlatform(gpu, gib << 30, capability)
         monkeypatch.setattr(platforms, "detect_platform", lambda device: platform)
-        return args_class(tiny_llama, **options).create_engine_config()
+        return args_class(model, **options).create_engine_config()
 
     return on_gpu
 

@@ -5,6 +5,8 @@ import pytest
 
 from compilation.config import CUSTOM_OPS, CUDAGraphMode
 from compiled_llm.config.engine_args import AsyncEngineArgs
+from model_executor.platforms import CudaPlatform
+from tests.support.checkpoints import save_tiny
 
 
 def warnings(caplog):
@@ -217,3 +219,26 @@ def test_cuda_without_a_gpu(resolve, monkeypatch):
 def test_a_misspelt_override_gets_a_warning(resolve, caplog, overrides, message):
     resolve(hf_overrides=overrides)
     assert [text.endswith(message) for text in warnings(caplog)] == ([True] if message else [])
+
+
+@pytest.mark.parametrize(
+    ("capability", "stored", "expected"),
+    [
+        ((8, 0), "float32", "bfloat16"),
+        ((9, 0), "bfloat16", "bfloat16"),
+        ((9, 0), "float16", "float16"),
+        ((7, 5), "float32", "float16"),
+        ((7, 5), "bfloat16", "float16"),
+    ],
+)
+def test_a_gpu_keeps_the_range_of_float32_where_it_can(capability, stored, expected):
+    assert CudaPlatform("a GPU", 16 << 30, capability).auto_dtype(stored) == expected
+
+
+def test_float16_is_refused_for_a_model_that_overflows_in_it(on_gpu, tmp_path):
+    model = save_tiny(tmp_path, "gemma2")
+    for options in ({"dtype": "half"}, {"capability": (7, 5)}):
+        with pytest.raises(ValueError, match="Gemma2ForCausalLM overflow in float16"):
+            on_gpu(model, **options)
+    assert on_gpu(model, capability=(7, 5), dtype="float32").model_config.dtype == "float32"
+    assert on_gpu(model).model_config.dtype == "auto"

@@ -76,6 +76,9 @@ def check_builds(tmp_path, pytestconfig):
                 assert kernel["shared_bytes"] <= SHARED_MEMORY_LIMIT, context
                 assert kernel["spilled_bytes"] <= SPILL_LIMIT, context
                 assert not kernel["after_warm_up"], context
+                # Their weights are operands in registers, which the next step overwrites.
+                if kernel["name"].startswith("quantized_"):
+                    assert not kernel["leaves_matmuls_pending"], context
                 # In fp32, tensor cores would mean tf32, which keeps only 10 bits.
                 is_16_bit_matmul = kernel["name"] in MATMULS and configuration["dtype"] != "float32"
                 assert kernel["uses_tensor_cores"] == (is_16_bit_matmul or kernel["has_int8_input"]), context

@@ -40,10 +40,14 @@ class _RefuseHostReads(TorchFunctionMode):
 
 class StrictGraph(OpInterceptor):
     on_side_stream = False
+    # Any step may have made one, unless they were cleared since.
+    may_have_workspace = True
 
     def capture_begin(self, pool, capture_error_mode):
         assert active_recorder.get() is None, "a capture is already under way"
         assert self.on_side_stream, "the default stream cannot be captured"
+        assert not self.may_have_workspace, "the graph would keep a cuBLAS workspace that it does not own"
+        StrictGraph.may_have_workspace = True
         self._pool, self._launches, self._outside = pool, [], []
         self._capture = contextlib.ExitStack()
         self._capture.callback(active_recorder.reset, active_recorder.set(self))
@@ -126,4 +130,7 @@ def install(monkeypatch):
         torch.cuda, "stream", lambda _: mock.patch.object(StrictGraph, "on_side_stream", True)
     )
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(StrictGraph, "may_have_workspace", True)
+    clear = functools.partial(setattr, StrictGraph, "may_have_workspace", False)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", clear, raising=False)
     monkeypatch.setattr("model_executor.runner.graphs.graph_backend", lambda _: CudaGraphBackend())
