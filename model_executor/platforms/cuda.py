@@ -14,6 +14,7 @@ class CudaPlatform(Platform):
     async_scheduling = True
     # Triton compiles and autotunes on a kernel's first launch, which a capture cannot hold.
     graph_warmups = 1
+    capability: tuple[int, int]
 
     def __init__(self, gpu_name: str, total_memory: int, capability: tuple[int, int], gpus: int = 1) -> None:
         self.gpu_name = gpu_name
