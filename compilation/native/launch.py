@@ -48,6 +48,7 @@ class Launcher:
         self._run.argtypes = (ctypes.c_char_p, ctypes.c_int64)
         self._run.restype = ctypes.c_char_p
         self.team_runner = ctypes.cast(library.run_in_team, ctypes.c_void_p).value
+        self.stream_noter = ctypes.cast(library.note_streams, ctypes.c_void_p).value
 
     @contextlib.contextmanager
     def team_held(self) -> Iterator[None]:

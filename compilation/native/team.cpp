@@ -7,10 +7,12 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 // The form of a region that can outlast a call. GNU's, LLVM's and Intel's runtimes all have it.
 extern "C" void GOMP_parallel_start(void (*body)(void*), void* data, unsigned threads);
@@ -20,7 +22,40 @@ namespace {
 
 using Work = void (*)(void* data, int64_t thread);
 
+// Decoding is bound by memory, which would stand idle whenever a thread waits. Each step reads the same weights in
+// the same order, so a waiting thread fetches those that it read next the last time. A stale address does no harm.
+class Foresight {
+ public:
+  void note(const char* const* streams, int64_t count, int64_t bytes) {
+    std::copy_n(streams, next_->count = std::min(count, MOST_STREAMS), next_->streams);
+    next_->bytes = std::min(bytes, MOST_BYTES / next_->count);
+    next_ = &after_[reinterpret_cast<uintptr_t>(streams[0]) * 0x9e3779b97f4a7c15 >> (64 - HASH_BITS)], fetched_ = 0;
+    __builtin_prefetch(next_);
+  }
+
+  bool fetch_some() {
+    if (fetched_ >= next_->bytes) return false;
+    for (const int64_t end = fetched_ + 256; fetched_ < end; fetched_ += 64)
+      for (int64_t i = 0; i < next_->count; i++) __builtin_prefetch(next_->streams[i] + fetched_, 0, 2);
+    return true;
+  }
+
+ private:
+  static constexpr int64_t MOST_STREAMS = 4, MOST_BYTES = 256 << 10, HASH_BITS = 12;
+  struct Reads {
+    const char* streams[MOST_STREAMS];
+    int64_t count, bytes;
+  };
+  std::vector<Reads> after_ = std::vector<Reads>(1 << HASH_BITS);
+  Reads* next_ = after_.data();
+  int64_t fetched_ = 0;
+};
+
+thread_local Foresight foresight;
+
 template <class Ready> void wait_until(Ready ready) {
+  for (Foresight& own = foresight; own.fetch_some();)
+    if (ready()) return;
   for (int i = 0; i < 256; i++) {
     if (ready()) return;
 #if defined(__x86_64__)
@@ -107,6 +142,8 @@ thread_local Team team;
 }  // namespace
 
 extern "C" void run_in_team(Work work, void* data, int64_t threads) { team.run(work, data, threads); }
+
+extern "C" void note_streams(const char* const* streams, int64_t count, int64_t bytes) { foresight.note(streams, count, bytes); }
 
 extern "C" void hold_team() { team.holds++; }
 

@@ -76,6 +76,8 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
   static constexpr int most_streams(int rows) { return std::clamp(REGISTERS / 4 / rows, 1, REGISTERS == 32 ? MAX_STREAMS : 3); }
   static i64 streams(const Problem& p, i64 rows) { return std::min<i64>(most_streams(rows), p.tuning.streams); }
 
+  static const void* at(const Problem& p, i64 visit, i64 k) { return address_of<BITS>(p, visit, k); }
+
   static i64 next_tile(const Problem& p, i64 done, i64 rows) {
     const i64 even = Rows::next_tile(p, done, rows);
     return done || even == rows || !p.tuning.first_rows ? even : std::clamp<i64>(p.tuning.first_rows, LEAST_FIRST_ROWS, even);
@@ -90,11 +92,9 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
       UNROLL for (int c = 0; c < 2 * PANELS; c++) sums[r][c] = k ? load(out + r * SUMS_STRIDE + c * LANES) : Floats{};
     // With few rows, 12-bit weights were faster from twice as far.
     const i64 ahead = p.tuning.prefetch_bytes * (BITS == 12 && PANELS > 1 ? 2 : 1);
-    const i64 first = k / STEP_INPUTS, end = first + ceil_div(depth, STEP_INPUTS), turn = end - ahead / Reader<BITS>::STEP_BYTES;
-    // Near its panel's end a stream fetches the one that it reads next, and not the one that its neighbour has just read.
-    const i64 leap = (PANELS / (1 + p.gated()) - 1) * panel_bytes<BITS>(stored_depth(p.depth));
+    const i64 first = k / STEP_INPUTS, end = first + ceil_div(depth, STEP_INPUTS);
     for_each_step(readers, first, end, [&](i64 step, auto careful) __attribute__((always_inline)) {
-      UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, PANELS == 1 || step < turn ? ahead : ahead + leap);
+      UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, ahead);
       UNROLL for (int which = 0; which < 2; which++)
         UNROLL for (int i = 0; i < PANELS; i++) {
           const PairRow pairs = readers[i].template half<careful()>(step, which);

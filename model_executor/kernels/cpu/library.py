@@ -110,5 +110,6 @@ def _library(
 def _bind(cache: CompileCache, library: ctypes.CDLL, signatures: Mapping[str, str], suffix: str = "") -> None:
     launcher = Launcher(cache)
     ctypes.c_void_p.in_dll(library, "team_runner").value = launcher.team_runner
+    ctypes.c_void_p.in_dll(library, "stream_noter").value = launcher.stream_noter
     for name, letters in signatures.items():
         kernels[name + suffix] = NativeKernel(launcher, library, name, letters)

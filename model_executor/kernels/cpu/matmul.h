@@ -64,6 +64,8 @@ struct Problem {
   float eps;
   // The rows to compute, if not all.
   const i64* chosen = nullptr;
+  // The tasks are cut into this many runs, which are visited in turn, and `run` is the length of each.
+  uint32_t ways = 1, run = 0;
 
   bool has_norm() const { return norm || centered; }
   bool gated() const { return activation != NO_ACTIVATION && parts == 2; }
@@ -71,8 +73,9 @@ struct Problem {
   i64 row(i64 index) const { return chosen ? chosen[index] : index; }
   i64 part_panels() const { return ceil_div(part_features, WIDTH); }
   i64 slices(i64 block_rows) const { return ceil_div(block_rows * depth, tuning.block_rows * tuning.slice); }
-  // Panels are visited in storage order, except that a gate panel is followed by its up panel.
-  i64 stored_panel(i64 visit) const { return gated() ? visit % 2 * part_panels() + visit / 2 : visit; }
+  i64 stored_task(uint32_t task) const { return task < ways * run ? task % ways * run + task / ways : task; }
+  // A gate panel is followed by its up panel.
+  i64 stored_panel(i64 visit) const { return gated() ? visit % 2 * part_panels() + stored_task(visit / 2) : stored_task(visit); }
 };
 
 // The entry point of each library of matmuls, as matmul.py calls it.
@@ -195,26 +198,61 @@ inline void write_outputs(const Problem& p, const Block& block, i64 first_visit,
   }
 }
 
-template <class Product> void multiply_all(const Problem& p, i64 threads) {
-  if (p.rows == 0) return;
+// Another core had these lines last, and takes as long to hand one over as a few rows take to compute.
+inline void fetch_outputs(const Problem& p, const Block& block, i64 first_task, i64 tasks) {
+  for (i64 task = first_task; task < first_task + tasks; task++) {
+    const i64 panel = p.stored_task(task), column = panel / p.part_panels() * p.part_features + panel % p.part_panels() * WIDTH;
+    for (i64 r = 0; r < block.rows; r++)
+      UNROLL for (int line = 0; line < WIDTH; line += 16) {
+        const i64 row = p.row(block.first_row + r);
+        __builtin_prefetch(p.out + row * p.out_features() + column + line, 1);
+        if (p.residual) __builtin_prefetch(p.residual + row * p.residual_stride + column + line);
+      }
+  }
+}
+
+// Makes the panels that are read side by side lie far apart, so that each stream runs on through memory without
+// a jump. Returns how many visits then go together.
+inline i64 spread_streams(Problem& p, i64 streams, i64 threads) {
+  const i64 task_visits = 1 + p.gated(), tasks = p.parts * p.part_panels() / task_visits;
+  p.ways = std::max<i64>(1, std::min(streams / task_visits, tasks / threads));
+  p.run = p.ways > 1 ? tasks / p.ways : 0;
+  p.tuning.streams = std::min(streams, p.ways * task_visits);
+  return p.ways * task_visits;
+}
+
+template <class Product> void note_streams(const Problem& p, i64 first_visit, i64 count, i64 threads) {
+  const void* streams[MAX_STREAMS];
+  for (i64 i = 0; i < count; i++) streams[i] = Product::at(p, first_visit + i, 0);
+  const i64 panel_bytes = reinterpret_cast<const char*>(Product::at(p, count, 0)) - static_cast<const char*>(p.weight);
+  stream_noter(streams, count, panel_bytes * (p.parts * p.part_panels() / count / threads));
+}
+
+template <class Product> void multiply_all(const Problem& given, i64 threads) {
+  if (given.rows == 0) return;
+  Problem p = given;
   // A task is one block of rows by one panel, or by one gate and up pair.
   const i64 task_visits = 1 + p.gated(), block_tasks = p.parts * p.part_panels() / task_visits;
   const i64 alike_tasks = p.input_scales ? p.part_panels() : block_tasks;  // that read the same inputs
   // Many threads and few panels call for more blocks, though each then reads the weights again.
   const i64 wanted_blocks = std::min(ceil_div(2 * threads, block_tasks), p.rows / Product::TILE_ROWS);
   const i64 blocks = std::max(ceil_div(p.rows, std::min<i64>(p.tuning.block_rows, MAX_BLOCK_ROWS)), wanted_blocks);
-  const i64 block_rows = ceil_div(p.rows, blocks);
+  const i64 block_rows = ceil_div(p.rows, blocks), tasks = blocks * block_tasks;
   const i64 visits = p.slices(block_rows) > 1 ? GROUP : Product::streams(p, block_rows);
+  // Each weight is read once, so memory sets the pace.
+  const i64 streams = blocks == 1 && visits < GROUP && !p.input_scales ? spread_streams(p, visits, threads) : 0;
   if (p.addend) p.addend->prepare(p, blocks, threads);
-  const Shares shares(blocks * block_tasks, threads, visits / task_visits);
+  const Shares shares(ceil_div(tasks, p.ways), threads, streams ? 1 : visits / task_visits, streams ? GROUP / streams : 0);
   parallel(threads, [&](i64 thread) {
     [[maybe_unused]] const typename Product::Setup setup{};
     Block block;
+    if (streams && stream_noter) note_streams<Product>(p, shares.first_of(thread) * streams, streams, threads);
     shares.take(thread, [&](i64 task, i64 end) {
-      while (task < end) {
+      for (task *= p.ways, end = std::min(end * p.ways, tasks); task < end;) {
         const i64 index = task / block_tasks, first = task % block_tasks;
         const i64 count = std::min(alike_tasks - first % alike_tasks, end - task);
         take_rows<Product>(p, block, cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1), first / alike_tasks);
+        if (streams && block.tiles == 1) fetch_outputs(p, block, first, count);
         Product::compute(p, block, first * task_visits, count * task_visits);
         Product::finish(p, block, count * task_visits);
         if (p.addend) add_bias_and_addend(p, block, index, first * task_visits, count * task_visits);

@@ -139,6 +139,7 @@ template <int BITS> struct IntegerProduct : EvenTiles<REGISTERS / 4> {
 
   static constexpr int most_streams(int rows) { return std::clamp(TILE_ROWS / rows, 1, MAX_STREAMS); }
   static i64 streams(const Problem& p, i64 rows) { return std::min<i64>(most_streams(rows), p.tuning.streams); }
+  static const void* at(const Problem& p, i64 visit, i64 k) { return Walk::at(p, visit, k); }
   static i64 row_bytes(const Problem& p) { return ceil_div(p.depth, BLOCK) * sizeof(Rounded); }
 
   // A tile is [blocks][rows].
