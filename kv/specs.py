@@ -52,6 +52,19 @@ class KeyValueFormat:
         return StateSpec((keys, values), self.block_size)
 
 
+# In place of a slot to read: a sequence's first token starts from zeros, and a drafted one from the row before.
+FROM_ZERO, FROM_ROW_BEFORE = -1, -2
+
+
+class StateSlots(NamedTuple):
+    """Where recurrent layers find a sequence's state before its new tokens, and where they leave it."""
+
+    read: int
+    write: int
+    # Each is a length that the sequence passes on the way, and a slot for its state at that length.
+    snapshots: tuple[tuple[int, int], ...] = ()
+
+
 class PoolSize(NamedTuple):
     """The blocks that one table draws on."""
 

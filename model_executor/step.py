@@ -1,6 +1,9 @@
 """What the scheduler hands the runner each step, and what comes back. Plain data, with no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from kv.specs import StateSlots
 
 # In a result, these stand in place of a token. The model's logits held NaN or +inf, or were all -inf:
 NOT_FINITE = -1
@@ -79,13 +82,15 @@ class ScheduledSequence:
     start: int
     # None stands for the one token that the previous step sampled for this sequence, still on the device.
     token_ids: list[int] | None
-    # The sequence's blocks in each of the runner's pools.
-    block_tables: list[list[int]]
+    # The sequence's blocks in each of the runner's pools of blocks. A table is never changed, only replaced.
+    block_tables: Sequence[Sequence[int]]
     # False for a chunk that stops short of the sequence's last token.
     samples: bool
     sampling: SamplingSpec = SamplingSpec()
     prompt_logprobs: PromptLogprobsSpec | None = None
     adapter: Adapter | None = None
+    # For a model with recurrent layers.
+    slots: StateSlots | None = None
 
     @property
     def num_tokens(self) -> int:
