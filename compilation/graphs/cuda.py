@@ -25,9 +25,12 @@ class CudaGraphBackend:
         # A collection in the middle of a capture can unload a Triton module, which spoils the graph.
         gc.collect()
         torch.cuda.synchronize()
+        # A cached block serves only the stream that freed it, so the steps' and the warm-ups' would add up.
+        torch.cuda.empty_cache()
         with collector_paused(), torch.cuda.stream(self._stream):
             yield
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
     def capture(self, run: Callable[[], T]) -> tuple[Graph, T]:
         # Not torch.cuda.graph, which would sync and empty the allocator's cache for every piece.

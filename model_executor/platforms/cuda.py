@@ -10,7 +10,8 @@ class CudaPlatform(Platform):
     name = "cuda"
     device_noun = "GPU"
     kernel_backend = "triton"
-    attention_backends = ("flash_attn", "triton")
+    # flash-attn 2 splits a decode's keys by the width of the block table, and not by the real length.
+    attention_backends = ("triton",)
     async_scheduling = True
     # Triton compiles and autotunes on a kernel's first launch, which a capture cannot hold.
     graph_warmups = 1

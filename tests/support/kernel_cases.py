@@ -345,6 +345,7 @@ ATTENTION_CASES = [
     attention("group_3", MIXED, heads=9, kv_heads=3, head_size=64),
     attention("group_7", MIXED, heads=7, kv_heads=1, head_size=24),
     attention("group_7_decode", DECODE, heads=14, kv_heads=2, head_size=64),
+    attention("group_20", [(1, 70), (2, 16), (1, 1)], heads=20, kv_heads=1),
     attention("group_20_decode", DECODE, heads=20, kv_heads=1),
     *(attention(f"head_{size}", MIXED, kv_heads=1, head_size=size) for size in (80, 96, 128, 256)),
     *(attention(f"head_{size}_decode", DECODE, kv_heads=1, head_size=size) for size in (80, 128, 256)),

@@ -28,6 +28,8 @@ from tests.support.kernel_cases import EPS, Target, merged_projection, norm_weig
 WARM_UP_STEPS = [(1, 1), (64, 1)]
 LATER_STEPS = [(2, 2), (16, 16), (17, 17), (256, 256), (2, 1), (8, 5), (33, 16), (512, 256)]
 HEADS, KV_HEADS = 32, 8
+# Of a multiprocessor. sm_86 has the least of any supported GPU.
+SHARED_BYTES = {80: 164 << 10, 86: 100 << 10, 90: 228 << 10}
 
 
 class AbsentGpu:
@@ -174,6 +176,7 @@ LAUNCHERS = {
 def build(arch, dtype, kind="plain", **shape):
     triton.runtime.driver.set_active(AbsentGpu(arch))
     quantized.has_wgmma = lambda device: arch == 90
+    attention.shared_bytes_per_processor = lambda device: SHARED_BYTES[arch]
     target = Target("triton", dtype=getattr(torch, dtype))
     kernels = set()
     run = JITFunction.run

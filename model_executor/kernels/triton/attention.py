@@ -7,15 +7,25 @@ import torch
 from torch import Tensor
 
 from compilation.ops import register_kernel
-from model_executor.kernels.triton.attention_kernels import attention_kernel, merge_splits_kernel
+from model_executor.kernels.triton import tiles
+from model_executor.kernels.triton.attention_kernels import (
+    DECODING,
+    EVERY,
+    PREFILLING,
+    attention_kernel,
+    merge_splits_kernel,
+)
 from model_executor.kernels.triton.layout import (
     ceil_div,
     count_processors,
     next_power_of_2,
     require_readable_caches,
+    shared_bytes_per_processor,
 )
 
 MAX_SPLITS = 32
+# CUDA keeps this much shared memory for itself in each program.
+_RESERVED_SHARED_BYTES = 1024
 
 
 class Tiling(NamedTuple):
@@ -27,26 +37,60 @@ class Tiling(NamedTuple):
     programs_per_processor: int
 
 
-def _tiling(features: int, element_size: int, cache_element_size: int, like_decode: bool) -> Tiling:
-    """Each fits the 99 KiB of shared memory that consumer GPUs have.
+class Heads(NamedTuple):
+    """What the best tiling depends on."""
 
-    The block table's lookup takes half the pipeline, so it needs five stages to load one tile of keys while
-    another is in use.
-    """
-    if features > 256:  # the smallest tile nearly fills the registers and the shared memory
-        stages = 1 if max(element_size, cache_element_size) == 4 else 3
-        rows = 16 if like_decode or element_size == 4 else 32
-        return Tiling(rows, keys=16, warps=8, stages=stages, programs_per_processor=2)
-    if element_size == 4:  # exact fp32 products bypass the tensor cores, and need far more registers
-        return Tiling(rows=16 if like_decode else 32, keys=16, warps=8, stages=3, programs_per_processor=2)
-    key_bytes = features * max(cache_element_size, element_size)
-    if like_decode:
-        return Tiling(rows=16, keys=min(16384 // key_bytes, 64), warps=4, stages=5, programs_per_processor=4)
-    # Sixteen rows a warp, so that no softmax has to cross warps.
-    rows = 128 if features <= 128 else 64
-    keys = min(max(8192 // key_bytes, 16), 64)
-    stages = 5 if keys * key_bytes <= 8192 else 3
-    return Tiling(rows, keys, warps=rows // 16, stages=stages, programs_per_processor=1)
+    like_decode: bool
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    # The larger of the key and value sizes, rounded up to a power of two.
+    features: int
+    group: int
+
+    @property
+    def shape(self) -> tiles.Shape:
+        return "decode_attention" if self.like_decode else "prefill_attention", *self[1:]
+
+    @property
+    def key_bytes(self) -> int:
+        return self.features * max(self.dtype.itemsize, self.cache_dtype.itemsize)
+
+    def default_tiling(self, device: torch.device) -> Tiling:
+        """Each fits the 99 KiB of shared memory that consumer GPUs have, unless the device has more.
+
+        The block table's lookup takes half the pipeline, so it needs five stages to load one tile of keys
+        while another is in use.
+        """
+        size, key_bytes = self.dtype.itemsize, self.key_bytes
+        if self.features > 256:  # the smallest tile nearly fills the registers and the shared memory
+            rows = 16 if self.like_decode or size == 4 else 32
+            return self.tiling(
+                device, rows, keys=16, warps=8, stages=3 if key_bytes < 4 * self.features else 1
+            )
+        if size == 4:  # exact fp32 products bypass the tensor cores, and need far more registers
+            return self.tiling(device, rows=16 if self.like_decode else 32, keys=16, warps=8, stages=3)
+        if self.like_decode:
+            return self.tiling(device, rows=16, keys=min(16384 // key_bytes, 64), warps=4, stages=5)
+        # Sixteen rows a warp, so that no softmax has to cross warps.
+        rows = 128 if self.features <= 128 else 64
+        # A cache that has to be converted passes through registers, and so does a wide head's sum.
+        has_registers = self.cache_dtype == self.dtype and self.features <= 128
+        tile_bytes = 16384 if has_registers and shared_bytes_per_processor(device) >= 164 << 10 else 8192
+        keys = min(max(tile_bytes // key_bytes, 16), 64)
+        return self.tiling(device, rows, keys, rows // 16, stages=5 if keys * key_bytes <= tile_bytes else 3)
+
+    def tiling(self, device: torch.device, rows: int, keys: int, warps: int, stages: int) -> Tiling:
+        """With as many programs for each multiprocessor as can be resident together."""
+        buffers = max((stages - 1) // 2, 1)
+        shared = 2 * buffers * keys * self.key_bytes + rows * (self.features + keys) * self.dtype.itemsize
+        by_memory = shared_bytes_per_processor(device) // (shared + _RESERVED_SHARED_BYTES)
+        # A multiprocessor has 64k registers. A thread takes about 128, or 256 with a tall tile.
+        by_registers = (16 if rows <= 32 else 8) // warps
+        return Tiling(rows, keys, warps, stages, max(min(by_memory, by_registers), 1))
+
+    def best_tiling(self, device: torch.device) -> Tiling:
+        measured = tiles.find(device, self.shape)
+        return Tiling(*measured.tile) if measured and measured.tile else self.default_tiling(device)
 
 
 @register_kernel("paged_attention", "triton")
@@ -66,21 +110,58 @@ def paged_attention(
     slopes: Tensor | None = None,
 ) -> None:
     require_readable_caches(key_cache, value_cache)
+    tokens, sequences = len(query), len(seq_lens)
+    features = _padded(max(query.shape[2], out.shape[2]))
+    group = query.shape[1] // key_cache.shape[2]
+    tensors = query, key_cache, value_cache, block_tables, query_starts, seq_lens, out
+
+    def run(like_decode: bool, takes: int) -> None:
+        tiling = Heads(like_decode, query.dtype, key_cache.dtype, features, group).best_tiling(query.device)
+        launch(tiling, takes, *tensors, scale, window, softcap, chunk, sinks, slopes)
+
+    # Either tiling is right for any batch; the guess only decides the speed.
+    if tokens <= sequences or sequences == 1:
+        run(tokens <= sequences, EVERY.value)
+    else:  # In this order, since the first merge writes every row.
+        run(False, PREFILLING.value)
+        run(True, DECODING.value)
+
+
+def _padded(features: int) -> int:
+    return max(next_power_of_2(features), 16)  # the least that tl.dot takes
+
+
+def launch(
+    tiling: Tiling,
+    takes: int,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    out: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    chunk: int = 0,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
+) -> None:
     tokens, heads, head_size = query.shape
     _, block_size, kv_heads, _ = key_cache.shape
     sequences, table_width = block_tables.shape
     group = heads // kv_heads
     value_size = out.shape[2]
-    # 16 is the least that tl.dot takes.
-    features, value_features = max(next_power_of_2(head_size), 16), max(next_power_of_2(value_size), 16)
-    # Either tiling is right for any batch; the guess only decides the speed.
-    tiling = _tiling(
-        max(features, value_features), query.element_size(), key_cache.element_size(), tokens <= sequences
-    )
+    features, value_features = _padded(head_size), _padded(value_size)
 
     # The most rows that a sequence can leave unused in its last tile.
     slack = tiling.rows - math.gcd(tiling.rows, group)
-    programs = (tokens * group + sequences * slack) // tiling.rows * kv_heads
+    if takes == DECODING.value:
+        tokens, row_tiles = sequences, sequences * ceil_div(group, tiling.rows)
+    else:
+        row_tiles = (tokens * group + sequences * slack) // tiling.rows
+    programs = row_tiles * kv_heads
     wanted_splits = count_processors(query.device) * tiling.programs_per_processor // programs
     key_tiles = ceil_div(window or chunk or table_width * block_size, tiling.keys)
     splits = max(min(wanted_splits, key_tiles, MAX_SPLITS), 1)
@@ -103,6 +184,7 @@ def paged_attention(
         *query.stride()[:2],
         block_tables.stride(0),
         sequences,
+        takes,
         scale,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -124,5 +206,14 @@ def paged_attention(
     )
     if splits > 1:
         merge_splits_kernel[(tokens * heads,)](
-            partials, log_sums, out, splits, D=value_size, FEATURES=value_features, MAX_SPLITS=MAX_SPLITS
+            partials,
+            log_sums,
+            out,
+            query_starts,
+            splits,
+            takes,
+            heads,
+            value_size,
+            value_features,
+            MAX_SPLITS,
         )

@@ -16,6 +16,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 NO_KEYS = tl.constexpr(-1e30)
 SEARCH_WIDTH = tl.constexpr(256)
 FLOAT16_MAX = tl.constexpr(65504.0)
+# Which sequences a launch takes: all, those with one new token, or those with more.
+EVERY, DECODING, PREFILLING = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
@@ -41,6 +43,14 @@ def _find_sequence(
 
 
 @triton.jit
+def _first_seen(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    first = tl.maximum(position - WINDOW + 1, 0) if WINDOW > 0 else 0
+    if CHUNK > 0:
+        first = tl.maximum(first, position // CHUNK * CHUNK)
+    return first
+
+
+@triton.jit
 def _converted(stored, DTYPE: tl.constexpr):
     """Loses nothing: a cache holds int8 codes, or what were activations of this type."""
     if stored.dtype.is_bf16() and DTYPE.is_fp16():  # the largest fp16 values round up out of its range
@@ -61,6 +71,8 @@ def _attend(
     table,
     key_start,
     key_end,
+    common_start,
+    common_end,
     scale,
     KEY_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
@@ -76,6 +88,7 @@ def _attend(
     """Online softmax over keys key_start:key_end. Returns each row's result and log-sum of weights.
 
     A row starts with one score, `peak`, whose value is zero: its sink, or NO_KEYS, which any key outweighs.
+    Every row sees the keys common_start:common_end, so tiles within those need no mask.
     """
     features = tl.arange(0, queries.shape[1])[None, :]
     value_features = tl.arange(0, VALUE_FEATURES)[None, :]
@@ -108,13 +121,14 @@ def _attend(
             scores *= scale * LOG2_E
         if slopes is not None:
             scores -= slopes[:, None] * (positions[:, None] - key_positions[None, :])
-        # A split is whole tiles of keys, so whatever lies past key_end is also in every row's future.
-        visible = key_positions[None, :] <= positions[:, None]
-        if WINDOW > 0:
-            visible &= key_positions[None, :] > positions[:, None] - WINDOW
-        if CHUNK > 0:
-            visible &= key_positions[None, :] >= positions[:, None] // CHUNK * CHUNK
-        scores = tl.where(visible, scores, float("-inf"))
+        if (first_key < common_start) | (first_key + KEYS > common_end):
+            # A split is whole tiles of keys, so whatever lies past key_end is also in every row's future.
+            visible = key_positions[None, :] <= positions[:, None]
+            if WINDOW > 0:
+                visible &= key_positions[None, :] > positions[:, None] - WINDOW
+            if CHUNK > 0:
+                visible &= key_positions[None, :] >= positions[:, None] // CHUNK * CHUNK
+            scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -126,7 +140,9 @@ def _attend(
 
 
 # The metadata may be slices of one buffer, aligned differently at each batch size.
-@triton.jit(do_not_specialize=["block_tables", "query_starts", "seq_lens", "table_stride", "sequences"])
+@triton.jit(
+    do_not_specialize=["block_tables", "query_starts", "seq_lens", "table_stride", "sequences", "takes"]
+)
 def attention_kernel(
     query,
     key_cache,
@@ -143,6 +159,7 @@ def attention_kernel(
     head_stride,
     table_stride,
     sequences,
+    takes,
     scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -160,18 +177,27 @@ def attention_kernel(
     FEATURES: tl.constexpr,
     VALUE_FEATURES: tl.constexpr,
 ):
-    """The grid is (tiles * KV_HEADS, splits). One split writes `out`; more write partials for the merge."""
+    """The grid is (tiles * KV_HEADS, splits). One split writes `out`; more write partials for the merge.
+
+    A launch that `takes` only decoding sequences has its tiles and partials by sequence, and not by token.
+    """
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
-    sequence = _find_sequence(tile, query_starts, sequences, GROUP, ROWS, SLACK)
+    if takes == DECODING:
+        sequence = tile // ((GROUP + ROWS - 1) // ROWS)
+    else:
+        sequence = _find_sequence(tile, query_starts, sequences, GROUP, ROWS, SLACK)
     query_start = tl.load(query_starts + sequence)
     new_tokens = tl.load(query_starts + sequence + 1) - query_start
     past_tokens = tl.load(seq_lens + sequence) - new_tokens
 
     # Later rows see more keys, so they go first and the short tiles fill the tail of the launch.
-    tiles_before = tile - _first_tile(query_start, sequence, GROUP, ROWS, SLACK)
+    if takes == DECODING:
+        tiles_before = tile % ((GROUP + ROWS - 1) // ROWS)
+    else:
+        tiles_before = tile - _first_tile(query_start, sequence, GROUP, ROWS, SLACK)
     first_row = (tl.cdiv(new_tokens * GROUP, ROWS) - 1 - tiles_before) * ROWS
-    if first_row < 0:
+    if (first_row < 0) | (takes == tl.where(new_tokens == 1, PREFILLING, DECODING)):
         return
     last_row = tl.minimum(first_row + ROWS, new_tokens * GROUP) - 1
     rows = first_row + tl.arange(0, ROWS)
@@ -187,11 +213,9 @@ def attention_kernel(
         slopes = tl.load(slopes + heads) * LOG2_E
 
     # The splits share the keys that are really there, so one captured grid suits every length.
-    first_position = past_tokens + first_row // GROUP
-    seen_start = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW > 0 else 0
-    if CHUNK > 0:
-        seen_start = tl.maximum(seen_start, first_position // CHUNK * CHUNK)
-    seen_end = past_tokens + last_row // GROUP + 1
+    # Blocks before seen_start may have been freed, so not even their table entries are read.
+    first_position, last_position = past_tokens + first_row // GROUP, past_tokens + last_row // GROUP
+    seen_start, seen_end = _first_seen(first_position, WINDOW, CHUNK), last_position + 1
     keys_per_split = tl.cdiv(seen_end - seen_start, splits * KEYS) * KEYS
     key_start = seen_start + split * keys_per_split
     key_end = tl.minimum(key_start + keys_per_split, seen_end)
@@ -205,6 +229,8 @@ def attention_kernel(
         block_tables + sequence.to(tl.int64) * table_stride,
         key_start,
         key_end,
+        _first_seen(last_position, WINDOW, CHUNK),
+        first_position + 1,
         scale,
         KV_HEADS * STORED,
         KV_HEADS * VALUE_STORED,
@@ -224,19 +250,35 @@ def attention_kernel(
     if splits == 1:
         tl.store(out + out_rows[:, None] * VALUE_D + features, result, inside)
     else:
-        partial_rows = out_rows * splits + split
+        owners = tl.where(takes == DECODING, sequence, tokens)
+        partial_rows = (owners * (KV_HEADS * GROUP) + heads) * splits + split
         tl.store(log_sums + partial_rows, log_sum, rows <= last_row)
         tl.store(
             partials + partial_rows[:, None] * VALUE_D + features, result, inside & (key_start < key_end)
         )
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["query_starts", "splits", "takes"])
 def merge_splits_kernel(
-    partials, log_sums, out, splits, D: tl.constexpr, FEATURES: tl.constexpr, MAX_SPLITS: tl.constexpr
+    partials,
+    log_sums,
+    out,
+    query_starts,
+    splits,
+    takes,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    FEATURES: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ):
     """A program averages the splits of one head of one token, each weighted by its share of the softmax."""
     row = tl.program_id(0).to(tl.int64)
+    token = row // HEADS
+    if takes == DECODING:
+        query_end = tl.load(query_starts + token + 1)
+        token = tl.load(query_starts + token).to(tl.int64)
+        if query_end - token != 1:
+            return
     split = tl.arange(0, MAX_SPLITS)
     features = tl.arange(0, FEATURES)
     partial_rows = row * splits + split
@@ -246,4 +288,4 @@ def merge_splits_kernel(
     results = tl.load(partials + partial_rows[:, None] * D + features[None, :], written, 0.0)
     weights = tl.exp2(log_sum - tl.max(log_sum))
     merged = tl.sum(results * weights[:, None], axis=0) / tl.sum(weights)
-    tl.store(out + row * D + features, merged, features < D)
+    tl.store(out + (token * HEADS + row % HEADS) * D + features, merged, features < D)

@@ -28,6 +28,13 @@ def count_processors(device: torch.device) -> int:
 
 
 @functools.cache
+def shared_bytes_per_processor(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 228 << 10
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+
+
+@functools.cache
 def has_wgmma(device: torch.device) -> bool:
     """Whether its tensor cores go on reading registers after their instruction has been issued."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9

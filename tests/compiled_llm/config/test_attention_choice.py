@@ -18,9 +18,10 @@ def test_triton_without_flash_attn(on_gpu, caplog):
         on_gpu(attention_backend="FLASH_ATTN")
 
 
-def test_flash_attn_when_installed(on_gpu, flash_attn):
-    assert choice(on_gpu()) == ("flash_attn", 256)
-    assert choice(on_gpu(block_size=512)) == ("flash_attn", 512)
+def test_flash_attn_only_when_asked_for(on_gpu, flash_attn):
+    assert choice(on_gpu()) == ("triton", 16)
+    assert choice(on_gpu(attention_backend="flash_attn")) == ("flash_attn", 256)
+    assert choice(on_gpu(attention_backend="flash_attn", block_size=512)) == ("flash_attn", 512)
     assert choice(on_gpu(attention_backend="TRITON_ATTN")) == ("triton", 16)
     assert choice(on_gpu(optimization_level=0)) == ("reference", 16)
 
@@ -35,19 +36,17 @@ def test_flash_attn_when_installed(on_gpu, flash_attn):
         ({"hf_overrides": {"head_dim": 264}}, "at most 256, not 264"),
     ],
 )
-def test_unusable_flash_attn_is_passed_over_aloud_or_refused(on_gpu, flash_attn, caplog, options, reason):
-    assert choice(on_gpu(**options)) == ("triton", 16)
-    assert reason in caplog.text
+def test_unusable_flash_attn_is_refused(on_gpu, flash_attn, options, reason):
     with pytest.raises(ValueError, match=reason):
         on_gpu(attention_backend="flash_attn", **options)
 
 
-def test_a_flash_attn_that_fails_to_import_is_passed_over(on_gpu, monkeypatch, tmp_path, caplog):
+def test_a_flash_attn_that_fails_to_import_is_refused(on_gpu, monkeypatch, tmp_path):
     (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "flash_attn")
-    assert choice(on_gpu()) == ("triton", 16)
-    assert "undefined symbol" in caplog.text
+    with pytest.raises(ValueError, match="undefined symbol"):
+        on_gpu(attention_backend="flash_attn")
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,7 @@ def test_downgrading_the_levels_choice_is_logged_but_no_warning(resolve, caplog)
 
 def test_graph_downgrades_on_cuda(on_gpu, flash_attn):
     def graph_mode(compilation, **options):
+        options = {"attention_backend": "flash_attn", **options}
         return on_gpu(compilation_config=compilation, **options).compilation_config.cudagraph_mode.name
 
     assert graph_mode({"cudagraph_mode": "FULL"}, attention_backend="triton") == "FULL"

@@ -127,7 +127,13 @@ def test_write_to_a_narrower_cache(case):
 
 @pytest.mark.parametrize(
     ("sequences", "window"),
-    [slow(decode(2100), 0), (decode(700, 0, 3), 200), slow([(1, 300), (70, 200)], 0), slow([(70, 400)], 100)],
+    [
+        ([(1, 300), (3, 200), (1, 70)], 0),
+        slow(decode(2100), 0),
+        (decode(700, 0, 3), 200),
+        slow([(1, 300), (70, 200)], 0),
+        slow([(70, 400)], 100),
+    ],
 )
 def test_attention_with_the_splits_of_a_large_gpu(monkeypatch, sequences, window):
     monkeypatch.setattr(attention, "count_processors", lambda device: 132)
@@ -154,6 +160,18 @@ def test_attention_reads_nothing_before_the_chunk():
     expected = run_attention(reference.paged_attention, inputs, chunk=96)
     inputs[3][0, : 4 * 96 // 16] = 0  # a block of NaN
     assert_matches(run_attention(attention.paged_attention, inputs, chunk=96), expected)
+
+
+@pytest.mark.parametrize("option", [{"window": 51}, {"chunk": 96}], ids=["window", "chunk"])
+def test_a_mixed_step_splits_its_decodes_and_reads_no_freed_block(monkeypatch, option):
+    monkeypatch.setattr(attention, "count_processors", lambda device: 132)
+    sequences = [(1, 300), (70, 400), (1, 199)]
+    inputs = attention_inputs(FP16, sequences, heads=2, kv_heads=1, padding_rows=1)
+    expected = run_attention(reference.paged_attention, inputs, **option)
+    for table, (rows, length) in zip(inputs[3], sequences, strict=True):
+        first = length - rows
+        table[: (first - 50 if "window" in option else first // 96 * 96) // 16] = 2**31 - 1
+    assert_matches(run_attention(attention.paged_attention, inputs, **option)[:-1], expected[:-1])
 
 
 def test_attention_addresses_a_cache_past_32_bits():

@@ -11,6 +11,8 @@ pytest.importorskip("triton")
 
 # What a block may have on sm_86 and sm_89, the least of any supported GPU.
 SHARED_MEMORY_LIMIT = 99 * 1024
+# Attention alone takes more where there is more.
+ATTENTION_SHARED_MEMORY_LIMITS = {80: 163 * 1024, 86: SHARED_MEMORY_LIMIT, 90: 227 * 1024}
 # A few spilled registers stay in L1; more means a tile that is too large.
 SPILL_LIMIT = 128
 KERNELS = {
@@ -73,7 +75,8 @@ def check_builds(tmp_path, pytestconfig):
             for kernel in kernels:
                 context = configuration, kernel
                 assert kernel["arch"] == configuration["arch"], context
-                assert kernel["shared_bytes"] <= SHARED_MEMORY_LIMIT, context
+                limits = ATTENTION_SHARED_MEMORY_LIMITS if kernel["name"] == "attention_kernel" else {}
+                assert kernel["shared_bytes"] <= limits.get(kernel["arch"], SHARED_MEMORY_LIMIT), context
                 assert kernel["spilled_bytes"] <= SPILL_LIMIT, context
                 assert not kernel["after_warm_up"], context
                 # Their weights are operands in registers, which the next step overwrites.
@@ -87,7 +90,7 @@ def check_builds(tmp_path, pytestconfig):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [80, 86, 90])
 def test_kernels_build_in_each_type(check_builds, arch):
     check_builds(
         [

@@ -157,6 +157,16 @@ def test_a_moved_buffer_is_caught(model, check, message):
             oracle.generate(llm, BATCHES[1], 2)
 
 
+def test_no_stream_keeps_cached_blocks_across_the_capture(model, monkeypatch):
+    events, begin = [], cuda_graph.StrictGraph.capture_begin
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
+    monkeypatch.setattr(
+        cuda_graph.StrictGraph, "capture_begin", lambda *a, **k: events.append("captured") or begin(*a, **k)
+    )
+    with start(model, graphs("FULL_DECODE_ONLY", mode=0), **TRITON):
+        assert events == ["emptied", "captured", "captured", "emptied"]
+
+
 def test_staged_copies_fill_the_buffers_as_direct_writes_do(model, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     with start(model, {"cudagraph_mode": "NONE"}, optimization_level=0, async_scheduling=True) as llm:
