@@ -37,7 +37,7 @@ def load_tokenizer(config: EngineConfig) -> "Tokenizer | None":
         return None
     name = model.tokenizer or model.model
     # The revision names a commit of the model's repository and of no other.
-    revision = model.revision if name == model.model else None
+    revision = model.tokenizer_revision or (model.revision if name == model.model else None)
     cache = CompileCache(config.compilation_config, announce=False)
     return Tokenizer(name, revision, config.load_config.download_dir, model.hf_token, cache)
 

@@ -33,6 +33,9 @@ class ModelConfig:
         None, "Name or folder of the tokenizer. Default: the model's.", normalize=expand_home
     )
     revision: str | None = runtime_option(None, "Branch, tag or commit of the model on the hub.")
+    tokenizer_revision: str | None = runtime_option(
+        None, "Branch, tag or commit of the tokenizer. Default: `revision`, if the tokenizer is the model's."
+    )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = option(
         "auto",
         "Precision. auto follows the checkpoint; half means float16 and float means float32.",
@@ -97,6 +100,9 @@ class ModelConfig:
         "auto",
         "Where default sampling parameters come from: auto for the model's generation_config.json, vllm for "
         "neutral ones, or a folder that holds such a file.",
+    )
+    override_generation_config: dict[str, Any] = runtime_option(
+        {}, 'Default sampling parameters that replace those of generation_config, as {"temperature": 0.5}.'
     )
     model_impl: Literal["auto", "vllm", "transformers"] = runtime_option(
         "auto",

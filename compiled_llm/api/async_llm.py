@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -167,12 +167,11 @@ class AsyncLLM:
 
     async def control(self, command: Command[T], mode: Mode = "abort") -> T:
         """Runs a command of `model_executor.control` in its turn. With "wait", earlier requests end first."""
-        self._thread.require_running()
-        when_idle = waits(mode)
-        with self._arrivals.arriving(is_change=True) as its_turn:
-            await its_turn()
-            answer = self._thread.call_in_turn(lambda: self._engine.control(command), when_idle)
-        return await asyncio.wrap_future(answer)
+        return await self._in_turn(lambda: self._engine.control(command), waits(mode))
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix, once earlier requests have ended."""
+        return await self._in_turn(self._engine.reset_prefix_cache, when_idle=True)
 
     async def start_profile(self) -> None:
         """Records the steps from here on. It needs `profiler_config`."""
@@ -221,6 +220,13 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams, priority: int, lora_request: LoRARequest | None
     ) -> Request:
         return self.requests.create(prompt, params, priority, adapter=self.adapters.hold(lora_request))
+
+    async def _in_turn(self, change: Callable[[], T], when_idle: bool) -> T:
+        self._thread.require_running()
+        with self._arrivals.arriving(is_change=True) as its_turn:
+            await its_turn()
+            answer = self._thread.call_in_turn(change, when_idle)
+        return await asyncio.wrap_future(answer)
 
     def _control_at_once(self, command: Command[T]) -> T:
         """For a request that is still arriving, which later commands wait for."""

@@ -17,6 +17,7 @@ from compiled_llm.chat.templates import Conversation, load_template, render_conv
 from compiled_llm.config import forks
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.config.vllm_options import is_harmless
 from compiled_llm.engine.adapters import Adapters
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.metrics import Metric
@@ -44,6 +45,8 @@ Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priorities = int | Sequence[int] | None
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+# Arguments of vLLM's methods, which are accepted while they are empty.
+_VLLM_ARGUMENTS = ("tokenization_kwargs", "guided_options_request", "prompt_adapter_request")
 
 
 class CompiledLLM:
@@ -320,5 +323,6 @@ def _one_each(name: str, value: Any, default: Any, num_prompts: int) -> Sequence
 
 
 def _refuse(method: str, unknown: Mapping[str, Any], known: Iterable[str]) -> None:
-    for name in unknown:
-        raise RequestError(f"{method} has no argument {name!r}{suggest(name, known)}")
+    for name, value in unknown.items():
+        if not (is_harmless(name, value) or (name in _VLLM_ARGUMENTS and not value)):
+            raise RequestError(f"{method} has no argument {name!r}{suggest(name, known)}")

@@ -9,6 +9,7 @@ from compilation.option_types import expand_home, to_json
 from compilation.options import config, option, runtime_option
 from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.config.speculative import SpeculativeConfig
+from compiled_llm.requests.thoughts import ReasoningParser
 from model_executor.config import (
     AttentionConfig,
     CacheConfig,
@@ -76,6 +77,21 @@ class ObservabilityConfig:
 
 
 @config
+class StructuredOutputsConfig:
+    """How outputs are held to a form."""
+
+    backend: Literal["auto", "guidance"] = option("auto", "Both mean llguidance.")
+    reasoning_parser: ReasoningParser | None = option(
+        None,
+        "Let the model think first, in this format, and hold only its answer to the form. For `serve`, it "
+        "is the same as --reasoning-parser.",
+        normalize=lambda name: name or None,
+    )
+    disable_any_whitespace: bool = option(True, "For scripts that pass it. JSON always comes on one line.")
+    disable_fallback: bool = option(True, "For scripts that pass it. There is no other backend.")
+
+
+@config
 class EngineConfig:
     """Presets that fill in the options left unset."""
 
@@ -114,6 +130,12 @@ class EngineConfig:
         'Speculative decoding, as {"method": "ngram"} or {"model": "DRAFT"}. Dotted flags merge into it, as '
         "in -sc.num_speculative_tokens=4.",
         aliases=("sc",),
+    )
+    structured_outputs_config: StructuredOutputsConfig | None = runtime_option(
+        None, 'Structured output, as {"reasoning_parser": "qwen3"}.'
+    )
+    additional_config: dict[str, Any] = runtime_option(
+        {}, "Any JSON object, for plugins to read. The engine itself ignores it."
     )
 
     def runner_config(self) -> RunnerConfig:

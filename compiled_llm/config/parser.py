@@ -3,13 +3,14 @@
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import MISSING
 from typing import Any, NoReturn, TypeVar
 
 from compilation.errors import suggest
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.schema import explain_missing
+from compiled_llm.config.vllm_options import SWITCHES, UNSUPPORTED, is_harmless
 
 Args = TypeVar("Args", bound=EngineArgs)
 
@@ -23,7 +24,7 @@ class Parser(argparse.ArgumentParser):
         print(self.format_help(), end="", file=file, flush=True)
 
     def parse_strictly(self, args: Sequence[str]) -> argparse.Namespace:
-        namespace, unknown = self.parse_known_args(args)
+        namespace, unknown = self.parse_known_args(list(self._without_harmless(args)))
         for flag in (arg.partition("=")[0] for arg in unknown if arg.startswith("-")):
             name = flag.lstrip("-").partition(".")[0].replace("_", "-")
             known = [spelling for action in self._actions for spelling in action.option_strings]
@@ -33,6 +34,24 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             self.error(f"unexpected argument {unknown[0]!r}; see `{self.prog} --help`")
         return namespace
+
+    def _without_harmless(self, args: Sequence[str]) -> Iterator[str]:
+        """Drops the flags of vLLM that ask for what happens anyway, with their values."""
+        remaining = iter(args)
+        for arg in remaining:
+            flag, has_value, text = arg.partition("=")
+            name = flag.removeprefix("--").replace("-", "_")
+            switch = name.removeprefix("no_")
+            if arg == "--":
+                yield from (arg, *remaining)
+            elif not flag.startswith("--") or flag in self._option_string_actions:
+                yield arg
+            elif switch in SWITCHES and not has_value:
+                yield from () if is_harmless(switch, switch == name) else [f"--{switch.replace('_', '-')}"]
+            elif name in UNSUPPORTED:
+                yield from () if is_harmless(name, text if has_value else next(remaining, None)) else [flag]
+            else:
+                yield arg
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, args_class: type[EngineArgs] = EngineArgs) -> None:

@@ -10,7 +10,7 @@ from compilation.option_types import alternatives
 from compilation.options import Field, options_of
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.server import FrontendConfig, ServerConfig
-from compiled_llm.config.vllm_options import UNSUPPORTED
+from compiled_llm.config.vllm_options import UNSUPPORTED, refusal
 
 # The rest of CompilationConfig is reached only through compilation_config.
 _COMPILATION_SHORTCUTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "debug_dump_path")
@@ -96,7 +96,7 @@ def explain_missing(name: str) -> str | None:
     """Why a name that is no typo is still not an option where it was given."""
     key = name.replace("-", "_")
     if key in UNSUPPORTED:
-        return f"{name} is an option of vLLM that this engine does not have; remove it"
+        return refusal(name)
     if key in options_of(ServerConfig) | options_of(FrontendConfig):
         return f"{name} is an option of `compiled-llm serve` and AsyncEngineArgs; it has no use here"
     if key == "attention_config":

@@ -14,7 +14,7 @@ class FrontendConfig:
 
     enable_log_requests: bool = option(False, "Log each request, prompt included.")
     served_model_name: list[str] = option(
-        [], "A name that requests may give as their model. Repeatable. Default: MODEL."
+        [], "Names that requests may give as their model. Default: MODEL.", several="NAME"
     )
     lora_modules: list[str] = option(
         [],

@@ -9,6 +9,7 @@ from compilation.errors import ConfigError
 from compilation.option_types import Mismatch, to_mapping
 from compilation.options import Field, check_value, check_values, default_of, options_of
 from compiled_llm.config.schema import Schema, is_config, merge, nest, optional_config
+from compiled_llm.config.vllm_options import is_harmless
 
 T = TypeVar("T")
 
@@ -61,6 +62,8 @@ class Settings:
             where = key.location if isinstance(key, FileKey) else location
             try:
                 name, *deeper = key.lstrip("-").split(".")
+                if not deeper and is_harmless(name, value):
+                    continue
                 field, negated = self.schema.find(name, inside)
                 if value is None and field.name == "api_key" and isinstance(key, FileKey):
                     # A template that failed to fill it in would otherwise open the server to all.

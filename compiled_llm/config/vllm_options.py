@@ -1,15 +1,18 @@
-"""Options of vLLM that this engine lacks, so that a message can say so instead of guessing at a typo."""
+"""Options of vLLM that this engine lacks. One is accepted where its value asks for what happens anyway."""
+
+import json
+from typing import Any
 
 _ENGINE = """
-    additional_config allowed_local_media_path calculate_kv_scales code_revision config_format
+    allowed_local_media_path calculate_kv_scales code_revision config_format
     convert cpu_offload_gb disable_cascade_attn disable_custom_all_reduce disable_sliding_window
     enable_expert_parallel enable_prompt_embeds
     guided_decoding_backend hf_config_path ignore_patterns kv_events_config kv_transfer_config
     limit_mm_per_prompt logits_processors long_prefill_token_threshold max_cpu_loras
     max_num_partial_prefills max_seq_len_to_capture mm_processor_kwargs model_loader_extra_config
-    otlp_traces_endpoint override_generation_config pooler_config prefix_caching_hash_algo
-    runner scheduler_cls structured_outputs_config
-    swap_space task tokenizer_mode tokenizer_revision use_tqdm_on_load worker_cls worker_extension_cls
+    pooler_config prefix_caching_hash_algo runner scheduler_cls
+    swap_space task tokenizer_mode use_tqdm_on_load worker_cls worker_extension_cls
+    chat_template_content_format disable_log_requests
 """
 _COMPILATION = """
     compile_cache_save_format cudagraph_copy_inputs dynamic_shapes_config use_inductor_graph_partition
@@ -17,3 +20,52 @@ _COMPILATION = """
     fuse_rope_kvcache_cat_mla enable_sp fuse_gemm_comms
 """
 UNSUPPORTED = frozenset((_ENGINE + _COMPILATION).split())
+
+# No value of these changes a result. They size or switch off parts that this engine does not have.
+_ANY_VALUE = ("swap_space", "max_seq_len_to_capture")
+_HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
+    "allowed_local_media_path": ("",),
+    "chat_template_content_format": ("auto", "string"),
+    "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"),
+    "cpu_offload_gb": (0,),
+    "guided_decoding_backend": ("auto", "guidance"),
+    "limit_mm_per_prompt": ({},),
+    "logits_processors": ([],),
+    "long_prefill_token_threshold": (0,),
+    "mm_processor_kwargs": ({},),
+    "model_loader_extra_config": ({},),
+    "prefix_caching_hash_algo": ("xxhash",),
+    "runner": ("auto", "generate"),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto", "hf"),
+    "worker_cls": ("auto",),
+    "worker_extension_cls": ("",),
+}
+# Their flags take no value.
+SWITCHES: dict[str, tuple[bool, ...]] = {
+    **dict.fromkeys(("disable_cascade_attn", "disable_custom_all_reduce", "use_tqdm_on_load"), (True, False)),
+    **dict.fromkeys(("calculate_kv_scales", "disable_sliding_window", "enable_prompt_embeds"), (False,)),
+    "disable_log_requests": (True,),
+    "enable_expert_parallel": (False,),
+    **dict.fromkeys(
+        (name for name in _COMPILATION.split() if not name.endswith(("format", "config"))), (False,)
+    ),
+}
+
+
+def is_harmless(name: str, value: Any) -> bool:
+    """Whether it is an option that this engine lacks, with a value that needs none. Text may be JSON."""
+    key = name.replace("-", "_")
+    if key not in UNSUPPORTED:
+        return False
+    if value is None or key in _ANY_VALUE:
+        return True
+    allowed = (_HARMLESS_VALUES | SWITCHES).get(key, ())
+    return value in allowed or (isinstance(value, str) and value.lower() in map(json.dumps, allowed))
+
+
+def refusal(name: str) -> str:
+    allowed = _HARMLESS_VALUES.get(name.replace("-", "_"))
+    instead = f", or set it to {allowed[0]!r}" if allowed else ""
+    return f"{name} is an option of vLLM that this engine does not have; remove it{instead}"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import cast
 
 from compiled_llm.engine.detokenizer import Detokenizer
+from compiled_llm.engine.reading import AnswerFinder, Reading
 from compiled_llm.engine.sequence import Sequence
 from compiled_llm.engine.stops import find_stop, safe_length
 from compiled_llm.requests.outputs import CompletionOutput, Logprob
@@ -14,9 +15,15 @@ from model_executor.step import TokenLogprobs
 
 class Completion:
     def __init__(
-        self, index: int, sequence: Sequence, params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        index: int,
+        sequence: Sequence,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        context: list[int],
+        reading: Reading,
     ) -> None:
-        """With no tokenizer there is no text."""
+        """With no tokenizer there is no text. `context` has the tokens whose text the output continues."""
         self.index = index
         self.sequence = sequence
         self.num_tokens = 0
@@ -25,8 +32,11 @@ class Completion:
         self._stops = cast(list[str], params.stop or [])
         self._tokenizer = tokenizer
         self._detokenizer = (
-            Detokenizer(tokenizer, sequence.token_ids, params.skip_special_tokens) if tokenizer else None
+            Detokenizer(tokenizer, context, params.skip_special_tokens, reading.kept_token_ids)
+            if tokenizer
+            else None
         )
+        self.answer = AnswerFinder(reading)
         self._text = ""
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
@@ -51,7 +61,11 @@ class Completion:
     def take_output(self) -> CompletionOutput:
         """Everything that no earlier call returned."""
         sequence, first, last = self.sequence, self._num_sent_tokens, self.num_tokens
-        if sequence.finish_reason is not None or not self._stops or self._params.include_stop_str_in_output:
+        if sequence.finish_reason is not None or not self._stops:
+            end = len(self._text)
+        elif self.answer.is_undecided:
+            end = 0
+        elif self._params.include_stop_str_in_output:
             end = len(self._text)
         else:
             end = max(safe_length(self._text, self._stops), self._num_sent_characters)
@@ -81,12 +95,17 @@ class Completion:
         if reason is not None:
             new_text += self._detokenizer.flush()
         self._text += new_text
-        if not self._stops or self.num_tokens <= self._params.min_tokens:
+        num_new = len(new_text)
+        if self.answer.start is None:
+            self.answer.follow(self._text, num_new, self.num_tokens, reason is not None)
+            num_new = len(self._text)
+        start = self.answer.start
+        if not self._stops or start is None or self.num_tokens <= self._params.min_tokens:
             return None
-        match = find_stop(self._text, len(new_text), self._stops)
+        match = find_stop(self._text[start:], num_new, self._stops)
         if match is None:
             return None
-        self._text = self._text[: match.end if keeps_stop else match.start]
+        self._text = self._text[: start + (match.end if keeps_stop else match.start)]
         return match.string
 
 

@@ -7,8 +7,8 @@ from compiled_llm.tokenizer import Tokenizer
 # What the tokenizer puts for bytes that are not, or not yet, a character.
 _INCOMPLETE = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
-# The texts of the tokens met so far, for each tokenizer: with special tokens, and without.
-_TOKEN_TEXTS = weakref.WeakKeyDictionary[Tokenizer, tuple[dict[int, str], dict[int, str]]]()
+# The texts of the tokens met so far, for each tokenizer and each choice of special tokens.
+_TOKEN_TEXTS = weakref.WeakKeyDictionary[Tokenizer, dict[tuple[bool, frozenset[int]], dict[int, str]]]()
 
 
 class Detokenizer:
@@ -19,7 +19,14 @@ class Detokenizer:
     character always reads the same, and is looked up.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: list[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_token_ids: list[int],
+        skip_special_tokens: bool,
+        kept_token_ids: frozenset[int] = frozenset(),
+    ) -> None:
+        self._kept = kept_token_ids if skip_special_tokens else frozenset()
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._window, self._num_shown = self._prompt_context(prompt_token_ids)
@@ -28,7 +35,9 @@ class Detokenizer:
         self._prompt_text = self._decode(self._window)
         self._joins_bytes = tokenizer.is_byte_level
         self._can_look_up = self._joins_bytes and self._num_shown == len(self._prompt_text)
-        self._token_texts = _TOKEN_TEXTS.setdefault(tokenizer, ({}, {}))[skip_special_tokens]
+        self._token_texts = _TOKEN_TEXTS.setdefault(tokenizer, {}).setdefault(
+            (skip_special_tokens, self._kept), {}
+        )
 
     def add(self, token_id: int) -> str:
         if self._can_look_up:
@@ -71,4 +80,9 @@ class Detokenizer:
         return [], 0
 
     def _decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, self._skip_special_tokens)
+        if self._kept.isdisjoint(token_ids):
+            return self._tokenizer.decode(token_ids, self._skip_special_tokens)
+        is_special = self._tokenizer.is_special
+        return self._tokenizer.decode(
+            [each for each in token_ids if each in self._kept or not is_special(each)]
+        )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from compilation.errors import ConfigError, suggest
 from compiled_llm.requests.inputs import RequestError, is_integer
 from compiled_llm.requests.sampling_params import SamplingParams
 from model_executor.checkpoint import Checkpoint, CheckpointError
@@ -17,6 +18,7 @@ _PARAMETER_OF_KEY = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
+_OVERRIDES = _PARAMETER_OF_KEY | {name: name for name in ("presence_penalty", "frequency_penalty")}
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,24 @@ def load_generation_config(model: ModelConfig, load: LoadConfig) -> GenerationCo
     preferred = {} if model.generation_config == "vllm" else generation
     values = {
         name: preferred[key] for key, name in _PARAMETER_OF_KEY.items() if preferred.get(key) is not None
-    }
+    } | _overrides(model.override_generation_config)
     try:
         return GenerationConfig(eos_token_ids, SamplingParams(**values), values.get("max_tokens"))
     except RequestError as error:
         raise CheckpointError(
             f"in {_FILE}, {error}; generation_config='vllm' ignores its sampling"
         ) from error
+
+
+def _overrides(given: dict[str, Any]) -> dict[str, Any]:
+    for key in given.keys() - _OVERRIDES.keys():
+        raise ConfigError(f"override_generation_config has no key {key!r}{suggest(key, _OVERRIDES)}")
+    values = {_OVERRIDES[key]: value for key, value in given.items() if value is not None}
+    try:
+        SamplingParams(**values)
+    except RequestError as error:
+        raise ConfigError(f"in override_generation_config, {error}") from None
+    return values
 
 
 def _eos_token_ids(source: dict[str, Any]) -> list[int]:

@@ -7,6 +7,7 @@ whose masks are late, so a grammar's cost falls on the requests that use it.
 import itertools
 import json
 import logging
+import re
 import time
 import weakref
 import zlib
@@ -18,7 +19,8 @@ from compiled_llm.engine.grammar_gbnf import is_gbnf
 from compiled_llm.engine.grammar_lark import ANY_TEXT, as_lark
 from compiled_llm.engine.grammar_pool import Answer, Source, Worker, WorkerPool
 from compiled_llm.requests.inputs import RequestError
-from compiled_llm.requests.structured_outputs import StructuredOutputsParams
+from compiled_llm.requests.structured_outputs import Framed, StructuredOutputsParams
+from compiled_llm.requests.thoughts import THINK, Stage, ThoughtTags
 from compiled_llm.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ logger = logging.getLogger(__name__)
 _PATIENCE = 0.01
 _PATIENCE_SHARE = 0.25
 _keys = itertools.count()
+# What a tokenizer may have reserved a token for.
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
 @dataclass(frozen=True)
@@ -151,31 +155,42 @@ class GrammarCompiler:
             raise
         except (TypeError, ValueError) as error:  # A value that JSON lacks, or text that is not Unicode.
             raise RequestError(f"structured_outputs cannot be read: {error!s:.500}") from None
-        if params.reasoning:
-            parts.insert(0, {"lark_grammar": self._reasoning_first(params.reasoning == "open")})
+        frame = params.frame if isinstance(params, Framed) else None
+        if frame := frame or self.thoughts_first(THINK, params.reasoning):
+            parts.insert(0, {"lark_grammar": frame})
         source = Source(json.dumps({"grammars": parts}), is_gbnf(params.grammar or ""))
         return self._checked.get(source) or self._checked.setdefault(source, self._check(source))
 
     def close(self) -> None:
         self._pool.close()
 
-    def tag(self, text: str) -> str:
-        """Lark for a tag such as <think>. A string would not match a token that is reserved for it."""
-        token_id = self._tokenizer.token_id(text)
-        return f"<[{token_id}]>" if token_id in self._pool.special_token_ids else json.dumps(text)
+    def literal(self, text: str) -> str:
+        """Lark for a text with tags such as <think>. A string would not match a token reserved for one."""
+        terms, plain = [], ""
+        for part in TAG.split(text):
+            token_id = self._tokenizer.token_id(part) if TAG.fullmatch(part) else None
+            if token_id in self._pool.special_token_ids:
+                terms += [plain and json.dumps(plain, ensure_ascii=False), f"<[{token_id}]>"]
+                plain = ""
+            else:
+                plain += part
+        return " ".join(filter(None, [*terms, plain and json.dumps(plain, ensure_ascii=False)]))
 
     def text_up_to(self, rule: str, tag: str) -> str:
         """A Lark rule for any text, through the first occurrence of a tag."""
-        end = self.tag(tag)
+        end = self.literal(tag)
         return f"{rule}{'' if end.startswith('<') else '[lazy]'}: {ANY_TEXT} {end}"
+
+    def thoughts_first(self, tags: ThoughtTags, stage: Stage) -> str | None:
+        """The frame of a form that comes after the model's thoughts."""
+        if stage is None:
+            return None
+        thoughts = r"thoughts /\n{0,2}/"
+        opening = thoughts if stage == "open" else f"({self.literal(tags.open)} {thoughts})?"
+        return f"start: {opening} @answer\n{self.text_up_to('thoughts', tags.close)}"
 
     def _check(self, source: Source) -> CheckedGrammar:
         mask, error, _ = self._pool.first_answer(source)
         if error:
             raise RequestError(f"structured_outputs cannot be compiled: {error:.500}")
         return CheckedGrammar(self._pool, source, zlib.compress(mask, 1), self._eos_bits)
-
-    def _reasoning_first(self, is_open: bool) -> str:
-        thoughts = r"thoughts /\n{0,2}/"
-        opening = thoughts if is_open else f"({self.tag('<think>')} {thoughts})?"
-        return f"start: {opening} @answer\n{self.text_up_to('thoughts', '</think>')}"

@@ -6,6 +6,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from compiled_llm.engine.grammar_gbnf import gbnf_as_lark, is_gbnf
+from compiled_llm.engine.grammar_schema import respelled
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 
@@ -32,7 +33,12 @@ def as_lark(params: StructuredOutputsParams) -> str:
 def json_rule(schema: dict[str, Any]) -> str:
     """Lark for the JSON values that a schema allows."""
     _check_size(schema)
-    return "%json " + json.dumps({"x-guidance": _JSON_STYLE} | schema)
+    return "%json " + json.dumps({"x-guidance": _JSON_STYLE} | respelled(schema))
+
+
+def lenient(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema, marked so that a keyword which cannot be enforced is skipped instead of refused."""
+    return schema | {"x-guidance": _JSON_STYLE | {"lenient": True, "coerce_one_of": True}}
 
 
 def _check_size(value: Any) -> None:

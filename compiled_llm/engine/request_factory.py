@@ -4,27 +4,33 @@ import dataclasses
 import hashlib
 import itertools
 import random
-from collections.abc import Collection, Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compilation.errors import suggest
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.engine.adapters import HeldAdapter
 from compiled_llm.engine.completion import Completion
+from compiled_llm.engine.reading import Reading
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.sequence import Sequence, TokenRules
-from compiled_llm.requests.inputs import Prompt, RequestError, as_token_ids, is_integer
+from compiled_llm.requests.inputs import ContextLengthError, Prompt, RequestError, as_token_ids, is_integer
 from compiled_llm.requests.sampling_params import SamplingParams
+from compiled_llm.requests.structured_outputs import Framed, StructuredOutputsParams, framed
+from compiled_llm.requests.thoughts import TAGS_OF_PARSER, Stage
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.step import SamplingSpec
 
 if TYPE_CHECKING:
     from compiled_llm.engine.grammar import CheckedGrammar, GrammarCompiler
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "begins_reply")
 # How many word lists, and lists of ids, are kept for later requests to share.
 _MAX_SHARED = 32
+_AS_IT_IS = Reading()
+# Enough tokens to hold a tag and the blank lines around it.
+_ENDING = 32
 
 
 class PreparedParams(NamedTuple):
@@ -33,7 +39,8 @@ class PreparedParams(NamedTuple):
     params: SamplingParams
     rules: TokenRules
     num_prompt_logprobs: int | None
-    grammar: "CheckedGrammar | None"
+    # Where the prompt leaves the model's thoughts decides the grammar.
+    grammar_at: "Callable[[Stage], CheckedGrammar] | None"
 
 
 class RequestFactory:
@@ -58,6 +65,8 @@ class RequestFactory:
         self._request_ids = itertools.count()
         self._sequence_ids = itertools.count()
         self._seeds = random.Random(config.model_config.seed)
+        structured = config.structured_outputs_config
+        self._thought_tags = TAGS_OF_PARSER.get((structured and structured.reasoning_parser) or "none")
         self._bad_word_ids = lru_cache(_MAX_SHARED)(self._encode_bad_words)
 
     def create(
@@ -67,15 +76,18 @@ class RequestFactory:
         priority: int = 0,
         prompt_index: int = 0,
         adapter: HeldAdapter | None = None,
+        reading: Reading = _AS_IT_IS,
     ) -> Request:
         prepared = params if isinstance(params, PreparedParams) else self.prepare(params)
-        params, rules, num_prompt_logprobs, grammar = prepared
+        params, rules, num_prompt_logprobs, grammar_at = prepared
         self._check_priority(priority)
         text, token_ids = self._read_prompt(prompt)
-        cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+        extras: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {}
+        cache_salt = extras.get("cache_salt")
         if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
             raise RequestError(f"cache_salt must be a string that is not empty; got {cache_salt!r:.80}")
         rules = dataclasses.replace(rules, max_tokens=self._output_limit(params.max_tokens, len(token_ids)))
+        grammar = None if grammar_at is None else grammar_at(self._stage_after(token_ids))
         seed = params.seed
         if seed is None and grammar is not None:
             # Which steps a sequence joins depends on when its masks arrive, and its draws must not.
@@ -99,7 +111,11 @@ class RequestFactory:
         sequences[0].num_prompt_logprobs = num_prompt_logprobs
         sequences[0].followers = sequences[1:]
         tokenizer = self._tokenizer if params.detokenize else None
-        completions = [Completion(index, each, params, tokenizer) for index, each in enumerate(sequences)]
+        context = [] if extras.get("begins_reply") else token_ids
+        completions = [
+            Completion(index, each, params, tokenizer, context, reading)
+            for index, each in enumerate(sequences)
+        ]
         return Request(request_id, prompt_index, text, token_ids, completions, tokenizer, adapter)
 
     def prepare(self, params: SamplingParams) -> PreparedParams:
@@ -112,12 +128,14 @@ class RequestFactory:
         rules = self._token_rules(params)
         num_prompt_logprobs = self._count_logprobs("prompt_logprobs", params.prompt_logprobs)
         form = params.structured_outputs
-        grammar = None if form is None else self.grammars.compile(form)
+        grammar_at = None if form is None else cache(partial(self._compile, form))
+        if grammar_at is not None:
+            grammar_at("optional" if self._thought_tags else None)  # A bad form is refused here.
         # What is kept of this copy while a prompt waits must not grow with its lists.
         params.stop = _shared(list, tuple(params.stop or ()))
         params.stop_token_ids = params.allowed_token_ids = params.bad_words = None
         params.logit_bias = params.structured_outputs = None
-        return PreparedParams(params, rules, num_prompt_logprobs, grammar)
+        return PreparedParams(params, rules, num_prompt_logprobs, grammar_at)
 
     def close(self) -> None:
         if "grammars" in vars(self):
@@ -134,6 +152,17 @@ class RequestFactory:
         if self._tokenizer is None:
             raise RequestError(f"{purpose} needs the tokenizer, which skip_tokenizer_init=True left out")
         return self._tokenizer
+
+    def _stage_after(self, token_ids: list[int]) -> Stage:
+        if self._thought_tags is None:
+            return None
+        ending = self.tokenizer_for("structured_outputs").decode(token_ids[-_ENDING:])
+        return self._thought_tags.stage_after(ending)
+
+    def _compile(self, form: StructuredOutputsParams, stage: Stage) -> "CheckedGrammar":
+        if self._thought_tags and not isinstance(form, Framed) and not form.reasoning:
+            form = framed(form, self.grammars.thoughts_first(self._thought_tags, stage))
+        return self.grammars.compile(form)
 
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
         if not isinstance(prompt, Mapping):
@@ -160,12 +189,14 @@ class RequestFactory:
             self.check_ids(name, getattr(params, name) or ())
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         bias, allowed = params.logit_bias, params.allowed_token_ids
+        # No mass at all still keeps the likeliest token.
+        top_k, top_p = (1, 1.0) if params.top_p == 0 else (params.top_k, params.top_p)
         rules = TokenRules(
             max_tokens=self._max_model_len,
             sampling=SamplingSpec(
                 temperature=params.temperature,
-                top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
-                top_p=params.top_p,
+                top_k=top_k if 0 < top_k < self._vocab_size else 0,
+                top_p=top_p,
                 min_p=params.min_p,
                 num_logprobs=self._count_logprobs("logprobs", params.logprobs),
                 logit_bias=bias and _shared(dict, tuple(bias.items())),
@@ -183,18 +214,22 @@ class RequestFactory:
     def _output_limit(self, max_tokens: int | None, num_prompt_tokens: int) -> int:
         room_in_model = self._max_model_len - num_prompt_tokens
         if room_in_model < 1:
-            raise RequestError(
+            raise ContextLengthError(
                 f"the prompt has {num_prompt_tokens} tokens, but max_model_len is {self._max_model_len} for "
-                "prompt and output together; shorten the prompt or raise max_model_len"
+                "prompt and output together; shorten the prompt or raise max_model_len",
+                num_prompt_tokens,
+                self._max_model_len,
             )
         # The last token is never fed back, so it takes no slot.
         room_in_cache = self._cache_tokens + 1 - num_prompt_tokens
         limit = min(max_tokens or max(room_in_cache, 1), room_in_model)
         if limit > room_in_cache:
-            raise RequestError(
+            raise ContextLengthError(
                 f"a prompt of {num_prompt_tokens} tokens with up to {limit} of output can never fit the KV "
                 f"cache of {self._cache_tokens} tokens; shorten the prompt, lower max_tokens, or raise "
-                "kv_cache_memory_bytes or num_gpu_blocks_override"
+                "kv_cache_memory_bytes or num_gpu_blocks_override",
+                num_prompt_tokens + limit,
+                self._cache_tokens + 1,
             )
         return limit
 

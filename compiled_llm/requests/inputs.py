@@ -15,6 +15,14 @@ class RequestError(ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """A prompt leaves no room for an output."""
+
+    def __init__(self, message: str, num_tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.num_tokens, self.limit = num_tokens, limit
+
+
 class TextPrompt(TypedDict):
     prompt: str
     # Only prompts with the same salt share cached prefixes.
@@ -26,6 +34,8 @@ class TokensPrompt(TypedDict):
     # Only handed back in the output.
     prompt: NotRequired[str]
     cache_salt: NotRequired[str]
+    # The output is a text of its own, so the space that some tokenizers put before a first word is dropped.
+    begins_reply: NotRequired[bool]
 
 
 Prompt = str | TextPrompt | TokensPrompt | list[int]

@@ -63,6 +63,9 @@ class SamplingParams:
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
+        for name, default in _DEFAULT_FOR_NONE.items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
         self._check_distribution()
         self._check_ending()
         self._check_token_filters()
@@ -84,7 +87,7 @@ class SamplingParams:
         self._check_integer("top_k", -1)
         self._check_integer("seed", -(2**63), 2**64 - 1, optional=True)
         self._check_number("temperature", 0, 2)
-        self._check_number("top_p", 0, 1, above_low=True)
+        self._check_number("top_p", 0, 1)
         self._check_number("min_p", 0, 1)
         self._check_number("presence_penalty", -2, 2)
         self._check_number("frequency_penalty", -2, 2)
@@ -147,6 +150,14 @@ class SamplingParams:
             allowed += "" if high == math.inf else f" and at most {high}"
             raise RequestError(f"{name} must be a number {allowed}; got {value!r}")
         setattr(self, name, float(value))
+
+
+# For max_tokens, None means no limit.
+_DEFAULT_FOR_NONE = {
+    field.name: field.default
+    for field in dataclasses.fields(SamplingParams)
+    if field.default is not None and field.name != "max_tokens"
+}
 
 
 def _check_name(name: str) -> None:

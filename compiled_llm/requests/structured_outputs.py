@@ -24,7 +24,7 @@ class StructuredOutputsParams:
     reasoning: Literal["optional", "open"] | None = None
 
     def __new__(cls, **values: Any) -> Self:
-        _check_names(values)
+        _check_names(values, cls)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -58,6 +58,18 @@ class StructuredOutputsParams:
         return schema
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Framed(StructuredOutputsParams):
+    """A form inside a chat reply, whose format says what may stand around it."""
+
+    # Lark, in which @answer stands for the form. None if nothing else is allowed.
+    frame: str | None = None
+
+
+def framed(form: StructuredOutputsParams, frame: str | None) -> Framed:
+    return Framed(**vars(form) | {"frame": frame})
+
+
 def as_structured_outputs(value: Any) -> StructuredOutputsParams:
     if isinstance(value, StructuredOutputsParams):
         return value
@@ -65,7 +77,7 @@ def as_structured_outputs(value: Any) -> StructuredOutputsParams:
         raise RequestError(
             f"structured_outputs must be a StructuredOutputsParams or a dict; got {_short(value)}"
         )
-    _check_names(value)
+    _check_names(value, StructuredOutputsParams)
     return StructuredOutputsParams(**value)
 
 
@@ -74,8 +86,8 @@ def _short(value: Any) -> str:
     return reprlib.repr(value)[:80]
 
 
-def _check_names(values: dict[Any, Any]) -> None:
-    known = StructuredOutputsParams.__dataclass_fields__
+def _check_names(values: dict[Any, Any], kind: type[StructuredOutputsParams]) -> None:
+    known = kind.__dataclass_fields__
     for name in values:
         if name not in known:
             raise RequestError(f"structured_outputs has no key {name!r:.80}{suggest(str(name)[:80], known)}")

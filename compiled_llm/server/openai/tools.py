@@ -41,7 +41,7 @@ def call_structure(
     """The form of a reply that calls the functions or, under "auto", gives an answer instead."""
     is_auto = body.tool_choice == "auto"
     several = body.parallel_tool_calls and not isinstance(body.tool_choice, dict)
-    opening = grammars.tag(CALL_OPEN)
+    opening = grammars.literal(CALL_OPEN)
     calls = f"{opening} call" + (rf' ("\n" {opening} call)*' if several else "")
     if not is_auto:
         start = calls
@@ -58,5 +58,5 @@ def call_structure(
         choices.append(f"{head} arguments_{index}")
         parameters = (function.parameters or _NO_PARAMETERS) if function.strict or not is_auto else {}
         rules.append(f"arguments_{index}: {json_rule({'type': 'object'} | parameters)}")
-    call = rf'call: "\n{{\"name\": \"" ({" | ".join(choices)}) "}}\n" {grammars.tag(CALL_CLOSE)}'
+    call = rf'call: "\n{{\"name\": \"" ({" | ".join(choices)}) "}}\n" {grammars.literal(CALL_CLOSE)}'
     return StructuredOutputsParams(grammar="\n".join([f"start: {start}", call, *rules]))

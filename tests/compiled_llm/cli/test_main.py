@@ -38,7 +38,7 @@ def test_top_level_help_and_version(capsys):
         ("config ./nowhere", "is not a folder"),
         ("config --max-modl-len 9 MODEL", "unknown flag --max-modl-len; did you mean '--max-model-len'"),
         ("config MODEL --max-model 9", "did you mean '--max-model-len'"),
-        ("config MODEL --swap-space=4", "an option of vLLM"),
+        ("config MODEL --cpu-offload-gb=4", "an option of vLLM"),
         ("config MODEL --attention-config.backend=X", "use attention_backend"),
         ("config MODEL --cudagraph-mode FULL", "-cc.cudagraph_mode=VALUE"),
         ("config MODEL -O9", "optimization_level must be from 0 to 3"),

@@ -224,7 +224,7 @@ def test_a_resolved_config_resolves_to_itself(resolve, options):
     ("options", "message"),
     [
         ({"max_model_length": 9}, "did you mean 'max_model_len'"),
-        ({"swap_space": 4}, "swap_space is an option of vLLM that this engine does not have"),
+        ({"cpu_offload_gb": 4}, "cpu_offload_gb is an option of vLLM that this engine does not have"),
         ({"compilation_config": {"use_inductor_graph_partition": True}}, "is an option of vLLM"),
         ({"compilation_config": {"level": 3}}, "use optimization_level"),
         ({"compilation_config": {"enforce_eager": True}}, "an option of its own"),

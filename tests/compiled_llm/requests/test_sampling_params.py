@@ -12,8 +12,8 @@ from compiled_llm import SamplingParams
     ("name", "values"),
     [
         ("n", [0, 16385, 1.0, True]),
-        ("temperature", [-0.1, 2.1, math.nan, "1", None]),
-        ("top_p", [0, 1.1]),
+        ("temperature", [-0.1, 2.1, math.nan, "1"]),
+        ("top_p", [-0.1, 1.1]),
         ("top_k", [-2, 1.5]),
         ("min_p", [-0.1, 1.1]),
         ("seed", ["1", 2**64]),
