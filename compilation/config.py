@@ -61,11 +61,9 @@ class PassConfig:
     fuse_lora_matmul: bool | None = option(
         None, "On CPU, add each row's LoRA adapter in the matmul that it adapts."
     )
-    fuse_activation_matmul: bool | None = option(
-        None, "On CPU, apply an ungated activation in the matmul before it."
-    )
-    fuse_residual_matmul: bool | None = option(None, "On CPU, add the residual in the matmul before it.")
-    fuse_norm_matmul: bool | None = option(None, "On CPU, apply RMSNorm or LayerNorm in the matmul after it.")
+    fuse_activation_matmul: bool | None = option(None, "Apply an ungated activation in the matmul before it.")
+    fuse_residual_matmul: bool | None = option(None, "Add the residual in the matmul before it.")
+    fuse_norm_matmul: bool | None = option(None, "Apply RMSNorm or LayerNorm in the matmul after it.")
     fuse_norm_quant: bool | None = option(
         None, "On CPU, apply the norm and round to int8 in the quantized matmul after them."
     )
@@ -76,7 +74,7 @@ class PassConfig:
         None, "On CPU, skip the matmuls after the last attention for rows that are not read."
     )
     tune_kernels: bool | None = option(
-        None, "On CPU, time the matmul's tiles and kernels and keep the best. On at -O3."
+        None, "Time the kernels' tiles on this machine, and keep the best. On at -O3."
     )
 
 

@@ -155,6 +155,11 @@ class KernelConfig:
     compress_weights: bool | None = option(
         None, "On CPU, keep bf16 weights in 12 bits, which changes no result. Default: with AVX2 or AVX-512."
     )
+    fuse_decode_matmuls: bool | None = option(
+        None,
+        "On CUDA, multiply up to 16 tokens in a Triton kernel that also applies the norm, activation and "
+        "residual. Default: where that was measured faster than cuBLAS, as -O3 does.",
+    )
 
 
 @config

@@ -1,7 +1,8 @@
 """The weight layout of `fused_linear`: [parts, panels, K, width].
 
 A panel holds `width` output features, so a kernel reads it front to back. Each part (gate and up, say) is
-padded to whole panels. bf16 weights have layouts of their own, in `bfloat`.
+padded to whole panels. bf16 weights have layouts of their own, in `bfloat`. On a GPU the weight stays as the
+checkpoint has it, [parts * features, K].
 """
 
 from torch import Tensor
@@ -9,6 +10,10 @@ from torch import Tensor
 
 def packed_shape(parts: int, part_features: int, in_features: int, width: int) -> tuple[int, int, int, int]:
     return parts, -(-part_features // width), in_features, width
+
+
+def count_parts(weight: Tensor, part_features: int) -> int:
+    return len(weight) // part_features if weight.ndim == 2 else len(weight)
 
 
 def write_rows(rows: Tensor, packed: Tensor, first: int, part_features: int) -> None:

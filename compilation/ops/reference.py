@@ -17,7 +17,7 @@ from torch import Tensor
 from compilation.ops.bfloat import BFLOAT_BITS, as_multiplied, unpack_bfloat
 from compilation.ops.cache import from_cache, to_cache
 from compilation.ops.lora import add_lora
-from compilation.ops.packing import unpack_weight
+from compilation.ops.packing import count_parts, unpack_weight
 from compilation.ops.quantized import (
     BLOCK,
     dequantize_weight,
@@ -298,6 +298,8 @@ def fused_linear(
     if bits in BFLOAT_BITS:
         matrix = unpack_bfloat(weight, scales, part_features, x.shape[1])
         out = F.linear(as_multiplied(x, bits, group), matrix.float(), bias)
+    elif weight.ndim == 2:
+        out = F.linear(x, weight.to(x.dtype), bias)
     elif scales is None:
         out = F.linear(x, unpack_weight(weight, part_features).float(), bias)
     elif input_scales is None:
@@ -309,7 +311,7 @@ def fused_linear(
         assert ranks is not None and down is not None and up is not None and widths is not None
         out = add_lora(out, x, slots, ranks, down, up, list(widths))
     if activation:
-        out = (activate if len(weight) == 1 else gated_activation)(out, activation)
+        out = (activate if count_parts(weight, part_features) == 1 else gated_activation)(out, activation)
     out = out if residual is None else residual + out
     return out if needed is None else torch.where(needed[: len(out), None], out, 0)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from compilation.ops import reference
+from compilation.ops.packing import count_parts
 from compilation.ops.quantized import BLOCK, SCALE_BYTES, count_blocks
 
 NAMESPACE = "compiled_llm"
@@ -37,8 +38,9 @@ def _quantized_linear(x: Tensor, weight: Tensor, _s: Tensor, _b: object, feature
 
 def _fused_linear(*args: Any, **kwargs: Any) -> Tensor:
     given = inspect.signature(reference.fused_linear).bind(*args, **kwargs).arguments
-    x, parts = given["x"], 1 if given.get("activation") else given["weight"].shape[0]
-    return x.new_empty(x.shape[0], parts * given["part_features"], dtype=torch.float32)
+    x, weight, features = given["x"], given["weight"], given["part_features"]
+    parts = 1 if given.get("activation") else count_parts(weight, features)
+    return x.new_empty(x.shape[0], parts * features, dtype=x.dtype if weight.ndim == 2 else torch.float32)
 
 
 def _quantized_rows(weight: Tensor, _s: Tensor, features: Tensor, depth: int, *_: object) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from compilation.ops import reference
+from compilation.ops.packing import count_parts
 from compilation.passes.base import PassContext
 from compilation.passes.pattern import Pattern, PatternPass
 
@@ -56,7 +57,7 @@ class FuseSiluMul(PatternPass):
     def _patterns(self, context: PassContext, activation: str) -> Iterator[Pattern]:
         ops = context.ops
         gate = ops.gate_op(activation)
-        if ops.panel_width:
+        if ops.panel_width or ops.backend == "triton":
             yield from self._matmul_patterns(context, activation)
         if gate is reference.gated_activation:
             examples = [context.example(5, 16), activation]
@@ -77,7 +78,8 @@ class FuseSiluMul(PatternPass):
                     lambda *arguments: gate(linear(*arguments), activation),
                     lambda *arguments: linear(*arguments, activation=activation),
                     [example(5, 32), weight, _ANY_FEATURES, bias, *quantization],
-                    lambda _, weight, *__: len(weight) == 2,
+                    lambda _, weight, features, *__: count_parts(weight, features) == 2,
+                    lambda graph: bool(_calls(graph, linear)),
                 )
 
 

@@ -1,4 +1,4 @@
-"""Passes that move the work around a packed matmul into its kernel, where the rows are in the cache anyway.
+"""Passes that move the work around a matmul into its kernel, where the rows are in the cache anyway.
 
 Each adds to the arguments of one op, `fused_linear`, so they combine freely.
 """
@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from compilation.descriptions import named_arguments
 from compilation.ops import NAMESPACE
+from compilation.ops.packing import count_parts
 from compilation.passes.base import GraphPass, PassContext
 from compilation.passes.matching import is_size, writes
 from compilation.shapes import type_of
@@ -105,9 +106,11 @@ def _norm_behind(rows: Any) -> tuple[fx.Node, dict[str, Any]] | None:
 class MatmulPass(GraphPass):
     """Every value keeps its type, so `run_pass` need not work them out again."""
 
+    # Whether only the kernels that pack weights take the arguments that it adds.
+    needs_packing = False
+
     def apply(self, module: fx.GraphModule, context: PassContext) -> int:
-        # Only the kernels that pack weights have the op.
-        return self.rewrite(module.graph, context) if context.ops.panel_width else 0
+        return self.rewrite(module.graph, context) if context.ops.panel_width or not self.needs_packing else 0
 
     def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
         raise NotImplementedError
@@ -154,6 +157,7 @@ class FuseLoraMatmul(MatmulPass):
     """It takes the rounding and the gate along: an adapter reads the rows before one, and feeds the other."""
 
     name = "fuse_lora_matmul"
+    needs_packing = True
 
     def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
         return sum(map(self._fuse, self.matmuls(graph)))
@@ -186,7 +190,8 @@ class FuseActivationMatmul(MatmulPass):
 
     def _fuse(self, matmul: fx.Node) -> bool:
         ours = arguments_of(matmul)
-        if len(ours["weight"].meta["val"]) != 1 or any(map(ours.get, ("activation", "residual"))):
+        parts = count_parts(ours["weight"].meta["val"], ours["part_features"])
+        if parts != 1 or any(map(ours.get, ("activation", "residual"))):
             return False
         activation = ""
         while (reader := next(iter(matmul.users), None)) and _can_move(matmul, reader):
@@ -313,6 +318,7 @@ class DropUnsampledRows(MatmulPass):
     """After the last attention no row affects another, and most rows of a prompt are never read."""
 
     name = "drop_unsampled_rows"
+    needs_packing = True
 
     def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
         inputs = graph.find_nodes(op="placeholder")

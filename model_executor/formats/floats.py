@@ -39,15 +39,25 @@ class _FloatMatrix(Matrix):
 
 
 class PlainMatrix(_FloatMatrix):
-    """As the checkpoint has it, for torch's own matmul."""
+    """As the checkpoint has it, for torch's own matmul, or if `is_fused` for the Triton `fused_linear`."""
+
+    is_fused = False
 
     def __init__(self, shape: MatrixShape, storage: Storage) -> None:
         super().__init__(shape, storage, (shape.features, len(shape.columns)))
+        self.parts = shape.parts
+        self.linear_op = storage.ops.kernel("fused_linear") if storage.ops.backend == "triton" else None
+
+    @property
+    def cache_key(self) -> str:
+        return super().cache_key + " fused" * self.is_fused
 
     def write(self, rows: Tensor, first: int, expert: tuple[int, ...]) -> None:
         self.weight[expert][first : first + len(rows)].copy_(rows)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.is_fused and self.linear_op is not None:
+            return self.linear_op(x, self.weight, self.features // self.parts, bias)
         if self.weight.dtype == x.dtype:
             return F.linear(x, self.weight, bias)
         slabs = self.weight.split(max(1, _SLAB_ELEMENTS // self.depth))

@@ -63,6 +63,11 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
             loading = stack.enter_context(loading_model(config, device, cache))
             model, context = loading.model, loading.context
             adapters = AdapterSlots(model, context, config, cache) if config.lora.enable_lora else None
+        if context.ops.backend == "triton":
+            from model_executor.runner.gpu_kernels import choose_kernels  # which imports Triton
+
+            with report.timing("kernels"):
+                choose_kernels(loading, config, cache)
         layout = state_layout(model)
         sampler = Sampler(model.spec.vocab_size, device, config.model.seed, config.model.logprobs_mode)
         head = SamplingHead(model, config, sampler)

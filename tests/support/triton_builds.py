@@ -21,12 +21,13 @@ from triton.runtime.jit import JITFunction
 
 from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import SCALE_BYTES, count_words
-from model_executor.kernels.triton import attention, quantized
+from model_executor.kernels.triton import attention, linear, quantized, sampling
 from tests.support.kernel_cases import EPS, Target, merged_projection, norm_weight, rotary_inputs
+from tests.support.triton_linear_cases import linear_inputs
 
 # (tokens, sequences). Triton would specialise on 1 and on multiples of 16.
-WARM_UP_STEPS = [(1, 1), (64, 1)]
-LATER_STEPS = [(2, 2), (16, 16), (17, 17), (256, 256), (2, 1), (8, 5), (33, 16), (512, 256)]
+WARM_UP_STEPS = [(1, 1), (2, 1), (64, 1)]
+LATER_STEPS = [(2, 2), (16, 16), (17, 17), (256, 256), (8, 5), (33, 16), (512, 256)]
 HEADS, KV_HEADS = 32, 8
 # Of a multiprocessor. sm_86 has the least of any supported GPU.
 SHARED_BYTES = {80: 164 << 10, 86: 100 << 10, 90: 228 << 10}
@@ -138,6 +139,19 @@ def launch_imported_experts(target, tokens, sequences):
         target.kernel("routed_linear")(x, ids, words, 2880, scales, 4, 32)
 
 
+def launch_linear(target, tokens, sequences, norm, gated):
+    """The matmuls of a layer. Few features make the same code as many."""
+    mlp = {"parts": 2, "activation": "silu"} if gated else {"activation": "gelu_tanh", "bias": True}
+    for fusion in {"norm": norm}, {"norm": norm, **mlp}, {"residual": True}:
+        arguments, options = linear_inputs(target, tokens, 64, 4096 if gated else 1600, **fusion)
+        target.kernel("fused_linear")(*arguments, **options)
+
+
+def launch_sampler(target, tokens, sequences, vocab_size):
+    plan, counts = torch.zeros(64 + tokens, dtype=torch.int32), torch.empty(2, vocab_size, dtype=torch.int32)
+    sampling.sample(torch.empty(sequences, vocab_size), plan, counts, *torch.zeros(2, 256, dtype=torch.int64))
+
+
 def attend(target, query, caches, sequences, window=0, softcap=0.0, *more):
     tokens = len(query)
     shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
@@ -155,17 +169,26 @@ def describe(kernel):
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
+        "constants": {
+            kernel.src.fn.arg_names[path[0]]: value
+            for path, value in kernel.src.constants.items()
+            if isinstance(value, int)
+        },
         "arch": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
         "shared_bytes": kernel.metadata.shared,
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "has_int8_input": ".s8.s8" in ptx,
         "uses_tensor_cores": "mma." in ptx,
+        "waits_for_the_last_kernel": "griddepcontrol.wait" in ptx,
+        "starts_early": kernel.metadata.launch_pdl,
         "leaves_matmuls_pending": bool(re.search(r"wgmma\.wait_group\.sync\.aligned\s+[1-9]", ptx)),
     }
 
 
 LAUNCHERS = {
     "plain": launch_every_kernel,
+    "linear": launch_linear,
+    "sampler": launch_sampler,
     "cache": launch_on_another_cache,
     "quantized": launch_quantized,
     "imported_attention": launch_imported_attention,
@@ -177,6 +200,7 @@ def build(arch, dtype, kind="plain", **shape):
     triton.runtime.driver.set_active(AbsentGpu(arch))
     quantized.has_wgmma = lambda device: arch == 90
     attention.shared_bytes_per_processor = lambda device: SHARED_BYTES[arch]
+    linear.has_dependent_launch = lambda device: arch == 90
     target = Target("triton", dtype=getattr(torch, dtype))
     kernels = set()
     run = JITFunction.run

@@ -1,12 +1,13 @@
 """The CUDA kernels. Importing this package registers each as the `triton` overload of its op.
 
-No launch reads a tensor on the host, so all are safe in a CUDA graph. None is autotuned, and no size of a
-batch is compiled in.
+No launch reads a tensor on the host, so all are safe in a CUDA graph. None is tuned at its launch, and no
+size of a batch is compiled in.
 """
 
 from model_executor.kernels.triton import (
     activation,
     attention,
+    linear,
     moe,
     norm,
     quantized,
@@ -15,4 +16,14 @@ from model_executor.kernels.triton import (
     scaled_int8,
 )
 
-__all__ = ["activation", "attention", "moe", "norm", "quantized", "rope_cache", "routed", "scaled_int8"]
+__all__ = [
+    "activation",
+    "attention",
+    "linear",
+    "moe",
+    "norm",
+    "quantized",
+    "rope_cache",
+    "routed",
+    "scaled_int8",
+]

@@ -40,6 +40,12 @@ def has_wgmma(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+@functools.cache
+def has_dependent_launch(device: torch.device) -> bool:
+    """Whether a kernel can start while the one before it is still running, and wait for it later."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
 def head_tile(heads: int, head_size: int) -> tuple[int, int]:
     """The [heads, features] of a token that one program takes. Triton needs powers of two."""
     features = next_power_of_2(head_size)

@@ -28,6 +28,7 @@ from tests.support.quantized_triton_cases import (
     check_cache_write,
     check_quantized_linear,
 )
+from tests.support.triton_linear_cases import LINEAR_CASES
 
 triton = pytest.importorskip("triton")
 
@@ -51,7 +52,7 @@ def nan_in_new_tensors():
 
 
 @pytest.mark.parametrize("target", [FP16, slow(FP32)], ids=["fp16", "fp32"])
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + LINEAR_CASES, ids=str)
 def test_kernel_equals_reference(case, target):
     case.check(target)
 

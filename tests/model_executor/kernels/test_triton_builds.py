@@ -15,6 +15,7 @@ SHARED_MEMORY_LIMIT = 99 * 1024
 ATTENTION_SHARED_MEMORY_LIMITS = {80: 163 * 1024, 86: SHARED_MEMORY_LIMIT, 90: 227 * 1024}
 # A few spilled registers stay in L1; more means a tile that is too large.
 SPILL_LIMIT = 128
+NEVER_SPILL = {"linear", "sampler"}
 KERNELS = {
     "_add_rms_norm_kernel",
     "_expert_matmul_kernel",
@@ -29,6 +30,8 @@ KERNELS = {
 }
 KERNELS_BY_KIND = {
     "plain": KERNELS,
+    "linear": {"linear_kernel"},
+    "sampler": {"count_tokens_kernel", "adjust_kernel", "draw_kernel"},
     "cache": {"_rope_and_cache_kernel", "_write_kv_cache_kernel", "attention_kernel", "merge_splits_kernel"},
     "imported_attention": {
         "_rope_and_cache_kernel",
@@ -69,21 +72,27 @@ def check_builds(tmp_path, pytestconfig):
         )
         assert process.returncode == 0, process.stderr
         for configuration, kernels in zip(configurations, json.loads(process.stdout), strict=True):
-            assert {kernel["name"] for kernel in kernels} == KERNELS_BY_KIND[
-                configuration.get("kind", "plain")
-            ]
+            kind = configuration.get("kind", "plain")
+            if kind == "linear":  # around cuBLAS it calls kernels that are checked by themselves
+                kernels = [kernel for kernel in kernels if kernel["name"] not in KERNELS]
+            assert {kernel["name"] for kernel in kernels} == KERNELS_BY_KIND[kind]
             for kernel in kernels:
                 context = configuration, kernel
                 assert kernel["arch"] == configuration["arch"], context
                 limits = ATTENTION_SHARED_MEMORY_LIMITS if kernel["name"] == "attention_kernel" else {}
                 assert kernel["shared_bytes"] <= limits.get(kernel["arch"], SHARED_MEMORY_LIMIT), context
-                assert kernel["spilled_bytes"] <= SPILL_LIMIT, context
+                assert kernel["spilled_bytes"] <= SPILL_LIMIT * (kind not in NEVER_SPILL), context
+                is_dependent = kind == "linear" and kernel["arch"] == 90
+                assert kernel["starts_early"] == kernel["waits_for_the_last_kernel"] == is_dependent, context
                 assert not kernel["after_warm_up"], context
                 # Their weights are operands in registers, which the next step overwrites.
-                if kernel["name"].startswith("quantized_"):
+                if kernel["name"].startswith(("quantized_", "linear_")):
                     assert not kernel["leaves_matmuls_pending"], context
                 # In fp32, tensor cores would mean tf32, which keeps only 10 bits.
-                is_16_bit_matmul = kernel["name"] in MATMULS and configuration["dtype"] != "float32"
+                is_matmul = (
+                    kernel["name"] in MATMULS or kernel["constants"].get("ROWS") == 16 and kind == "linear"
+                )
+                is_16_bit_matmul = is_matmul and configuration["dtype"] != "float32"
                 assert kernel["uses_tensor_cores"] == (is_16_bit_matmul or kernel["has_int8_input"]), context
 
     return check
@@ -99,6 +108,32 @@ def test_kernels_build_in_each_type(check_builds, arch):
             {"arch": arch, "dtype": "float16", "head_size": 80},
             {"arch": arch, "dtype": "float32", "head_size": 64},
         ]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_decode_matmul_builds(check_builds, arch):
+    layers = [
+        ("bfloat16", "rms", True),
+        ("float16", "rms", True),
+        ("bfloat16", "layer", False),
+        ("float32", "rms", True),
+    ]
+    check_builds(
+        [
+            {"kind": "linear", "arch": arch, "dtype": dtype, "norm": norm, "gated": gated}
+            for dtype, norm, gated in layers
+        ]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_sampler_builds(check_builds, arch):
+    sizes = (50257, 128256, 262144)
+    check_builds(
+        [{"kind": "sampler", "arch": arch, "dtype": "float32", "vocab_size": size} for size in sizes]
     )
 
 
