@@ -6,7 +6,7 @@ A command is declared once. Ranks, a draft model's runner and replicas pass it o
 import copy
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from compilation.report import CompileReport
 from kv.specs import PoolSize
-from model_executor.step import Adapter, Step, StepResult
+from model_executor.step import Adapter, SamplingSpec, Step, StepResult
 
 T = TypeVar("T")
 # The class of this name imports torch, which the engine's side must not.
@@ -23,6 +23,22 @@ ModelRunner = Any
 
 class SubmittedStep(Protocol):
     def result(self) -> StepResult: ...
+
+
+class LateStep:
+    """A submitted step whose sampling has been held back."""
+
+    def __init__(self, step: Step, sample: Callable[[Step], SubmittedStep]) -> None:
+        self._step, self._sample = step, sample
+
+    def sample(self, specs: Mapping[int, SamplingSpec]) -> None:
+        sequences = list(self._step.sequences)
+        for index, spec in specs.items():
+            sequences[index] = dataclasses.replace(sequences[index], sampling=spec)
+        self._sampled = self._sample(Step(sequences))
+
+    def result(self) -> StepResult:
+        return self._sampled.result()
 
 
 class Runner(Protocol):
@@ -81,6 +97,18 @@ class _RestoresWeights(Command[list[str]]):
     def merge(self, answers: list[list[str]]) -> list[str]:
         """One machine may fail to read weights that the others have."""
         return list(dict.fromkeys(itertools.chain(*answers)))
+
+
+@dataclass(frozen=True)
+class SampleLate(Command[None]):
+    """Queues the sampling of the last step, with new specs for the sequences at these indices."""
+
+    specs: Mapping[int, SamplingSpec]
+    changes_runner = False
+
+    def run(self, runner: ModelRunner) -> None:
+        late, runner.late_step = runner.late_step, None
+        late.sample(self.specs)
 
 
 @dataclass(frozen=True)

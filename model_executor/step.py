@@ -17,13 +17,16 @@ class Penalties:
     frequency: float
     presence: float
     # The sequence so far. Repetition counts all of it, the other two only what follows the prompt.
+    # It may be the sequence's own list, which grows between steps, and lacks a token that is in flight.
     token_ids: list[int]
     num_prompt_tokens: int
+    # So many of the last tokens are guesses, which a later step may take back.
+    num_drafted: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingSpec:
-    """All that decides a sequence's next token, so that the sampler keeps nothing between steps."""
+    """All that decides a sequence's next token, so that a sampler need keep nothing between steps."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
@@ -105,6 +108,8 @@ class Step:
     """
 
     sequences: list[ScheduledSequence]
+    # Whether sampling waits for the command `SampleLate`, which must come before the next step.
+    samples_late: bool = False
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from compiled_llm.config import forks
 from compiled_llm.config.engine import PROFILER_EXAMPLE, EngineConfig
 from compiled_llm.engine.generation_config import GenerationConfig
+from compiled_llm.engine.late_sampling import LateSampling
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
 from compiled_llm.engine.readiness import Readiness
@@ -50,6 +51,7 @@ class Engine:
         self._scheduler = self._new_scheduler()
         self._outputs = OutputProcessor(self.stats)
         self._in_flight: tuple[Step, SubmittedStep] | None = None
+        self._late = LateSampling()
         self._lock, self._turnstile = threading.RLock(), threading.RLock()
         self._changing = False
         # Sequences that cannot go on if an exception strikes now, and those of the last step that failed.
@@ -185,23 +187,21 @@ class Engine:
         if not self.has_requests:
             self.stats.restart_log_interval()
         self._outputs.add(request, listener, streams)
+        for completion in request.completions if self.runner.overlaps else ():
+            self._late.watch(completion.sequence)
         self._scheduler.add(request.completions[0].sequence)
 
     def _step(self) -> None:
         label = self.runner.label
         with label("schedule"):
             step = self._scheduler.schedule()
-        try:
+            waiting = self._late.postpone(step)
+        with self._suspecting(step):
             due = (step, self.runner.submit(step)) if step.sequences else None
             if self.runner.overlaps:
                 # The device works on the new step while the host reads the one before.
                 due, self._in_flight = self._in_flight, due
             result = due and due[1].result()
-        except Exception:
-            # A sequence gets one more try, or one that breaks every step would break every later call.
-            self._in_doubt = [item for item in step.sequences if item.sequence_id in self._suspects]
-            self._suspects = {item.sequence_id for item in step.sequences}
-            raise
         if due and result:
             self._in_doubt = due[0].sequences
             with label("update"):
@@ -209,8 +209,21 @@ class Engine:
             with label("detokenize"):
                 self._outputs.process(advanced, result, self._scheduler)
             self._in_doubt = []
+        if waiting:
+            with self._suspecting(step):
+                self._late.finish(step, waiting, self.runner)
         if not self.config.observability_config.disable_log_stats:
             self.stats.log_if_due(self._load())
+
+    @contextlib.contextmanager
+    def _suspecting(self, step: Step) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            # A sequence gets one more try, or one that breaks every step would break every later call.
+            self._in_doubt = [item for item in step.sequences if item.sequence_id in self._suspects]
+            self._suspects = {item.sequence_id for item in step.sequences}
+            raise
 
     def _change(self, action: Callable[[], None]) -> None:
         """Runs everything that changes queues or blocks.

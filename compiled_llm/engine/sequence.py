@@ -27,11 +27,6 @@ class TokenRules:
     # Repetition, frequency and presence. None if all are neutral.
     penalties: tuple[float, float, float] | None = None
 
-    @property
-    def reads_last_token(self) -> bool:
-        """Whether the host must know a token before it can say how to sample the next."""
-        return self.penalties is not None or any(len(word) > 1 for word in self.bad_words)
-
 
 @dataclass(eq=False, slots=True)
 class Call:
@@ -47,7 +42,7 @@ class Status(enum.Enum):
     FINISHED = enum.auto()
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     # Ids rise in order of arrival.
     sequence_id: int
@@ -77,9 +72,18 @@ class Sequence:
     # Both from the first admission.
     num_cached_tokens: int = 0
     first_scheduled_time: float | None = None
+    # Whether the engine will hold a step's sampling back for it, as `late_sampling` describes.
+    may_sample_late: bool = False
+    # In a fork, the tokens that the real sequence has.
+    _num_real_tokens: int | None = None
+    # The rules' own spec with the penalties. It stays the same object, which spares the sampler work.
+    _sampling: SamplingSpec = field(init=False)
 
     def __post_init__(self) -> None:
-        self.num_prompt_tokens = len(self.token_ids)
+        self.num_prompt_tokens, self._sampling = len(self.token_ids), self.rules.sampling
+        if self.rules.penalties:
+            penalties = Penalties(*self.rules.penalties, self.token_ids, self.num_prompt_tokens)
+            self._sampling = dataclasses.replace(self._sampling, penalties=penalties)
 
     def __lt__(self, other: "Sequence") -> bool:
         """The more important sequence comes first."""
@@ -98,12 +102,17 @@ class Sequence:
         return self.rules.max_tokens - self.num_output_tokens
 
     @property
+    def reads_last_token(self) -> bool:
+        """Whether the host must know a token before it can say how to sample the next."""
+        words = self.rules.bad_words
+        return self.grammar is not None or (bool(words) and any(len(word) > 1 for word in words))
+
+    @property
     def awaits_token(self) -> bool:
         """Whether nothing can be scheduled until the token in flight has arrived."""
         return self.num_in_flight > 0 and (
             self.length - self.num_prompt_tokens >= self.rules.max_tokens
-            or self.rules.reads_last_token
-            or self.grammar is not None
+            or (not self.may_sample_late and self.reads_last_token)
         )
 
     @property
@@ -141,25 +150,32 @@ class Sequence:
         """A copy to try tokens on, with none in flight."""
         fork = copy.copy(self)
         fork.token_ids, fork.num_in_flight = self.token_ids[:], 0
+        fork._num_real_tokens = len(self.token_ids)
         fork.grammar = self.grammar and self.grammar.copy()
         return fork
 
     def next_sampling(self) -> SamplingSpec:
-        rules = self.rules
-        if not (rules.bad_words or rules.min_tokens or rules.penalties or self.grammar):
-            return rules.sampling
+        """Incomplete while a token that the rules read is in flight."""
+        rules, sampling = self.rules, self._sampling
+        if self._num_real_tokens is not None and sampling.penalties:
+            num_drafted = len(self.token_ids) - self._num_real_tokens
+            penalties = dataclasses.replace(
+                sampling.penalties, token_ids=self.token_ids[:], num_drafted=num_drafted
+            )
+            sampling = dataclasses.replace(sampling, penalties=penalties)
+        if not (rules.bad_words or rules.min_tokens or self.grammar):
+            return sampling
+        if self.num_in_flight and self.reads_last_token:
+            return sampling
         last = self.token_ids[-1]
         possible = (word for word in rules.bad_words if len(word) == 1 or word[-2] == last)
         banned = [word[-1] for word in possible if self._output_ends_with(word[:-1])]
         if self.length - self.num_prompt_tokens < rules.min_tokens:
             banned += rules.eos_token_ids | rules.stop_token_ids
         mask = None if self.grammar is None else self.grammar.mask
-        if not banned and rules.penalties is None and mask is None:
-            return rules.sampling
-        penalties = rules.penalties and Penalties(*rules.penalties, self.token_ids[:], self.num_prompt_tokens)
-        return dataclasses.replace(
-            rules.sampling, banned_token_ids=banned, penalties=penalties, token_mask=mask
-        )
+        if not banned and mask is None:
+            return sampling
+        return dataclasses.replace(sampling, banned_token_ids=banned, token_mask=mask)
 
     def take_prompt_logprobs(self, start: int, end: int) -> PromptLogprobsSpec | None:
         """The unscored prompt tokens that positions `start` to `end` predict, which then count as scored."""

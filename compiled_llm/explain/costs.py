@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compilation.ops.bfloat import BFLOAT_BITS
+from compilation.ops.packing import count_parts
 from compilation.ops.quantized import BLOCK
 
 _PACKED_MATMULS = ("quantized_linear", "fused_linear")
@@ -66,8 +67,8 @@ def matmul_size(name: str, given: Mapping[str, Any]) -> tuple[int, int] | None:
     """The inputs and outputs of the weight, if the op is one of our matmuls. `given` are its arguments."""
     if name.partition("::")[2] not in _PACKED_MATMULS:
         return None
-    x = given["x"]
-    return x.shape[1] * (1 if x.ndim == 2 else BLOCK), len(given["weight"]) * given["part_features"]
+    x, features = given["x"], given["part_features"]
+    return x.shape[1] * (1 if x.ndim == 2 else BLOCK), count_parts(given["weight"], features) * features
 
 
 def matmul_cost(size: tuple[int, int], given: Mapping[str, Any], result: Tensor) -> Cost:

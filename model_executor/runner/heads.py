@@ -20,6 +20,12 @@ class Head(Protocol):
     def project(self, hidden: Tensor) -> Tensor:
         """The work on each row that is read. A decode graph includes it, as all of its rows are."""
 
+    def end_decode(self, hidden: Tensor) -> Tensor:
+        """A decode graph's last part: `project`, and whatever `stage` asks for."""
+
+    def stage(self, step: Step | None) -> None:
+        """Comes before each forward pass, with the step if that is a decode graph and `run` will follow."""
+
     def feed(self, step: Step, inputs: InputBuffers) -> None:
         """Completes a step's inputs with what the step before has left on the device."""
 
@@ -34,6 +40,14 @@ class SamplingHead:
 
     def project(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)
+
+    def end_decode(self, hidden: Tensor) -> Tensor:
+        logits = self.project(hidden)
+        self._sampler.run_staged(logits)
+        return logits
+
+    def stage(self, step: Step | None) -> None:
+        self._sampler.stage(step)
 
     def feed(self, step: Step, inputs: InputBuffers) -> None:
         if self._in_flight is not None:

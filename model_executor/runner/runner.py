@@ -1,6 +1,7 @@
 """Turns each step into results, with the parts that `startup` has built."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from compilation.profiling import label
 from compilation.program import Program, StoredProgram
 from compilation.torch_internals import profiler_enabled
 from kv.specs import PoolSize
-from model_executor.control import Command, SubmittedStep, T
+from model_executor.control import Command, LateStep, SubmittedStep, T
 from model_executor.layers.context import BuildContext
 from model_executor.loader.update import WeightUpdater
 from model_executor.lora.slots import AdapterSlots
@@ -39,6 +40,7 @@ class ModelRunner:
     adapters: AdapterSlots | None
     profiler: Profiler
     overlaps: bool
+    late_step: LateStep | None = None
 
     failure = None
     label = staticmethod(label)
@@ -62,7 +64,11 @@ class ModelRunner:
         with self._on_device():
             with label("forward"):
                 one_off = not profiler_enabled()  # which wants each piece
-                rows_of = self.forward(step, self.bucket_for(step), all_rows=False, one_off=one_off)
+                bucket, samples = self.bucket_for(step), not step.samples_late
+                rows_of = self.forward(step, bucket, all_rows=False, one_off=one_off, samples=samples)
+            if step.samples_late:
+                self.late_step = LateStep(step, functools.partial(self._sample_late, rows_of))
+                return self.late_step
             with label("sample"):
                 return self.head.run(step, rows_of)
 
@@ -71,14 +77,24 @@ class ModelRunner:
         return self.graphs.dispatcher.select(num_tokens, decode_only=num_tokens == len(step.sequences))
 
     def forward(
-        self, step: Step, bucket: Bucket | None, all_rows: bool = True, one_off: bool = False
+        self,
+        step: Step,
+        bucket: Bucket | None,
+        all_rows: bool = True,
+        one_off: bool = False,
+        samples: bool = False,
     ) -> RowsOf:
-        """Valid until the next step. Without `all_rows`, it has only the rows that are sampled or scored."""
+        """Valid until the next step. Without `all_rows`, it has only the rows that are sampled or scored.
+
+        `samples` promises that the head will run next, so that a decode graph may do its work.
+        """
         buffers = self.graphs.inputs
         with label("inputs"):
             buffers.mark_needed_rows(step.sequences, all_rows)
             inputs = buffers.fill(step.sequences, bucket)
         self.head.feed(step, buffers)
+        with label("sample"):
+            self.head.stage(step if samples and bucket and bucket.kind == "full_decode" else None)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))
         output = self.graphs.run(inputs, bucket, _count_tokens(step), one_off)
@@ -103,12 +119,17 @@ class ModelRunner:
         """Gives back the memory of the state. Weights that are kept leave a GPU for the host."""
         if not keep_graphs:
             self.graphs.dispatcher.release()
+        self.late_step = None
         self.graphs.release_activations()
         self.memory.release_caches()
         self.memory.release_weights(keep_weights)
         if self.context.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
+
+    def _sample_late(self, rows_of: RowsOf, step: Step) -> SubmittedStep:
+        with self._on_device(), label("sample"):
+            return self.head.run(step, rows_of)
 
     @contextlib.contextmanager
     def _between_steps(self) -> Iterator[None]:

@@ -69,7 +69,10 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
             with report.timing("kernels"):
                 choose_kernels(loading, config, cache)
         layout = state_layout(model)
-        sampler = Sampler(model.spec.vocab_size, device, config.model.seed, config.model.logprobs_mode)
+        fused_rows = config.max_num_seqs if context.ops.backend == "triton" else 0
+        sampler = Sampler(
+            model.spec.vocab_size, device, config.model.seed, config.model.logprobs_mode, fused_rows
+        )
         head = SamplingHead(model, config, sampler)
         graphs = _compile(loading, layout, head, config, Compiler(config.compilation, cache, report), report)
         # Recording a launch list reads no weight, so on CPU they go on loading meanwhile.
@@ -86,7 +89,7 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
             loading.wait()
     weights, memory = (
         WeightUpdater(model, context, config),
-        memory_of(context, [*model.parameters()], graphs.state),
+        memory_of(context, [*model.parameters()], [*graphs.state, *sampler.gpu_state]),
     )
     return ModelRunner(
         model,
@@ -117,7 +120,7 @@ def _compile(
     inputs = InputBuffers(signature, config.max_num_batched_tokens, config.max_num_seqs, rows_of_seqs, device)
     flat = FlatModel(loading.model, signature, torch.from_numpy(inputs.needed_rows))
     forward = compile_model(compiler, loading, flat, config)
-    return Graphs(forward, head.project, dispatcher, inputs, [], device, report)
+    return Graphs(forward, head.end_decode, dispatcher, inputs, [], device, report)
 
 
 def _size_pools(layout: StateLayout, budget: int, max_model_len: int, config: RunnerConfig) -> list[PoolSize]:

@@ -1,8 +1,9 @@
 """The end of a step: picks each sequence's next token, and scores the tokens that were asked about."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,7 +15,18 @@ from model_executor.sampling.device_draw import draw_on_device, processed_logits
 from model_executor.sampling.host_draw import draw_on_host
 from model_executor.sampling.logprobs import PendingLogprobs, ScoredRow
 from model_executor.sampling.transfer import mark_queue, start_download, upload
-from model_executor.step import NOT_FINITE, RULED_OUT, ScheduledSequence, Step, StepResult, TokenLogprobs
+from model_executor.step import (
+    NOT_FINITE,
+    RULED_OUT,
+    SamplingSpec,
+    ScheduledSequence,
+    Step,
+    StepResult,
+    TokenLogprobs,
+)
+
+if TYPE_CHECKING:
+    from model_executor.sampling.fused_draw import FusedDraw, Plan
 
 # Gives fp32 logits [len(rows), vocab] for token rows of the step. They may be overwritten, and are valid
 # until the next call.
@@ -24,19 +36,20 @@ LogitsOf = Callable[[Sequence[int]], Tensor]
 _CHUNK_LOGITS = 1 << 23
 
 
+class _Drawn(NamedTuple):
+    # A token or the code of a failure, for each row.
+    token_ids: Tensor | list[int]
+    logprobs: list[PendingLogprobs]
+    # The same with 0 for a failure, where that comes for free.
+    valid_ids: Tensor | None = None
+
+
 class Sampled:
     """The outcome of a step that may still be running."""
 
-    def __init__(
-        self,
-        step: Step,
-        token_ids: Tensor | list[int],
-        logprobs: list[PendingLogprobs],
-        prompt_logprobs: list[PendingLogprobs],
-    ) -> None:
-        self._token_ids = token_ids
+    def __init__(self, step: Step, drawn: _Drawn, prompt_logprobs: list[PendingLogprobs]) -> None:
+        self._token_ids, self._logprobs, self._valid_ids = token_ids, _, _ = drawn
         self._step = step
-        self._logprobs = logprobs
         self._prompt_logprobs = prompt_logprobs
         self._download = (
             None if isinstance(token_ids, list) else (start_download(token_ids), mark_queue(token_ids))
@@ -44,18 +57,26 @@ class Sampled:
 
     @property
     def token_ids(self) -> Tensor:
-        """On the device: one id for each sequence that samples, in order. One that has failed gets 0."""
+        """On the device: one id for each sequence that samples, in order. One that has failed gets 0.
+
+        It is valid until the next step samples.
+        """
+        if self._valid_ids is not None:
+            return self._valid_ids
         return torch.as_tensor(self._token_ids, dtype=torch.int64).clamp(min=0)
 
     def result(self) -> StepResult:
         """Waits for this step, but not for a later one."""
-        token_ids = iter(self._read_token_ids())
+        read = self._read_token_ids()
+        token_ids = iter(read)
         result = StepResult(
             [[next(token_ids)] if sequence.samples else [] for sequence in self._step.sequences],
             _by_sequence(self._logprobs),
             _by_sequence(self._prompt_logprobs),
         )
         unscored = {sequence_id for rows in self._prompt_logprobs for sequence_id in rows.not_finite()}
+        if not unscored and RULED_OUT not in read:
+            return result
         for sequence, new in zip(self._step.sequences, result.token_ids, strict=True):
             if sequence.sequence_id in unscored or (
                 new == [RULED_OUT] and not sequence.sampling.adjusts_logits
@@ -63,6 +84,11 @@ class Sampled:
                 new[:] = [NOT_FINITE]
                 result.prompt_logprobs.pop(sequence.sequence_id, None)
         return result
+
+    def by_sequence(self) -> dict[int, int]:
+        """As `token_ids`, on the host and by sequence id. It waits for this step."""
+        sampling = (sequence.sequence_id for sequence in self._step.sequences if sequence.samples)
+        return {key: max(each, 0) for key, each in zip(sampling, self._read_token_ids(), strict=True)}
 
     def _read_token_ids(self) -> list[int]:
         if self._download is None:
@@ -74,7 +100,10 @@ class Sampled:
 
 
 class Sampler:
-    def __init__(self, vocab_size: int, device: torch.device | str, seed: int, logprobs_mode: str) -> None:
+    def __init__(
+        self, vocab_size: int, device: torch.device | str, seed: int, logprobs_mode: str, fused_rows: int = 0
+    ) -> None:
+        """With `fused_rows`, the most that a step samples, it uses the Triton kernels."""
         self._device = torch.device(device)
         self._on_host = self._device.type == "cpu"
         self._chunk_rows = max(_CHUNK_LOGITS // vocab_size, 1)
@@ -82,9 +111,43 @@ class Sampler:
         self._viewed: tuple[Tensor, np.ndarray] | None = None
         self._reports_processed = logprobs_mode.startswith("processed_")
         self._reports_logits = logprobs_mode.endswith("_logits")
+        self._last: Sampled | None = None
+        self._fused: FusedDraw | None = None
+        # The plan of a step that is about to replay a decode graph, and the rows that it scores.
+        self._planned: tuple[Plan, list[int]] | None = None
+        if fused_rows:
+            from model_executor.sampling import fused_draw  # which imports Triton
+
+            self._fused = fused_draw.FusedDraw(vocab_size, fused_rows, self._device, self._rng)
+
+    @property
+    def gpu_state(self) -> list[Tensor]:
+        """Large tensors whose contents no later request needs."""
+        return [self._fused.counts] if self._fused and self._device.type == "cuda" else []
+
+    def stage(self, step: Step | None) -> None:
+        """Has the decode graph that is about to run sample this step, if it can. `run` must follow."""
+        if self._fused is None:
+            return
+        self._planned = None
+        if step and all(each.samples and each.prompt_logprobs is None for each in step.sequences):
+            scored = _scored_rows(step.sequences)
+            # The graph would adjust the logits before their raw values had been copied.
+            adjusts_scored = any(step.sequences[row].sampling.adjusts_logits for row in scored)
+            may_stage = self._reports_processed or not adjusts_scored
+            self._planned = self._fused.plan(step.sequences, scored, may_stage), scored
+        if not (self._planned and self._planned[0].is_staged):
+            self._fused.unstage()
+
+    def run_staged(self, logits: Tensor) -> None:
+        """The end of a decode graph."""
+        if self._fused is not None:
+            self._fused.draw_staged(logits)
 
     def run(self, step: Step, logits_of: LogitsOf) -> Sampled:
         """Queues all the work of sampling `step`, without waiting for the device."""
+        if self._planned:
+            return Sampled(step, self._sample(logits_of(range(len(step.sequences))), step.sequences), [])
         sampling, last_rows = [], []
         prompt_logprobs: list[PendingLogprobs] = []
         row = 0
@@ -95,43 +158,65 @@ class Sampler:
             if sequence.samples:
                 sampling.append(sequence)
                 last_rows.append(row - 1)
-        if not sampling:
-            return Sampled(step, torch.empty(0, dtype=torch.int64, device=self._device), [], prompt_logprobs)
-
-        logits = logits_of(last_rows)
-        if len(sampling) <= self._chunk_rows:
-            return Sampled(step, *self._sample(logits, sampling), prompt_logprobs)
-        token_ids = []
-        logprobs: list[PendingLogprobs] = []
-        for chunk in self._chunks(len(sampling)):
-            chunk_token_ids, chunk_logprobs = self._sample(logits[chunk], sampling[chunk])
-            token_ids.append(torch.as_tensor(chunk_token_ids))
-            logprobs += chunk_logprobs
-        return Sampled(step, torch.cat(token_ids), logprobs, prompt_logprobs)
-
-    def _sample(
-        self, logits: Tensor, sequences: list[ScheduledSequence]
-    ) -> tuple[Tensor | list[int], list[PendingLogprobs]]:
-        specs = [sequence.sampling for sequence in sequences]
-        scored = {
-            row: ScoredRow(sequence.sequence_id, sequence.sampling.num_logprobs)
-            for row, sequence in enumerate(sequences)
-            if sequence.sampling.num_logprobs is not None
-        }
-        if not scored:
-            adjust_logits(logits, specs)
-            return self._choose(logits, sequences), []
-
-        rows = upload(list(scored), np.int64, self._device)
-        if self._reports_processed:
-            adjust_logits(logits, specs)
-            reported = processed_logits(logits[rows], [specs[row] for row in scored])
+        if sampling:
+            drawn = self._sample_in_chunks(logits_of(last_rows), sampling)
         else:
-            reported = logits[rows]
-            adjust_logits(logits, specs)
-        token_ids = self._choose(logits, sequences)
-        chosen = torch.as_tensor(token_ids)[rows].clamp_(min=0)
-        return token_ids, [PendingLogprobs(self._scores(reported), chosen, list(scored.values()))]
+            drawn = _Drawn(torch.empty(0, dtype=torch.int64, device=self._device), [])
+        self._last = Sampled(step, drawn, prompt_logprobs)
+        return self._last
+
+    def _sample_in_chunks(self, logits: Tensor, sequences: list[ScheduledSequence]) -> _Drawn:
+        if self._fused or len(sequences) <= self._chunk_rows:
+            return self._sample(logits, sequences)
+        parts = [self._sample(logits[chunk], sequences[chunk]) for chunk in self._chunks(len(sequences))]
+        token_ids = torch.cat([torch.as_tensor(part.token_ids) for part in parts])
+        return _Drawn(token_ids, [rows for part in parts for rows in part.logprobs])
+
+    def _sample(self, logits: Tensor, sequences: list[ScheduledSequence]) -> _Drawn:
+        (plan, scored), self._planned = self._planned or (None, _scored_rows(sequences)), None
+        if self._fused and plan is None:
+            plan = self._fused.plan(sequences, scored, may_stage=False)
+        if not scored:
+            return self._adjust_and_choose(logits, sequences, plan)
+
+        rows = plan.scored_rows if plan else upload(scored, np.int64, self._device)
+        raw = None if self._reports_processed else logits.index_select(0, rows)
+        drawn = self._adjust_and_choose(logits, sequences, plan)
+        chosen = torch.as_tensor(drawn.token_ids).index_select(0, rows).clamp_(min=0)
+        for chunk in self._chunks(len(scored)):
+            asking = [sequences[row] for row in scored[chunk]]
+            if raw is None:
+                specs = [sequence.sampling for sequence in asking]
+                reported = processed_logits(logits.index_select(0, rows[chunk]), specs)
+            else:
+                reported = raw[chunk]
+            counts = [ScoredRow(each.sequence_id, each.sampling.num_logprobs or 0) for each in asking]
+            drawn.logprobs.append(PendingLogprobs(self._scores(reported), chosen[chunk], counts))
+        return drawn
+
+    def _adjust_and_choose(
+        self, logits: Tensor, sequences: list[ScheduledSequence], plan: "Plan | None"
+    ) -> _Drawn:
+        if self._fused and plan:
+            results, valid_ids = self._fused.draw(plan, logits)
+            return _Drawn(results, [], valid_ids)
+        adjust_logits(logits, self._with_tokens_in_flight(sequences))
+        return _Drawn(self._choose(logits, sequences), [])
+
+    def _with_tokens_in_flight(self, sequences: list[ScheduledSequence]) -> list[SamplingSpec]:
+        """The last step's tokens are waited for, while the device is busy with this one's forward pass."""
+        specs, last = [sequence.sampling for sequence in sequences], None
+        for row, sequence in enumerate(sequences):
+            if (penalties := specs[row].penalties) and len(
+                penalties.token_ids
+            ) < sequence.start + sequence.num_tokens:
+                assert self._last is not None
+                last = last or self._last.by_sequence()
+                history = [*penalties.token_ids, last[sequence.sequence_id]]
+                specs[row] = dataclasses.replace(
+                    specs[row], penalties=dataclasses.replace(penalties, token_ids=history)
+                )
+        return specs
 
     def _choose(self, logits: Tensor, sequences: list[ScheduledSequence]) -> Tensor | list[int]:
         """On the CPU no tensor is made: the model has just emptied the caches, so each torch call is slow."""
@@ -187,6 +272,10 @@ class Sampler:
 
     def _chunks(self, num_rows: int) -> list[slice]:
         return [slice(first, first + self._chunk_rows) for first in range(0, num_rows, self._chunk_rows)]
+
+
+def _scored_rows(sequences: list[ScheduledSequence]) -> list[int]:
+    return [row for row, sequence in enumerate(sequences) if sequence.sampling.num_logprobs is not None]
 
 
 def _by_sequence(pending: list[PendingLogprobs]) -> dict[int, list[TokenLogprobs]]:

@@ -1,4 +1,4 @@
-"""Copies between host and device that never make the host wait. On CPU they copy nothing."""
+"""Copies between host and device that never make the host wait. On CPU an upload copies nothing."""
 
 from collections.abc import Callable
 
@@ -15,9 +15,15 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def upload_into(buffer: Tensor, values: np.ndarray) -> Tensor:
+    """Returns the part of the buffer that they fill."""
+    tensor = torch.from_numpy(values)
+    return buffer[: len(values)].copy_(tensor.pin_memory() if buffer.is_cuda else tensor, non_blocking=True)
+
+
 def start_download(tensor: Tensor) -> Tensor:
     """The result is in pinned memory, and may be read once a later `mark_queue` has been waited for."""
-    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 def mark_queue(tensor: Tensor) -> Callable[[], None]:

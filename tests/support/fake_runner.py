@@ -10,6 +10,7 @@ import torch
 from compilation.profiling import label
 from compilation.report import CompileReport
 from kv.specs import PoolSize
+from model_executor.control import LateStep
 from model_executor.runner.profiler import Profiler
 from model_executor.sampling import Sampler
 
@@ -66,10 +67,13 @@ class FakeRunner:
         def logits_of(rows):
             return torch.from_numpy(np.stack([self.logits_after(contexts[row]) for row in rows]))
 
-        sampled = self._sampler.run(step, logits_of)
-        sampling = [item.sequence_id for item in step.sequences if item.samples]
-        self._last_sampled = dict(zip(sampling, sampled.token_ids.tolist(), strict=True))
-        return sampled
+        def sample(step):
+            sampled = self._sampler.run(step, logits_of)
+            self._last_sampled = sampled.by_sequence()
+            return sampled
+
+        self.late_step = LateStep(step, sample) if step.samples_late else None
+        return self.late_step or sample(step)
 
     def control(self, command):
         return command.run(self)

@@ -29,7 +29,7 @@ ONLY_MINUS_INFINITY, SOUND, FAULTY = map(tl.constexpr, range(3))
 
 @triton.jit
 def count_tokens_kernel(plan, counts, VOCAB: tl.constexpr):
-    """Brings a sequence's counts up to date: twice a token's number in the output, plus 1 if in the prompt."""
+    """Updates a sequence's counts: twice a token's number in the output, plus 1 if in the prompt."""
     row = tl.program_id(0)
     if row >= tl.load(plan):
         return

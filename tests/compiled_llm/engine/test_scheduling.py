@@ -1,6 +1,9 @@
+import collections
+
 import pytest
 
-from compiled_llm import RequestError, SamplingParams
+from compiled_llm import RequestError, SamplingParams, StructuredOutputsParams
+from compiled_llm.engine.grammar import Grammar
 from tests.support.fake_engines import greedy, is_idle, metric, reference, tokens_of
 
 
@@ -99,10 +102,29 @@ def test_n_outputs_share_the_prompts_blocks(make_llm, caching):
     assert [each.index for each in output.outputs] == [0, 1, 2]
 
 
-def test_a_token_stays_on_the_device_unless_the_host_needs_it(make_llm):
-    llm = make_llm()
-    llm.generate([[1, 2], [3, 4]], [greedy(4), greedy(4, presence_penalty=1)])
-    items = [item for step in llm.runner.steps for item in step.sequences]
-    in_flight = [item.sequence_id for item in items if item.token_ids is None]
-    assert in_flight == ([0] * 3 if llm.runner.overlaps else [])
-    assert len(items) == 8
+def test_no_rule_makes_a_sequence_miss_a_step(make_llm, monkeypatch):
+    monkeypatch.setattr("compiled_llm.engine.grammar._PATIENCE", 60)
+    llm, digits = make_llm(), StructuredOutputsParams(regex="[0-9]{30}")
+    rules = [{}, {"presence_penalty": 1}, {"bad_words": ["ab"]}, {"structured_outputs": digits}]
+    llm.generate([[1, 2]] * 4, [greedy(6, ignore_eos=rule is not rules[3], **rule) for rule in rules])
+    assert [len(step.sequences) for step in llm.runner.steps] == [4] * 6
+    later = [item.token_ids is None for step in llm.runner.steps[1:] for item in step.sequences]
+    assert set(later) == {llm.runner.overlaps}
+
+
+def test_a_late_mask_costs_only_its_own_sequence_a_step(make_llm, monkeypatch):
+    params = [
+        greedy(12),
+        greedy(8, ignore_eos=False, structured_outputs=StructuredOutputsParams(regex="([0-9][a-z]){9}")),
+    ]
+    expected, llm = tokens_of(make_llm().generate([[1, 2], [3]], params)), make_llm()
+    asked, is_ready = collections.Counter(), Grammar.is_ready
+
+    def late_twice_for_each_odd_token(grammar, at_least=0.0):
+        asked[count := len(grammar._token_ids)] += not at_least
+        return is_ready(grammar, 60) and bool(at_least or count % 2 == 0 or asked[count] > 2)
+
+    monkeypatch.setattr(Grammar, "is_ready", late_twice_for_each_odd_token)
+    assert tokens_of(llm.generate([[1, 2], [3]], params)) == expected
+    assert all(step.sequences[0].sequence_id == 0 for step in llm.runner.steps[:12])
+    assert not all(len(step.sequences) == 2 for step in llm.runner.steps[:8])

@@ -89,8 +89,8 @@ def check_builds(tmp_path, pytestconfig):
                 if kernel["name"].startswith(("quantized_", "linear_")):
                     assert not kernel["leaves_matmuls_pending"], context
                 # In fp32, tensor cores would mean tf32, which keeps only 10 bits.
-                is_matmul = (
-                    kernel["name"] in MATMULS or kernel["constants"].get("ROWS") == 16 and kind == "linear"
+                is_matmul = kernel["name"] in MATMULS or (
+                    kind == "linear" and kernel["constants"]["ROWS"] > 1
                 )
                 is_16_bit_matmul = is_matmul and configuration["dtype"] != "float32"
                 assert kernel["uses_tensor_cores"] == (is_16_bit_matmul or kernel["has_int8_input"]), context

@@ -15,7 +15,7 @@ from compilation.passes import PassContext
 from compilation.passes.selection import select_passes
 from compilation.program import StoredProgram
 from compilation.report import CompileReport
-from compiled_llm import EngineArgs
+from compiled_llm import EngineArgs, SamplingParams, StructuredOutputsParams
 from kv.specs import KeyValueFormat
 from model_executor.attention.backends import AttentionBackend, register_attention_backend
 from model_executor.checkpoint import Checkpoint
@@ -82,6 +82,64 @@ def test_triton_engine_gives_the_reference_tokens(model, mode, backend):
     with start(model, graphs(mode, backend=backend), **TRITON) as llm:
         oracle.assert_float32_promise(model, run_batches(llm))
         assert {kind for kind, _ in replayed(llm)} == KINDS[mode]
+
+
+def matmul_passes(llm):
+    matches = llm.compile_report().pass_matches
+    names = ("fuse_norm_matmul", "fuse_residual_matmul", "fuse_activation_matmul", "fuse_silu_mul")
+    return [matches[name] for name in names]
+
+
+SMALL_MLP = {"num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 40, "head_dim": 8}
+NEOX = {"num_key_value_heads": 6, "rotary_pct": 0.5}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("model_type", "backend", "sizes", "matches"),
+    [
+        ("llama", "eager", {}, [4, 4, 0, 2]),
+        ("gpt2", "eager", {"n_inner": 40}, [4, 4, 2, 0]),
+        slow("llama", "inductor", {}, [3, 4, 0, 2]),
+        slow("gpt_neox", "inductor", NEOX, [4, 4, 2, 0]),
+    ],
+)
+def test_the_passes_fuse_into_the_triton_matmul(tmp_path, model_type, backend, sizes, matches):
+    model = save_tiny(tmp_path, model_type, **SMALL_MLP, **sizes)
+    compilation = graphs("FULL_DECODE_ONLY", backend=backend)
+    with start(model, compilation, **TRITON, fuse_decode_matmuls=True) as llm:
+        assert matmul_passes(llm) == matches
+        # Seventeen tokens go through torch's matmul, then two and one through each form of the kernel.
+        batches = oracle.random_prompts([15, 2]), oracle.random_prompts([1])
+        oracle.assert_float32_promise(
+            model, [each for batch in batches for each in oracle.generate(llm, batch, 2)]
+        )
+
+
+def test_the_sampler_in_and_after_the_graph_follows_the_reference(tmp_path):
+    model = save_tiny(tmp_path, **{**SMALL_MLP, "num_hidden_layers": 1, "vocab_size": 260})
+    penalties = {"repetition_penalty": 0.5, "frequency_penalty": 0.9, "presence_penalty": -1.0}
+    pattern = StructuredOutputsParams(regex="([0-9][a-z]){9}")
+    # The graph samples the first batch. The others are sampled after it, for the raw scores and the mask.
+    batches = [
+        [penalties, {"logprobs": 2}, {"logit_bias": {7: 3.0}, "min_tokens": 3}],
+        [{**penalties, "logprobs": 1}],
+        [{"structured_outputs": pattern}, penalties],
+    ]
+
+    def replies(llm):
+        for rules in batches:
+            params = [SamplingParams(temperature=0, max_tokens=5, **rule) for rule in rules]
+            for output in llm.generate([[5, 6]] * len(rules), params, use_tqdm=False):
+                yield (
+                    output.outputs[0].token_ids,
+                    pytest.approx(output.outputs[0].cumulative_logprob, abs=1e-4),
+                )
+
+    with start(model, {"cudagraph_mode": "NONE"}, optimization_level=0) as llm:
+        expected = [(token_ids, score.expected) for token_ids, score in replies(llm)]
+    with start(model, graphs("FULL_DECODE_ONLY", mode=0), **TRITON) as llm:
+        assert list(replies(llm)) == expected
 
 
 @pytest.mark.slow

@@ -1,0 +1,181 @@
+"""Samples with the Triton kernels. The host writes one plan a step, which does not grow with the context."""
+
+import math
+import operator
+import struct
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_executor.kernels.triton import sampling_kernels as layout
+from model_executor.kernels.triton.sampling import sample
+from model_executor.sampling.transfer import upload, upload_into
+from model_executor.step import Penalties, SamplingSpec, ScheduledSequence
+
+_WORD = 4
+_HEADER = struct.Struct("<iQ4x")
+# A row's fields from TEMPERATURE to SEED, from POSITION to MASK_START, and from SLOT on.
+_FIXED, _ADJUSTMENTS, _HISTORY = struct.Struct("<6fiQ"), struct.Struct("<4i"), struct.Struct("<7i")
+_ROW_BYTES = layout.ROW_WORDS.value * _WORD
+_NOTHING_VARIES = _ADJUSTMENTS.pack(-1, 0, 0, -1) + _HISTORY.pack(-1, 0, -1, 0, 0, 0, 0)
+# Beside a mask, the words of lists that each row may have before a plan outgrows the graphs' buffer.
+_LIST_WORDS = 1024
+_LARGEST = layout.NO_CUT.value
+
+
+class Plan(NamedTuple):
+    words: Tensor
+    num_rows: int
+    # Those whose log-probabilities are reported.
+    scored_rows: Tensor
+    # Whether a decode graph will carry it out.
+    is_staged: bool
+
+
+class _Row(NamedTuple):
+    """A sampling spec as the kernels read it. Most sequences have the same one at every step."""
+
+    fields: bytes
+    varies: bool
+    # Token ids, and then as many amounts. A ban is an amount of -inf.
+    biases: bytes
+    mask: bytes
+
+
+class _Counted:
+    """Where a sequence's tokens are counted, and how many have been."""
+
+    __slots__ = ("num_tokens", "slot")
+
+    def __init__(self, slot: int) -> None:
+        self.slot, self.num_tokens = slot, 0
+
+
+class FusedDraw:
+    def __init__(
+        self, vocab_size: int, max_rows: int, device: torch.device, rng: np.random.Generator
+    ) -> None:
+        self._vocab_size, self._device, self._rng = vocab_size, device, rng
+        self._mask_bytes = -(-vocab_size // 32) * _WORD
+        capacity = _HEADER.size + max_rows * (_ROW_BYTES + self._mask_bytes + _LIST_WORDS * _WORD)
+        self._staged = torch.zeros(capacity // _WORD, dtype=torch.int32, device=device)
+        self._has_staged_rows = False
+        self._results, self._tokens = (torch.zeros(max_rows, dtype=torch.int64, device=device) for _ in "rt")
+        # A slot for each sequence with penalties. One that has lost its slot is counted again.
+        self.counts = torch.empty(max_rows, vocab_size, dtype=torch.int32, device=device)
+        self._counted: OrderedDict[int, _Counted] = OrderedDict()
+        self._is_unfinished = False
+        # Of the last plan.
+        self._sequences: Sequence[ScheduledSequence] = ()
+        self._specs: list[SamplingSpec] = []
+        self._rows: list[_Row] = []
+        self._fields = b""
+        self._varying: list[int] = []
+
+    def plan(self, sequences: Sequence[ScheduledSequence], scored_rows: list[int], may_stage: bool) -> Plan:
+        """Makes one upload. `draw` must follow."""
+        if self._is_unfinished:  # An exception came between, so the device may lack tokens that count here.
+            self._counted.clear()
+        self._is_unfinished = True
+        self._encode([sequence.sampling for sequence in sequences])
+        plan = bytearray(_HEADER.pack(len(sequences), self._rng.bit_generator.random_raw()) + self._fields)
+        if self._varying:
+            self._add_what_varies(plan, sequences)
+        self._sequences = sequences
+        _append(plan, scored_rows)
+        words = np.frombuffer(plan, np.int32)
+        if is_staged := may_stage and len(words) <= len(self._staged):
+            self._has_staged_rows = True
+            on_device = upload_into(self._staged, words)
+        else:
+            on_device = upload(words, np.int32, self._device)
+        return Plan(on_device, len(sequences), on_device[len(words) - len(scored_rows) :], is_staged)
+
+    def unstage(self) -> None:
+        """Decode graphs then sample nothing."""
+        if self._has_staged_rows:
+            self._staged[:1].zero_()
+            self._has_staged_rows = False
+
+    def draw_staged(self, logits: Tensor) -> None:
+        """The end of a decode graph."""
+        sample(logits, self._staged, self.counts, self._results, self._tokens)
+
+    def draw(self, plan: Plan, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's token or failure, and the same with 0 for a failure. Valid until the next draw."""
+        if not plan.is_staged:
+            sample(logits, plan.words, self.counts, self._results, self._tokens)
+        self._is_unfinished = False
+        return self._results[: plan.num_rows], self._tokens[: plan.num_rows]
+
+    def _encode(self, specs: list[SamplingSpec]) -> None:
+        if len(specs) == len(self._specs) and all(map(operator.is_, specs, self._specs)):
+            return
+        known = dict(zip(map(id, self._specs), self._rows, strict=True))
+        rows = [known.get(id(spec)) or self._row_of(spec) for spec in specs]
+        varying = [index for index, row in enumerate(rows) if row.varies]
+        fields = b"".join([row.fields for row in rows])
+        self._specs, self._rows, self._varying, self._fields = specs, rows, varying, fields
+
+    def _row_of(self, spec: SamplingSpec) -> _Row:
+        temperature = spec.temperature and min(max(spec.temperature, 1e-30), 1e30)
+        cut = -temperature * math.log(spec.min_p) if spec.min_p else _LARGEST
+        given = spec.penalties
+        penalties = (min(given.repetition, _LARGEST), given.frequency, given.presence) if given else (1, 0, 0)
+        top_k = spec.top_k if spec.top_k < self._vocab_size else 0
+        fixed = _FIXED.pack(temperature, spec.top_p, cut, *penalties, top_k, (spec.seed or 0) % 2**64)
+        biases = {**(spec.logit_bias or {}), **dict.fromkeys(spec.banned_token_ids or (), -math.inf)}
+        listed = struct.pack(f"<{len(biases)}i{len(biases)}f", *biases, *biases.values())
+        varies = spec.seed is not None or spec.adjusts_logits
+        return _Row(fixed + _NOTHING_VARIES, varies, listed, self._mask_of(spec))
+
+    def _mask_of(self, spec: SamplingSpec) -> bytes:
+        mask = spec.token_mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0") if spec.token_mask else b""
+        if not spec.allowed_token_ids:
+            return mask
+        allowed = np.zeros(8 * self._mask_bytes, np.bool_)
+        allowed[spec.allowed_token_ids] = True
+        packed = np.packbits(allowed, bitorder="little")
+        return (packed & np.frombuffer(mask, np.uint8) if mask else packed).tobytes()
+
+    def _add_what_varies(self, plan: bytearray, sequences: Sequence[ScheduledSequence]) -> None:
+        last_rows = {sequence.sequence_id: row for row, sequence in enumerate(self._sequences)}
+        for index in self._varying:
+            sequence, row = sequences[index], self._rows[index]
+            spec, length = sequence.sampling, sequence.start + sequence.num_tokens
+            offset = _HEADER.size + index * _ROW_BYTES + _FIXED.size
+            if spec.seed is not None or row.biases or row.mask:
+                bias_start, mask_start = len(plan) // _WORD, (len(plan) + len(row.biases)) // _WORD
+                plan += row.biases + row.mask
+                position, bias_count = -1 if spec.seed is None else length, len(row.biases) // (2 * _WORD)
+                mask_start = mask_start if row.mask else -1
+                _ADJUSTMENTS.pack_into(plan, offset, position, bias_start, bias_count, mask_start)
+            if penalties := spec.penalties:
+                in_flight = last_rows[sequence.sequence_id] if len(penalties.token_ids) < length else -1
+                history = self._add_history(plan, sequence.sequence_id, penalties, in_flight)
+                _HISTORY.pack_into(plan, offset + _ADJUSTMENTS.size, *history)
+
+    def _add_history(
+        self, plan: bytearray, sequence_id: int, penalties: Penalties, in_flight: int
+    ) -> tuple[int, ...]:
+        """Lists the tokens that the device has not counted, and returns the fields that describe them."""
+        if (counted := self._counted.get(sequence_id)) is None:
+            # A plan has no more rows than there are slots, so the least recently used is not among them.
+            is_full = len(self._counted) == len(self.counts)
+            slot = self._counted.popitem(last=False)[1].slot if is_full else len(self._counted)
+            counted = self._counted[sequence_id] = _Counted(slot)
+        self._counted.move_to_end(sequence_id)
+        done, start, known = counted.num_tokens, len(plan) // _WORD, len(penalties.token_ids)
+        _append(plan, penalties.token_ids[done:])
+        counted.num_tokens = settled = known - penalties.num_drafted
+        origin = start - done
+        prompt_end = origin + penalties.num_prompt_tokens
+        return counted.slot, not done, in_flight, start, prompt_end, origin + settled, origin + known
+
+
+def _append(plan: bytearray, values: list[int]) -> None:
+    plan += struct.pack(f"<{len(values)}i", *values)
