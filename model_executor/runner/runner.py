@@ -93,8 +93,7 @@ class ModelRunner:
             buffers.mark_needed_rows(step.sequences, all_rows)
             inputs = buffers.fill(step.sequences, bucket)
         self.head.feed(step, buffers)
-        with label("sample"):
-            self.head.stage(step if samples and bucket and bucket.kind == "full_decode" else None)
+        self.head.stage(step if samples and bucket and bucket.kind == "full_decode" else None)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))
         output = self.graphs.run(inputs, bucket, _count_tokens(step), one_off)

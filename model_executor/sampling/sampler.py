@@ -135,7 +135,8 @@ class Sampler:
             # The graph would adjust the logits before their raw values had been copied.
             adjusts_scored = any(step.sequences[row].sampling.adjusts_logits for row in scored)
             may_stage = self._reports_processed or not adjusts_scored
-            self._planned = self._fused.plan(step.sequences, scored, may_stage), scored
+            with label("sample"):
+                self._planned = self._fused.plan(step.sequences, scored, may_stage), scored
         if not (self._planned and self._planned[0].is_staged):
             self._fused.unstage()
 
