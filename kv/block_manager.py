@@ -1,48 +1,62 @@
-"""The block tables of each sequence."""
+"""What each sequence holds of the pools: a block table for each group of layers, and slots of state."""
 
-import math
+import bisect
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kv.block_pool import BlockPool
-from kv.prefix_cache import BlockKey
-from kv.specs import PoolSize
+from kv.block_table import BlockTable, Group
+from kv.prefix_cache import BlockKey, BlockKeys
+from kv.recurrence import Recurrence
+from kv.specs import PoolSize, StateSlots
+
+# A model without attention has no blocks. It takes snapshots so far apart, and remembers so many keys to see
+# where a prompt parts from an earlier one.
+_SNAPSHOT_UNIT, _REMEMBERED_KEYS = 16, 1 << 16
+_NONE_ASKED: tuple[Sequence[int] | None, BlockKeys] = None, BlockKeys(b"", 1)
+
+
+class ComingPrefix(NamedTuple):
+    """Tokens that a running sequence has yet to compute, from the start of its prompt."""
+
+    sequence_id: int
+    length: int
 
 
 @dataclass(slots=True)
-class _Table:
-    pool: BlockPool
-    block_ids: list[int]
-    # How many leading blocks are hashed, and the digest that the next one chains to (None: never hash).
+class _Holding:
+    tables: list[BlockTable]
+    recurrence: Recurrence | None
+    # None shares nothing.
+    keys: BlockKeys | None
     num_hashed: int
-    parent: bytes | None
+    # Both follow from the tables, and are kept since every step asks.
+    capacity: float = 0
+    block_ids: tuple[Sequence[int], ...] = field(default_factory=tuple)
 
-    def missing(self, num_tokens: int) -> int:
-        return self.pool.size.blocks_for(num_tokens) - len(self.block_ids)
-
-    def extend(self, num_tokens: int) -> None:
-        for _ in range(self.missing(num_tokens)):
-            self.block_ids.append(self.pool.allocate())
-
-    def next_key(self, token_ids: Sequence[int], num_tokens: int) -> BlockKey | None:
-        """Of the first block that is not hashed, if it lies within `num_tokens`."""
-        size = self.pool.size.block_size
-        if self.parent is None or size is None or self.num_hashed >= num_tokens // size:
-            return None
-        return BlockKey.of(self.parent, token_ids[self.num_hashed * size : (self.num_hashed + 1) * size])
+    def note_change(self, block_size: int) -> None:
+        self.block_ids = tuple([table.block_ids for table in self.tables])
+        self.capacity = min(map(len, self.block_ids), default=float("inf")) * block_size
 
 
 class BlockManager:
-    """A sequence has a table in each pool.
-
-    Only full, written blocks are shared and only the others are written to, so none is ever copied.
-    """
+    """Only full, written blocks are shared and only the others are written to, so none is ever copied."""
 
     def __init__(self, sizes: Sequence[PoolSize]) -> None:
         self.pools = [BlockPool(size) for size in sizes]
-        # A shared prefix ends where a block ends in every table. A block for a whole sequence never does.
-        self._prefix_unit = math.lcm(*(size.block_size or 0 for size in sizes)) if sizes else 0
-        self._tables: dict[int, list[_Table]] = {}
+        paged = [(pool, reach) for pool in self.pools if pool.size.block_size for reach in pool.size.reaches]
+        self._block_size = next((size.block_size for size in sizes if size.block_size), _SNAPSHOT_UNIT)
+        self._groups = [Group(number, *each, self._block_size) for number, each in enumerate(paged)]
+        self._slots = next((pool for pool in self.pools if not pool.size.block_size), None)
+        self._has_windows = any(group.reach.span for group in self._groups)
+        self.has_slots = self._slots is not None
+        self._holdings: dict[int, _Holding] = {}
+        # Who is computing the blocks of prompts that are not in the cache yet.
+        self._coming: dict[BlockKey, int] = {}
+        self._last_asked = _NONE_ASKED
+        self._remembered: OrderedDict[BlockKey, None] = OrderedDict()
 
     @property
     def usage(self) -> float:
@@ -50,77 +64,192 @@ class BlockManager:
         return max((1 - pool.num_free / pool.size.num_blocks for pool in self.pools), default=0)
 
     def admit(
-        self, sequence_id: int, token_ids: Sequence[int], max_cached: int, salt: bytes | None
-    ) -> int | None:
-        """Gives a sequence blocks for all of `token_ids`, and returns how many of them are already cached.
+        self,
+        sequence_id: int,
+        token_ids: Sequence[int],
+        max_cached: int,
+        salt: bytes | None,
+        worth_waiting: int | None = None,
+    ) -> int | ComingPrefix | None:
+        """Gives a sequence room for `token_ids`, and returns how many of them are already cached.
 
         At most `max_cached` tokens come from the cache. Sequences share blocks only if their salts are equal
-        and not None. If the blocks do not fit, nothing changes and the result is None.
+        and not None. The sequence is not admitted if it does not fit, which gives None, or if it would be
+        spared `worth_waiting` more tokens once another has computed them.
         """
-        tables, num_cached = self._find_prefix(token_ids, max_cached, salt)
-        for table in tables:
-            num_revived = sum(table.pool.ref_count(block_id) == 0 for block_id in table.block_ids)
-            if table.missing(len(token_ids)) + num_revived > table.pool.num_free:
-                return None
-        for table in tables:
-            for block_id in table.block_ids:
-                table.pool.share(block_id)
-            table.extend(len(token_ids))
-        self._tables[sequence_id] = tables
-        return num_cached
+        size = self._block_size
+        # The next in line may ask at every step, and hashing a long prompt takes milliseconds.
+        if self._last_asked[0] is not token_ids:
+            self._last_asked = token_ids, BlockKeys(salt or b"", size)
+        keys, most = self._last_asked[1], 0 if salt is None else max_cached // size
+        keys.cover(token_ids, most)
+        matched = self._cached_blocks(keys, most)
+        num_cached = self._resumable_blocks(keys, matched)
+        if worth_waiting and (coming := self._coming_prefix(keys, num_cached + -(-worth_waiting // size))):
+            return coming
+        tables = [BlockTable.from_cache(group, keys[:num_cached]) for group in self._groups]
+        if not self._take_blocks(tables, len(token_ids)):
+            return None
 
-    def grow(self, sequence_id: int, num_tokens: int) -> bool:
-        """Makes room for `num_tokens` in all. If they do not fit, nothing changes and the result is False."""
-        short = [table for table in self._tables[sequence_id] if table.missing(num_tokens) > 0]
-        for table in short:
-            if table.missing(num_tokens) > table.pool.num_free:
+        self._last_asked = _NONE_ASKED
+        recurrence = self._slots and Recurrence(self._slots, size, takes_snapshots=salt is not None)
+        if recurrence:
+            recurrence.start(keys[:num_cached])
+            # For the same prompt or a longer one, and for one that parts from it where it did from another.
+            recurrence.wanted = {(len(token_ids) - 1) // size * size, matched * size}
+        holding = self._holdings[sequence_id] = _Holding(
+            tables, recurrence, None if salt is None else keys, num_cached
+        )
+        holding.note_change(size)
+        keys.cover(token_ids, 0 if salt is None else len(token_ids) // size)
+        self._coming.update(dict.fromkeys(keys[num_cached:], sequence_id))
+        return num_cached * size
+
+    def grow(self, sequence_id: int, num_tokens: int, tentative: bool = False) -> bool:
+        """Makes room for `num_tokens` in all. If they do not fit, nothing changes and the result is False.
+
+        `tentative` is as for `slots`.
+        """
+        holding = self._holdings[sequence_id]
+        if tentative and self._slots and not self._slots.num_free:
+            return False
+        if num_tokens > holding.capacity:
+            num_blocks = -(-num_tokens // self._block_size)
+            if not self._fits(holding.tables, num_blocks):
                 return False
-        for table in short:
-            table.extend(num_tokens)
+            for table in holding.tables:
+                table.extend(num_blocks)
+            holding.note_change(self._block_size)
         return True
 
-    def shrink(self, sequence_id: int, num_tokens: int) -> None:
-        """Gives back the blocks beyond the first `num_tokens`, which include all that are confirmed."""
-        for table in self._tables[sequence_id]:
-            while table.missing(num_tokens) < 0:
-                table.pool.release(table.block_ids.pop())
+    def grow_towards(self, sequence_id: int, num_tokens: int) -> int:
+        """Makes room for as many of `num_tokens` as fit, and returns how many that is."""
+        if not self.grow(sequence_id, num_tokens):
+            tables, size = self._holdings[sequence_id].tables, self._block_size
+            counts = range(1, num_tokens // size + 1)
+            num_tokens = size * bisect.bisect_left(counts, True, key=lambda n: not self._fits(tables, n))
+            self.grow(sequence_id, num_tokens)
+        return num_tokens
 
-    def block_tables(self, sequence_id: int, num_tokens: int) -> list[list[int]]:
-        """A copy of the part of each table that holds the first `num_tokens`."""
-        return [each.block_ids[: each.pool.size.blocks_for(num_tokens)] for each in self._tables[sequence_id]]
+    def will_release(self, sequence_id: int, num_written: int) -> bool:
+        """Whether a window gives back a block once so many tokens are confirmed."""
+        tables = self._holdings[sequence_id].tables
+        return any(table.group.first_block(num_written) > table.num_released for table in tables)
+
+    def shrink(self, sequence_id: int, num_tokens: int) -> None:
+        """Takes back all but the first `num_tokens`, which include all that are confirmed."""
+        holding = self._holdings[sequence_id]
+        for table in holding.tables:
+            table.cut(-(-num_tokens // self._block_size))
+        holding.note_change(self._block_size)
+        if holding.recurrence:
+            holding.recurrence.cut(num_tokens)
+
+    def block_tables(self, sequence_id: int) -> Sequence[Sequence[int]]:
+        """The same object for as long as no table changes."""
+        return self._holdings[sequence_id].block_ids
+
+    def slots(self, sequence_id: int, start: int, end: int, tentative: bool = False) -> StateSlots | None:
+        """For a step that computes these tokens. `shrink` can take back only one that is `tentative`."""
+        recurrence = self._holdings[sequence_id].recurrence
+        return recurrence and recurrence.advance(start, end, tentative)
 
     def confirm(self, sequence_id: int, token_ids: Sequence[int], num_written: int) -> None:
-        """Offers the prefix cache the full blocks of the first `num_written` tokens, which are final."""
-        for table in self._tables[sequence_id]:
-            while key := table.next_key(token_ids, num_written):
-                table.pool.prefix_cache.add(key, table.block_ids[table.num_hashed])
-                table.parent, table.num_hashed = key.digest(), table.num_hashed + 1
+        """The first `num_written` tokens are final. The prefix cache is offered them, and windows move on."""
+        holding, num_blocks = self._holdings[sequence_id], num_written // self._block_size
+        keys = holding.keys
+        if keys is not None and num_blocks > holding.num_hashed:
+            keys.cover(token_ids, num_blocks)
+            new, holding.num_hashed = range(holding.num_hashed, num_blocks), num_blocks
+            for table in holding.tables:
+                table.offer(keys, new)
+            self._no_longer_coming(sequence_id, keys[new.start : new.stop])
+            if not self._groups:
+                self._remember(keys[new.start : new.stop])
+        if self._has_windows:
+            for table in holding.tables:
+                table.release_behind(num_written)
+        if holding.recurrence:
+            holding.recurrence.confirm(keys or (), num_written)
 
     def withdraw(self, sequence_id: int) -> None:
-        """Takes the sequence's blocks out of the prefix cache."""
-        for table in self._tables[sequence_id]:
-            for block_id in table.block_ids:
-                if block_id in table.pool.prefix_cache:
-                    table.pool.prefix_cache.remove(block_id)
+        """Takes all that was computed from the sequence's tokens out of the prefix cache."""
+        for key in self._holdings[sequence_id].keys or ():
+            for group in self._groups:
+                group.pool.forget((group.number, key))
+            if self._slots:
+                self._slots.forget(key)
 
     def free(self, sequence_id: int) -> None:
-        for table in self._tables.pop(sequence_id):
-            # The tail goes first and so is evicted first: a block is of no use without those before it.
-            for block_id in reversed(table.block_ids):
-                table.pool.release(block_id)
+        holding = self._holdings.pop(sequence_id)
+        self._no_longer_coming(sequence_id, (holding.keys or [])[holding.num_hashed :])
+        for table in holding.tables:
+            table.cut(0)
+        if holding.recurrence:
+            holding.recurrence.free()
 
-    def _find_prefix(
-        self, token_ids: Sequence[int], most: int, salt: bytes | None
-    ) -> tuple[list[_Table], int]:
-        """The longest prefix that every pool has, and its length."""
-        unit = self._prefix_unit
-        tables = [_Table(pool, [], 0, salt if unit else None) for pool in self.pools]
+    def _cached_blocks(self, keys: BlockKeys, most: int) -> int:
+        """The most blocks of which attention has all that the next token sees."""
+        if not self._groups:
+            return next((index for index in range(most) if keys[index] not in self._remembered), most)
+        for group in self._groups:
+            if not group.reach.span:
+                most = next((index for index in range(most) if group.find(keys[index]) is None), most)
+        return self._within_windows(keys, most)
+
+    def _within_windows(self, keys: BlockKeys, most: int) -> int:
+        before = None
+        while most != before:
+            before = most
+            for group in self._groups:
+                seen = range(group.first_block(most * self._block_size), most if group.reach.span else 0)
+                most = next((index for index in reversed(seen) if group.find(keys[index]) is None), most)
+        return most
+
+    def _resumable_blocks(self, keys: BlockKeys, most: int) -> int:
+        """Cuts a hit back to its deepest snapshot."""
+        while most and self._slots and self._slots.prefix_cache.find(keys[most - 1]) is None:
+            most = self._within_windows(keys, most - 1)
+        return most
+
+    def _coming_prefix(self, keys: BlockKeys, fewest: int) -> ComingPrefix | None:
+        for count in range(len(keys), fewest - 1, -1):
+            if (leader := self._coming.get(keys[count - 1])) is not None:
+                if recurrence := self._holdings[leader].recurrence:
+                    recurrence.wanted.add(count * self._block_size)
+                return ComingPrefix(leader, count * self._block_size)
+        return None
+
+    def _take_blocks(self, tables: Sequence[BlockTable], num_tokens: int) -> bool:
+        """All of a prompt's, but of a window only as many as its next token needs."""
+        lengths, wanted = [], Counter[BlockPool]({self._slots: 1} if self._slots else {})
         for table in tables:
-            while (key := table.next_key(token_ids, most)) and (
-                block_id := table.pool.prefix_cache.find(key)
-            ) is not None:
-                table.block_ids.append(block_id)
-                table.parent, table.num_hashed = key.digest(), table.num_hashed + 1
-        found = [table.num_hashed * (table.pool.size.block_size or 0) for table in tables]
-        common = min(found) // unit * unit if unit else 0
-        return (tables, common) if set(found) <= {common} else self._find_prefix(token_ids, common, salt)
+            pool = table.group.pool
+            in_reach = pool.size.blocks_in_reach(table.group.reach, num_tokens)
+            lengths.append(min(table.num_released + in_reach, pool.size.blocks_for(num_tokens)))
+            revived = sum(pool.ref_count(block_id) == 0 for block_id in table.held)
+            wanted[pool] += revived + lengths[-1] - len(table.block_ids)
+        if any(count > pool.num_free for pool, count in wanted.items()):
+            return False
+        for table in tables:
+            for block_id in table.held:
+                table.group.pool.share(block_id)
+        for table, length in zip(tables, lengths, strict=True):
+            table.extend(length)
+        return True
+
+    def _fits(self, tables: Sequence[BlockTable], num_blocks: int) -> bool:
+        left = {pool: pool.num_free for pool in self.pools}
+        for table in tables:
+            left[table.group.pool] -= max(num_blocks - len(table.block_ids), 0)
+        return min(left.values()) >= 0
+
+    def _no_longer_coming(self, sequence_id: int, keys: Sequence[BlockKey]) -> None:
+        for key in keys:
+            if self._coming.get(key) == sequence_id:
+                del self._coming[key]
+
+    def _remember(self, keys: Sequence[BlockKey]) -> None:
+        self._remembered.update(dict.fromkeys(keys))
+        while len(self._remembered) > _REMEMBERED_KEYS:
+            self._remembered.popitem(last=False)

@@ -1,6 +1,7 @@
 """Reference counts of the blocks, and the order in which free ones are handed out."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 from kv.prefix_cache import PrefixCache
 from kv.specs import PoolSize
@@ -52,3 +53,11 @@ class BlockPool:
             self._evictable[block_id] = None
         else:
             self._recycled.append(block_id)
+
+    def forget(self, key: Hashable) -> None:
+        """Takes a block out of the prefix cache, if it is there."""
+        if (block_id := self.prefix_cache.find(key)) is not None:
+            self.prefix_cache.remove(block_id)
+            if block_id in self._evictable:
+                del self._evictable[block_id]
+                self._recycled.append(block_id)

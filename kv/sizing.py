@@ -1,17 +1,20 @@
 """How much memory there is, and how many blocks to make of it."""
 
-import math
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from kv.cgroups import enclosing_cgroups
-from kv.specs import PoolSize, StateLayout
+from kv.layout import StateLayout
+from kv.specs import PoolSize
+
+# A running sequence's own, and snapshots of it and of those that ran before.
+_SLOTS_PER_SEQUENCE = 4
 
 
 class CacheSizeError(ValueError):
-    """The memory for the KV cache does not hold one block."""
+    """The memory for the KV cache does not hold one token of one sequence."""
 
 
 class _CgroupFiles(NamedTuple):
@@ -37,27 +40,41 @@ def size_pools(
 ) -> list[PoolSize]:
     """As much of the budget as can be of use, unless the user has `requested` bytes or set `num_blocks`.
 
-    Tables of tokens all hold equally many. State for each sequence gets at most half of the bytes.
+    That counts the blocks for each table. Slots get at most half of the bytes, if there are blocks too.
     """
-    costs = dict(zip(layout.block_sizes, layout.block_bytes, strict=True))
-    sequence_bytes, budget = costs.pop(None, 0), requested or budget
-    # The fewest tokens that fill whole blocks in every table.
-    span = math.lcm(*filter(None, costs))
-    span_bytes = sum(cost * span // size for size, cost in costs.items() if size)
-    if max(budget, 0) < (least := sequence_bytes + (0 if num_blocks else span_bytes)):
+    costs, budget = dict(enumerate(layout.block_bytes)), requested or budget
+    pools = layout.pools(num_blocks or 1)
+    slot_bytes = costs.pop(len(pools) - 1) if pools and pools[-1].block_size is None else 0
+    row_bytes = sum(cost * len(pools[pool].reaches) for pool, cost in costs.items())
+    if max(budget, 0) < (least := slot_bytes + (0 if num_blocks else row_bytes)):
+        what = "the state of one sequence" if slot_bytes else "one block"
         raise CacheSizeError(
-            f"kv_cache_memory_bytes={requested} is less than one block of the KV cache. "
+            f"kv_cache_memory_bytes={requested} is less than {what} of the KV cache. "
             f"Raise it to at least {least}."
             if requested
-            else f"Only {max(budget, 0)} bytes are left for the KV cache, and one block takes {least}. Free "
+            else f"Only {max(budget, 0)} bytes are left for the KV cache, and {what} takes {least}. Free "
             "some memory, raise gpu_memory_utilization, lower max_num_batched_tokens, or set the size "
             "yourself with kv_cache_memory_bytes."
         )
-    share = min(budget // 2, budget - span_bytes) if costs else budget
-    sequences = min(max(1, share // max(sequence_bytes, 1)), max_seqs)
-    spans = (budget - sequences * sequence_bytes) // max(span_bytes, 1)
-    spans = num_blocks or (spans if requested else min(spans, max_seqs * -(-max_len // span)))
-    return [PoolSize(spans * span // size if size else sequences, size) for size in layout.block_sizes]
+    if slot_bytes:
+        share = min(budget // 2, budget - row_bytes) if costs else budget
+        slots = min(max(1, share // slot_bytes), _SLOTS_PER_SEQUENCE * max_seqs)
+        pools[-1], budget = pools[-1]._replace(num_blocks=slots), budget - slots * slot_bytes
+    if num_blocks or not costs:
+        return pools
+
+    rows, longest = budget // row_bytes, pools[0].blocks_for(max_len)
+    windowed = [pool for pool in costs if all(reach.span for reach in pools[pool].reaches)]
+    # A pool that has only windows leaves to the others what it cannot use, or what one long sequence needs.
+    for pool in windowed if len(windowed) < len(costs) else ():
+        held, even = pools[pool].held_by(max_len), rows * len(pools[pool].reaches)
+        count = min(even, 2 * max_seqs * held, even if rows >= longest else max(even // 2, 2 * held))
+        pools[pool], budget = pools[pool]._replace(num_blocks=count), budget - count * costs.pop(pool)
+    rows = budget // sum(cost * len(pools[pool].reaches) for pool, cost in costs.items())
+    for pool in costs:
+        count = (rows if requested else min(rows, max_seqs * longest)) * len(pools[pool].reaches)
+        pools[pool] = pools[pool]._replace(num_blocks=count)
+    return pools
 
 
 def host_memory_available(root: Path = Path("/")) -> int:

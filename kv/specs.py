@@ -1,8 +1,8 @@
 """What a layer keeps between steps, as plain numbers."""
 
+import bisect
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 _ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
@@ -22,12 +22,33 @@ class TensorSpec:
         return math.prod(self.shape) * _ELEMENT_BYTES[self.dtype]
 
 
+class Reach(NamedTuple):
+    """A token sees the last `window` tokens, or those of its own `chunk`. 0 is no limit."""
+
+    window: int = 0
+    chunk: int = 0
+
+    @property
+    def span(self) -> int:
+        """The most tokens that one sees, or 0 for all."""
+        return min(filter(None, self), default=0)
+
+    def first_visible(self, position: int) -> int:
+        in_window = max(position + 1 - self.window, 0) if self.window else 0
+        return max(in_window, position - position % self.chunk) if self.chunk else in_window
+
+
+EVERY_TOKEN = Reach()
+
+
 @dataclass(frozen=True)
 class StateSpec:
-    """A block has a slot for each of `block_size` tokens. With None, one block holds a whole sequence."""
+    """A block has room for `block_size` tokens. With None it is a slot, which sums up a whole sequence."""
 
     tensors: tuple[TensorSpec, ...]
     block_size: int | None = None
+    # Blocks beyond it are given back, and must not be read.
+    reach: Reach = EVERY_TOKEN
 
 
 @dataclass(frozen=True)
@@ -41,7 +62,9 @@ class KeyValueFormat:
     # Features that follow those of each key, and of each value, and hold their scales.
     scale_features: tuple[int, int] = (0, 0)
 
-    def spec(self, num_heads: int, head_dim: int, value_dim: int | None = None) -> StateSpec:
+    def spec(
+        self, num_heads: int, head_dim: int, value_dim: int | None = None, reach: Reach = EVERY_TOKEN
+    ) -> StateSpec:
         orders = ((1, 2, 0), (1, 0, 2)) if self.heads_first else ((), ())
         keys, values = (
             TensorSpec((self.block_size, num_heads, dim + extra), self.dtype, order)
@@ -49,10 +72,10 @@ class KeyValueFormat:
                 (head_dim, value_dim or head_dim), self.scale_features, orders, strict=True
             )
         )
-        return StateSpec((keys, values), self.block_size)
+        return StateSpec((keys, values), self.block_size, reach)
 
 
-# In place of a slot to read: a sequence's first token starts from zeros, and a drafted one from the row before.
+# In place of a slot to read: a first token starts from zeros, and a drafted one from the row before.
 FROM_ZERO, FROM_ROW_BEFORE = -1, -2
 
 
@@ -66,42 +89,27 @@ class StateSlots(NamedTuple):
 
 
 class PoolSize(NamedTuple):
-    """The blocks that one table draws on."""
+    """A pool of blocks, or with a `block_size` of None the pool of slots."""
 
     num_blocks: int
     block_size: int | None
+    # A sequence has a table in the pool for each.
+    reaches: tuple[Reach, ...] = (EVERY_TOKEN,)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // (self.block_size or max(num_tokens, 1)))
 
+    def blocks_in_reach(self, reach: Reach, num_tokens: int) -> int:
+        """The most that one table holds while a sequence grows to this length, a token at a time."""
+        whole = self.blocks_for(num_tokens)
+        return min(whole, self.blocks_for(reach.span - 1) + 1) if reach.span else whole
+
+    def held_by(self, num_tokens: int) -> int:
+        return sum(self.blocks_in_reach(reach, num_tokens) for reach in self.reaches)
+
     @property
     def most_tokens(self) -> float:
         """The longest sequence that the pool can hold."""
-        return math.inf if self.block_size is None else self.num_blocks * self.block_size
-
-
-@dataclass(frozen=True)
-class StateLayout:
-    """The state of a whole model. Layers whose blocks cover the same tokens share a table and its pool."""
-
-    layers: tuple[StateSpec, ...]
-
-    @cached_property
-    def block_sizes(self) -> list[int | None]:
-        """Of each table."""
-        return list(dict.fromkeys(layer.block_size for layer in self.layers))
-
-    @cached_property
-    def block_bytes(self) -> list[int]:
-        """For each table, what one of its block ids costs in all of its layers."""
-        return [
-            sum(part.nbytes for layer in self.layers if layer.block_size == size for part in layer.tensors)
-            for size in self.block_sizes
-        ]
-
-    def table_of(self, layer: StateSpec) -> int:
-        return self.block_sizes.index(layer.block_size)
-
-    def pools(self, num_blocks: int) -> list[PoolSize]:
-        """So many blocks for every table."""
-        return [PoolSize(num_blocks, size) for size in self.block_sizes]
+        size, counts = self.block_size or 1, range(1, self.num_blocks + 2)
+        fitting = bisect.bisect_right(counts, self.num_blocks, key=lambda count: self.held_by(count * size))
+        return math.inf if fitting == len(counts) else fitting * size

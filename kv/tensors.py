@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kv.specs import PoolSize, StateLayout, TensorSpec
+from kv.layout import StateLayout
+from kv.specs import PoolSize, TensorSpec
 
 # Python exposes this flag only from 3.13 on.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -19,12 +20,8 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux
 def allocate_state(
     layout: StateLayout, pools: Sequence[PoolSize], device: torch.device | str
 ) -> list[Tensor]:
-    """Zeroed tensors, layer by layer. None is a view: the compiler copies inputs that alias if it writes."""
-    return [
-        _allocate(part, pools[layout.table_of(layer)].num_blocks, torch.device(device))
-        for layer in layout.layers
-        for part in layer.tensors
-    ]
+    """The layout's tensors, zeroed. None is a view: the compiler copies inputs that alias if it writes."""
+    return [_allocate(part, pools[pool].num_blocks, torch.device(device)) for part, pool in layout.tensors]
 
 
 def _allocate(spec: TensorSpec, num_blocks: int, device: torch.device) -> Tensor:

@@ -137,7 +137,8 @@ def paged_attention(
     Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last of its seq_lens[s] cached
     tokens; block_tables is [S, max blocks]. All three are int32. A token sees `window` keys, itself included;
     0 turns the window or the softcap off. A sequence with no rows or no keys is padding. Its rows of `out`,
-    and rows that nobody owns, are unspecified. Unused slots and table entries may hold anything.
+    and rows that nobody owns, are unspecified. Unused slots and table entries may hold anything, and so
+    may those of blocks in which no row sees a key.
 
     With a `chunk`, a token sees only the keys of its own stretch of so many positions. `sinks` and `slopes`
     are fp32 [heads]. A sink is one more score, whose value is zero. A slope times a key's age is taken off
@@ -149,10 +150,14 @@ def paged_attention(
     for table, start, end, length in zip(block_tables, starts, starts[1:], seq_lens.tolist(), strict=False):
         if start == end or length == 0:
             continue
-        blocks = table[: -(-length // block_size)].long()
-        stored = [cache[blocks].flatten(0, 1)[:length] for cache in (key_cache, value_cache)]
+        position = length - (end - start)
+        first = (
+            max(position + 1 - (window or length), position - position % (chunk or length), 0) // block_size
+        )
+        blocks = table[first : -(-length // block_size)].long()
+        key_positions = torch.arange(first * block_size, length, device=query.device)
+        stored = [cache[blocks].flatten(0, 1)[: len(key_positions)] for cache in (key_cache, value_cache)]
         keys, values = from_cache(stored[0], stored[1], query.shape[2])
-        key_positions = torch.arange(length, device=query.device)
         for rows in torch.arange(start, end, device=query.device).split(256):  # bounds the scores' memory
             grouped = query[rows].float().unflatten(1, (kv_heads, -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
@@ -169,7 +174,7 @@ def paged_attention(
                 scores = torch.cat(
                     [scores, sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)], dim=-1
                 )
-            weights = scores.softmax(-1)[..., :length]
+            weights = scores.softmax(-1)[..., : len(keys)]
             out[rows] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2).to(out.dtype)
 
 

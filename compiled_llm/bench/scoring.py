@@ -14,6 +14,7 @@ from torch import Tensor
 from compilation.progress import progress
 from compiled_llm.api.llm import CompiledLLM
 from compiled_llm.tokenizer import Tokenizer
+from kv.block_manager import BlockManager
 from model_executor.runner.runner import ModelRunner
 from model_executor.step import PromptLogprobsSpec, ScheduledSequence, Step
 
@@ -78,14 +79,17 @@ def _lend_runners(
 def _predict(runner: ModelRunner, window: list[int], chunk: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Log-probabilities at the scored positions, a few at a time, and the tokens that really follow."""
     scored = scored_positions(len(window))
-    blocks = [list(range(pool.blocks_for(scored.stop))) for pool in runner.pools]
     if any(scored.stop > pool.most_tokens for pool in runner.pools):
         raise ValueError(f"the KV cache cannot hold a window of {len(window)} tokens")
-    for start in range(0, scored.stop, chunk):
-        end = min(start + chunk, scored.stop)
+    blocks, end = BlockManager(runner.pools), 0
+    blocks.admit(0, window[: scored.stop], 0, None)
+    while (start := end) < scored.stop:
+        blocks.confirm(0, window, start)
+        end = blocks.grow_towards(0, min(start + chunk, scored.stop))
         first = min(max(start, scored.start), end)
         wanted = PromptLogprobsSpec(first - start, window[first + 1 : end + 1], 0) if first < end else None
-        step = Step([ScheduledSequence(0, start, window[start:end], blocks, False, prompt_logprobs=wanted)])
+        item = ScheduledSequence(0, start, window[start:end], blocks.block_tables(0), False)
+        item.prompt_logprobs, item.slots, step = wanted, blocks.slots(0, start, end), Step([item])
         logits_of = runner.forward(step, runner.bucket_for(step))
         for low in range(first, end, _ROWS_AT_ONCE):
             high = min(low + _ROWS_AT_ONCE, end)

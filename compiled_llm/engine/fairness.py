@@ -70,6 +70,10 @@ class FairQueue:
         if line.waiting and line.started_this_turn >= self._portion:
             self._end_turn(line)
 
+    def take_out(self, candidate: Sequence) -> None:
+        """It gets its place back when it is pushed again."""
+        heapq.heappop(self._line_of(candidate).waiting)
+
     def stop(self, sequence: Sequence) -> None:
         line = self._line_of(sequence)
         line.num_running -= 1

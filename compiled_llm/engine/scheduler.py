@@ -12,13 +12,15 @@ from compiled_llm.engine.fairness import FairQueue
 from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.sequence import Sequence, Status
 from compiled_llm.requests.outputs import LOGITS_NOT_FINITE, NO_TOKEN_LEFT, FinishReason
-from kv.block_manager import BlockManager
+from kv.block_manager import BlockManager, ComingPrefix
 from model_executor.step import NOT_FINITE, ScheduledSequence, Step, StepResult
 
 logger = logging.getLogger(__name__)
 
 # With nothing to run, a step waits so long for a grammar's mask rather than spin.
 _MASK_WAIT_SECONDS = 0.005
+# A sequence waits for another to compute their common prefix if that spares it so many tokens.
+TOKENS_WORTH_WAITING = 32
 
 
 class Scheduler:
@@ -41,6 +43,9 @@ class Scheduler:
         self._waiting = FairQueue()
         # Most important first.
         self._running: list[Sequence] = []
+        # By the id of a running sequence: those out of the queue until it has computed so many tokens.
+        self._sharing: dict[int, list[tuple[int, Sequence]]] = {}
+        self._num_sharing = 0
         # The next in line, if the last step had no slot or no blocks for it and nothing has ended since.
         self._crowded_out: Sequence | None = None
         # True from the start of another adapter until a sequence ends.
@@ -66,10 +71,7 @@ class Scheduler:
             self._preempt(victim)
         self._crowded_out = None
         ready = [each for each in self._running if not (each.awaits_token or each.awaits_mask)]
-        for sequence in ready:
-            length = sequence.length
-            while sequence.status is Status.RUNNING and not self.blocks.grow(sequence.sequence_id, length):
-                self._preempt(self._waiting.least_deserving(self._running))
+        ready = [sequence for sequence in ready if self._make_room(sequence)]
 
         step, budget = Step([]), self._max_num_batched_tokens
         for index, sequence in enumerate(ready, 1):
@@ -80,6 +82,9 @@ class Scheduler:
         if self._stats.num_preemptions == num_preemptions:
             while admitted := self._admit_next(budget):
                 budget -= self._extend(step, admitted, budget)
+        # Last, since one that has just been admitted may want a snapshot of another's state.
+        for item in step.sequences if self.blocks.has_slots else ():
+            item.slots = self.blocks.slots(item.sequence_id, item.start, item.start + item.num_tokens)
         if not step.sequences and self._running and (grammar := self._running[0].grammar):
             grammar.is_ready(at_least=_MASK_WAIT_SECONDS)
         return step
@@ -98,6 +103,8 @@ class Scheduler:
             # One that was preempted while the step ran keeps its token, but the blocks are no longer its own.
             if sequence.status is Status.RUNNING:
                 self.blocks.confirm(item.sequence_id, sequence.token_ids, item.start + item.num_tokens)
+                if self._sharing:
+                    self._release_sharing(sequence, item.start + item.num_tokens)
             if item.samples:
                 sequence.num_in_flight -= 1
                 self._release_followers(sequence)
@@ -129,7 +136,17 @@ class Scheduler:
                 self.blocks.withdraw(sequence.sequence_id)
         self.finish(sequence, "error", LOGITS_NOT_FINITE if code == NOT_FINITE else NO_TOKEN_LEFT)
 
+    def _make_room(self, sequence: Sequence) -> bool:
+        """For its next token. False if it must sit this step out."""
+        sequence_id, length = sequence.sequence_id, sequence.num_scheduled + 1
+        while sequence.status is Status.RUNNING and not self.blocks.grow(sequence_id, length):
+            if self.blocks.will_release(sequence_id, sequence.num_scheduled):
+                return False
+            self._preempt(self._waiting.least_deserving(self._running))
+        return True
+
     def _free(self, sequence: Sequence) -> None:
+        self._release_sharing(sequence, sequence.length)
         self._running.remove(sequence)
         self._waiting.stop(sequence)
         self.blocks.free(sequence.sequence_id)
@@ -157,22 +174,29 @@ class Scheduler:
         return None
 
     def _admit_next(self, budget: int) -> Sequence | None:
-        sequence = self._next_in_line()
-        if sequence is None or sequence.awaits_mask:
-            return None
-        if len(self._running) == self._max_num_seqs:
-            self._crowded_out = sequence
-            return None
-        # One that no step could hold whole is chunked in any case, or it would wait for ever.
-        whole = not self._enable_chunked_prefill and sequence.length <= self._max_num_batched_tokens
-        if budget < (sequence.length if whole else 1):
-            return None
-        num_cached = self.blocks.admit(
-            sequence.sequence_id, sequence.token_ids, sequence.max_cached_tokens, sequence.salt
-        )
-        if num_cached is None:
-            self._crowded_out = sequence
-            return None
+        while (sequence := self._next_in_line()) is not None and not sequence.awaits_mask:
+            # One that waits for a prefix keeps its seat.
+            if len(self._running) + self._num_sharing >= self._max_num_seqs:
+                self._crowded_out = sequence
+                break
+            # One that no step could hold whole is chunked in any case, or it would wait for ever.
+            whole = not self._enable_chunked_prefill and sequence.length <= self._max_num_batched_tokens
+            if budget < (sequence.length if whole else 1):
+                break
+            prefix = sequence.token_ids, sequence.max_cached_tokens, sequence.salt
+            found = self.blocks.admit(sequence.sequence_id, *prefix, TOKENS_WORTH_WAITING)
+            if found is None:
+                self._crowded_out = sequence
+                break
+            if not isinstance(found, ComingPrefix):
+                self._start(sequence, found)
+                return sequence
+            self._waiting.take_out(sequence)
+            self._sharing.setdefault(found.sequence_id, []).append((found.length, sequence))
+            self._num_sharing += 1
+        return None
+
+    def _start(self, sequence: Sequence, num_cached: int) -> None:
         self._waiting.start(sequence)
         bisect.insort(self._running, sequence)
         sequence.status = Status.RUNNING
@@ -183,17 +207,18 @@ class Scheduler:
             if sequence.salt is not None:
                 self._stats.prefix_cache_queries += sequence.length
                 self._stats.prefix_cache_hits += num_cached
-        return sequence
 
     def _extend(self, step: Step, sequence: Sequence, budget: int) -> int:
         """Adds the sequence's next tokens to the step, and returns how many."""
         start = sequence.num_scheduled
         end = min(sequence.length, start + budget)
+        if end > start + 1:
+            end = self.blocks.grow_towards(sequence.sequence_id, end)
         item = ScheduledSequence(
             sequence.sequence_id,
             start,
             token_ids=None if sequence.num_in_flight else sequence.token_ids[start:end],
-            block_tables=self.blocks.block_tables(sequence.sequence_id, end),
+            block_tables=self.blocks.block_tables(sequence.sequence_id),
             samples=end == sequence.length,
             prompt_logprobs=sequence.take_prompt_logprobs(start, end),
             adapter=sequence.adapter,
@@ -204,6 +229,14 @@ class Scheduler:
         sequence.num_scheduled = end
         step.sequences.append(item)
         return end - start
+
+    def _release_sharing(self, leader: Sequence, num_computed: int) -> None:
+        for length, sequence in self._sharing.pop(leader.sequence_id, ()):
+            if length > num_computed:
+                self._sharing.setdefault(leader.sequence_id, []).append((length, sequence))
+            else:
+                self._waiting.push(sequence)
+                self._num_sharing -= 1
 
     def _release_followers(self, sequence: Sequence) -> None:
         while sequence.followers:

@@ -17,6 +17,8 @@ from compilation.native.launch import Launcher, active_recorder, kernel_name
 from compilation.torch_internals import OpOverload, tree_leaves
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.explain.costs import Cost, StepShape, matmul_cost, matmul_size, op_cost, row_cost
+from kv.block_manager import BlockManager
+from kv.specs import FROM_ZERO, StateSlots
 from model_executor.control import Runner
 from model_executor.step import ScheduledSequence, Step
 
@@ -42,14 +44,20 @@ def example_steps(config: EngineConfig, runner: Runner) -> dict[str, Step]:
     most_tokens = config.scheduler_config.max_num_batched_tokens
     assert longest and most_tokens, "the config is resolved"
     room = int(min([longest, *(pool.most_tokens for pool in runner.pools)]))
-    length = max(1, min(_PROMPT_TOKENS, most_tokens, room - 1))
-    position = min(length, room - 1)
-    prompt = random.Random(0).choices(range(runner.vocab_size), k=length)
-    blocks = [list(range(pool.blocks_for(position + 1))) for pool in runner.pools]
-    return {
-        "prefill": Step([ScheduledSequence(0, 0, prompt, blocks, True)]),
-        "decode": Step([ScheduledSequence(0, position, prompt[:1], blocks, True)]),
-    }
+    prompt = random.Random(0).choices(
+        range(runner.vocab_size), k=min(_PROMPT_TOKENS + 1, most_tokens + 1, room)
+    )
+    blocks = BlockManager(runner.pools)
+    blocks.admit(0, prompt, 0, None)
+    position = blocks.grow_towards(0, len(prompt)) - 1
+
+    def step(start: int, end: int) -> Step:
+        slots = StateSlots(0 if start else FROM_ZERO, 0)
+        return Step(
+            [ScheduledSequence(0, start, prompt[start:end], blocks.block_tables(0), True, slots=slots)]
+        )
+
+    return {"prefill": step(0, max(position, 1)), "decode": step(position, position + 1)}
 
 
 @torch.no_grad()

@@ -88,6 +88,7 @@ class ModelDrafter:
             progress.acceptance.record(_ANY, hit)
             if not hit:
                 progress.num_computed = min(progress.num_computed, position)
+                self._blocks.shrink(sequence.sequence_id, progress.num_computed)
                 break
         progress.guesses.clear()
         self._blocks.confirm(sequence.sequence_id, sequence.token_ids, progress.num_computed)
@@ -134,15 +135,19 @@ class ModelDrafter:
         sequence, progress = draft.sequence, self._progress[draft.sequence]
         sequence_id, known = sequence.sequence_id, sequence.token_ids
         if progress.num_computed is None:
-            progress.num_computed = self._blocks.admit(sequence_id, known, len(known) - 1, sequence.salt)
-        start, length = progress.num_computed, len(known) + len(draft.rows)
-        if start is None or not self._blocks.grow(sequence_id, length):
+            found = self._blocks.admit(sequence_id, known, len(known) - 1, sequence.salt)
+            if not isinstance(found, int):
+                return None
+            progress.num_computed = found
+        start, length, is_guess = progress.num_computed, len(known) + len(draft.rows), bool(draft.rows)
+        if not self._blocks.grow(sequence_id, start + 1, tentative=is_guess):
             return None
-        token_ids = (draft.rows[-1].token_ids or []) if draft.rows else known[start : start + budget]
-        end = progress.num_computed = min(length, start + budget)
+        end = progress.num_computed = self._blocks.grow_towards(sequence_id, min(length, start + budget))
+        token_ids = (draft.rows[-1].token_ids or []) if is_guess else known[start:end]
         # Bias, bans, penalties and the grammar apply, so that it guesses what the target can choose.
         sampling = dataclasses.replace(draft.sampling, temperature=0.0, num_logprobs=0)
         if self._runner.vocab_size != self._target_vocab_size:
             token_ids, sampling = fit_to_vocabulary(token_ids, sampling, self._runner.vocab_size)
-        tables = self._blocks.block_tables(sequence_id, end)
-        return ScheduledSequence(sequence_id, start, token_ids, tables, end == length, sampling)
+        tables = self._blocks.block_tables(sequence_id)
+        slots = self._blocks.slots(sequence_id, start, end, tentative=is_guess)
+        return ScheduledSequence(sequence_id, start, token_ids, tables, end == length, sampling, slots=slots)

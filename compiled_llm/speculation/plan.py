@@ -5,6 +5,7 @@ from typing import Protocol
 from compiled_llm.engine.sequence import Sequence
 from compiled_llm.speculation.costs import StepCosts
 from kv.block_manager import BlockManager
+from kv.specs import FROM_ROW_BEFORE
 from model_executor.step import ScheduledSequence
 
 # Chances and costs are estimates, and a step is padded to its bucket, so a near tie is not worth a row.
@@ -31,15 +32,17 @@ class Draft:
         imagined = self._imagined = self._imagined or self.sequence.fork()
         imagined.append(token_id)
         sequence_id, length = imagined.sequence_id, imagined.length
-        if imagined.finish_reason is not None or imagined.awaits_mask or not blocks.grow(sequence_id, length):
+        if imagined.finish_reason is not None or imagined.awaits_mask:
+            return False
+        if not blocks.grow(sequence_id, length, tentative=True):
             return False
         self.sampling = imagined.next_sampling()
-        tables = blocks.block_tables(sequence_id, length)
-        self.rows.append(
-            ScheduledSequence(
-                sequence_id, length - 1, [token_id], tables, True, self.sampling, adapter=imagined.adapter
-            )
+        row = ScheduledSequence(
+            sequence_id, length - 1, [token_id], blocks.block_tables(sequence_id), True, self.sampling
         )
+        slots = blocks.slots(sequence_id, length - 1, length, tentative=True)
+        row.adapter, row.slots = imagined.adapter, slots and slots._replace(read=FROM_ROW_BEFORE)
+        self.rows.append(row)
         return True
 
 

@@ -2,6 +2,7 @@
 
 A drafted token is a decode row at the next position of its sequence's blocks. Every layer writes all keys
 before it attends, so the row sees those before it, and the step replays an ordinary decode graph.
+Recurrent layers go on from the row before, and leave each row's state in a slot of its own.
 
 A draft is certain of its tokens. Rejection sampling then accepts token d with the target's probability p(d),
 and otherwise draws from p without d. That is the same as drawing from p and accepting if d comes, which is

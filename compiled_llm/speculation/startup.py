@@ -56,7 +56,6 @@ def start_speculation(
     assert speculative is not None
     runner: Runner
     drafter: Drafter
-    start_runner = functools.partial(_start_rewindable, start_runner)
     if speculative.method == "ngram":
         assert speculative.prompt_lookup_min and speculative.prompt_lookup_max
         runner = start_runner(config)
@@ -70,17 +69,6 @@ def start_speculation(
             both.draft, costs, limits.model.max_model_len, limits.max_num_batched_tokens, runner.vocab_size
         )
     return runner, functools.partial(SpeculativeScheduler, config, drafter, costs)
-
-
-def _start_rewindable(start_runner: StartRunner, config: EngineConfig) -> Runner:
-    runner = start_runner(config)
-    if any(pool.block_size is None for pool in runner.pools):
-        runner.close()
-        raise ConfigError(
-            f"speculative_config cannot work with {config.model_config.model!r}: its recurrent layers keep "
-            "one state for a whole sequence, from which a rejected token cannot be taken back"
-        )
-    return runner
 
 
 def _start_both(target: EngineConfig, draft: EngineConfig, start_runner: StartRunner) -> RunnerWithDraft:

@@ -1,11 +1,13 @@
 """The steps to check. Each recomputes parts of a few fixed texts, so the reference need run only once."""
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from compiled_llm.verify.report import KINDS
+from kv.specs import FROM_ZERO, PoolSize, StateSlots
 from model_executor.config import RunnerConfig
 from model_executor.step import Adapter, ScheduledSequence, Step
 
@@ -13,15 +15,26 @@ from model_executor.step import Adapter, ScheduledSequence, Step
 _TEXT_LENGTHS = (272, 112, 80, 48)
 # Large enough for kernels to take their paths for many rows.
 _LARGE_STEP = 256
+# Of recurrent state: half hold snapshots of the texts, and steps write to the others.
+_MOST_SLOTS = 12
 
 
 @dataclass(frozen=True)
 class Text:
     token_ids: list[int]
-    block_ids: list[int]
+    block_tables: list[list[int]]
     # The reference runs all texts as one step, in which this one starts here.
     first_row: int
+    # For a recurrent model: the slot to read at each position where a step can start.
+    snapshots: dict[int, int] | None = None
+    # The slots that steps write to, which all texts have in common.
+    scratch: range = range(0)
     adapter: Adapter | None = None
+
+    def starts(self, length: int) -> Sequence[int]:
+        """Those of a chunk of this length."""
+        every = range(len(self.token_ids) - length + 1)
+        return every if self.snapshots is None else [start for start in self.snapshots if start in every]
 
 
 class Chunk(NamedTuple):
@@ -41,30 +54,62 @@ class Case:
         return [text.first_row + start + n for text, start, length in self.chunks for n in range(length)]
 
     def step(self) -> Step:
+        """Its last sequences leave their recurrent state in a slot each."""
         sequences = []
         for index, (text, start, length) in enumerate(self.chunks):
             ids = text.token_ids[start : start + length]
             sequences.append(
-                ScheduledSequence(index, start, ids, [text.block_ids], False, adapter=text.adapter)
+                ScheduledSequence(index, start, ids, text.block_tables, False, adapter=text.adapter)
             )
+            if text.snapshots is not None:
+                written = text.scratch[len(self.chunks) - 1 - index :]
+                sequences[-1].slots = StateSlots(text.snapshots[start], written[0] if written else -1)
         return Step(sequences)
 
+    def sequel(self) -> "Case":
+        """The next token of each sequence whose recurrent state was written, which shows if that is right."""
+        chunks = []
+        for (text, start, length), slot in zip(
+            reversed(self.chunks), self.chunks[0].text.scratch, strict=False
+        ):
+            if (end := start + length) < len(text.token_ids):
+                chunks.append(Chunk(replace(text, snapshots={end: slot}, scratch=range(0)), end, 1))
+        return Case("decode", chunks)
 
-def make_texts(vocab_size: int, max_model_len: int, num_blocks: int, block_size: int) -> list[Text]:
-    """Random tokens, in the first blocks of the pool. A small pool gets fewer and shorter texts."""
+
+def make_texts(vocab_size: int, max_model_len: int, pools: Sequence[PoolSize]) -> list[Text]:
+    """Random tokens, in the first blocks of each pool. Small pools get fewer and shorter texts."""
+    paged = [pool for pool in pools if pool.block_size]
+    most_blocks = min((pool.num_blocks // len(pool.reaches) for pool in paged), default=sys.maxsize)
+    block_size = next((pool.block_size for pool in pools if pool.block_size), 1)
     lengths: list[int] = []
     counts: list[int] = []
     for wanted in _TEXT_LENGTHS:
-        share = (num_blocks - sum(counts) + 1) // 2
+        share = (most_blocks - sum(counts) + 1) // 2
         if length := min(wanted, max_model_len, share * block_size):
             lengths.append(length)
             counts.append(-(-length // block_size))
-    rng = random.Random(0)
-    blocks = rng.sample(range(sum(counts)), sum(counts))
-    return [
-        Text(rng.choices(range(vocab_size), k=length), [blocks.pop() for _ in range(count)], sum(lengths[:n]))
-        for n, (length, count) in enumerate(zip(lengths, counts, strict=True))
-    ]
+    rng, total = random.Random(0), sum(counts)
+    blocks, texts = rng.sample(range(total), total), []
+    firsts = [table * total for pool in paged for table in range(len(pool.reaches))]
+    for number, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+        token_ids, own = rng.choices(range(vocab_size), k=length), [blocks.pop() for _ in range(count)]
+        texts.append(Text(token_ids, [[first + at for at in own] for first in firsts], sum(lengths[:number])))
+    if len(paged) == len(pools):
+        return texts
+
+    slots = min(pools[-1].num_blocks, _MOST_SLOTS)
+    for number, text in enumerate(texts):
+        snapshots = range(number, slots // 2, len(texts))
+        positions = {
+            len(text.token_ids) * nth // (len(snapshots) + 1): at for nth, at in enumerate(snapshots, 1)
+        }
+        texts[number] = replace(text, snapshots={**positions, 0: FROM_ZERO}, scratch=range(slots // 2, slots))
+    return texts
+
+
+def blocks_per_table(texts: Sequence[Text]) -> int:
+    return max(sum(len(table) for text in texts for table in text.block_tables[:1]), 1)
 
 
 def with_adapters(texts: Sequence[Text], max_loras: int) -> list[Text]:
@@ -104,7 +149,7 @@ def _prompt_chunks(texts: Sequence[Text], tokens: int, rng: random.Random, conti
     for done in range(0, tokens, longest):
         length = min(tokens - done, longest)
         text = rng.choice([text for text in texts if len(text.token_ids) >= length])
-        chunks.append(Chunk(text, rng.randint(0, len(text.token_ids) - length) if continued else 0, length))
+        chunks.append(Chunk(text, rng.choice(text.starts(length)) if continued else 0, length))
     return chunks
 
 
@@ -113,7 +158,7 @@ def _decode_chunks(
 ) -> list[Chunk]:
     """Tokens repeat only if there are too few, as a second write of a slot would hide a missing one."""
     taken = set(Case("prefill", list(prompts)).rows)
-    tokens = [Chunk(text, position, 1) for text in texts for position in range(len(text.token_ids))]
+    tokens = [Chunk(text, position, 1) for text in texts for position in text.starts(1)]
     rng.shuffle(tokens)
     tokens.sort(key=lambda chunk: chunk.text.first_row + chunk.start in taken)
     return [tokens[index % len(tokens)] for index in range(count)]

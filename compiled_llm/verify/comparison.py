@@ -10,10 +10,11 @@ from torch import Tensor
 from compilation.ops.cache import to_cache
 from compilation.passes.matmuls import DropUnsampledRows
 from compiled_llm.verify.cases import Case, Text
-from compiled_llm.verify.reference import in_pairs, run_reference
+from compiled_llm.verify.reference import run_reference
 from compiled_llm.verify.report import StepCheck
 from model_executor.control import GetCompileReport
 from model_executor.formats.base import Matrix
+from model_executor.layers.context import state_layout
 from model_executor.runner.runner import ModelRunner
 
 # What the engine promises in fp32, and with a 16-bit cache.
@@ -29,7 +30,7 @@ _ROWS_AT_ONCE = 32
 
 class Comparison:
     def __init__(self, runner: ModelRunner, texts: Sequence[Text]) -> None:
-        self.runner = runner
+        self.runner, self._layout = runner, state_layout(runner.model)
         self._drops_rows = bool(runner.control(GetCompileReport()).pass_matches.get(DropUnsampledRows.name))
         for adapter in {text.adapter for text in texts if text.adapter}:
             assert runner.adapters is not None
@@ -61,16 +62,24 @@ class Comparison:
     def check(self, case: Case, graphs: bool = True) -> StepCheck:
         step, rows = case.step(), case.rows
         bucket = self.runner.bucket_for(step) if graphs else None
-        with self.cache_before(case):
-            logits_of = self.runner.forward(step, bucket)
         measure = _largest_difference if self._rounding_kl is None else _kl
-        parts = []
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            part = rows[first : first + _ROWS_AT_ONCE]
-            actual = logits_of(range(first, first + len(part))).log_softmax(-1)
-            parts.append(measure(self.exact.logprobs[part], actual))
-        errors = torch.cat(parts)
-        if self._drops_rows and len(rows) > len(case.chunks):
+
+        def errors_of(case: Case) -> Tensor:
+            logits_of = self.runner.forward(
+                case.step(), self.runner.bucket_for(case.step()) if graphs else None
+            )
+            rows, parts = case.rows, []
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                part = rows[first : first + _ROWS_AT_ONCE]
+                actual = logits_of(range(first, first + len(part))).log_softmax(-1)
+                parts.append(measure(self.exact.logprobs[part], actual))
+            return torch.cat(parts)
+
+        with self.cache_before(case):
+            errors, sequel = errors_of(case), case.sequel()
+            if sequel.chunks:
+                errors, rows = torch.cat([errors, errors_of(sequel)]), rows + sequel.rows
+        if self._drops_rows and len(case.rows) > len(case.chunks):
             # The step as it is served, which computes only the last token of each sequence to the end.
             last = list(itertools.accumulate((chunk.length for chunk in case.chunks), initial=-1))[1:]
             with self.cache_before(case):
@@ -79,33 +88,49 @@ class Comparison:
             errors[last] = errors[last].maximum(served)
         graph = f"{bucket.kind} {bucket.size}" if bucket else None
         if (rounding := self._rounding_kl) is None:
-            return StepCheck(case.kind, len(rows), graph, errors.max().item(), self._limit)
+            return StepCheck(case.kind, len(case.rows), graph, errors.max().item(), self._limit)
         allowance = _MEAN_MARGIN * rounding[rows].mean() + _WORST_MARGIN * rounding.max() / len(set(rows))
-        return StepCheck(case.kind, len(rows), graph, errors.mean().item(), max(KL_LIMIT, allowance.item()))
+        return StepCheck(
+            case.kind, len(case.rows), graph, errors.mean().item(), max(KL_LIMIT, allowance.item())
+        )
 
     @contextlib.contextmanager
     def cache_before(self, case: Case) -> Iterator[None]:
-        """Gives the step the reference's keys and values, so that no step inherits another's fault.
+        """Gives the step the reference's state, so that no step inherits another's fault.
 
         The slots that it must write hold NaN. Afterwards the blocks hold what they did before.
         """
-        caches = [cache[: len(self.exact.caches[0][0])] for cache in self.runner.caches]
-        saved = [cache.clone() for cache in caches]
-        slots = self.slots(case)
+        expected, layout = self.exact.state, self._layout
+        state = [tensor[: len(like)] for tensor, like in zip(self.runner.caches, expected, strict=True)]
+        saved = [tensor.clone() for tensor in state]
         try:
-            for pair, expected in zip(in_pairs(caches), self.exact.caches, strict=True):
-                for cache, contents in zip(pair, to_cache(*expected, pair[0]), strict=True):
-                    cache.copy_(contents)
+            for layer, (_, own) in zip(layout.layers, layout.places, strict=True):
+                contents: Sequence[Tensor] = [expected[number] for number in own]
+                if layer.block_size:
+                    contents = to_cache(contents[0], contents[1], state[own[0]])
+                for number, values in zip(own, contents, strict=True):
+                    state[number].copy_(values)
+                    if not layer.block_size:
+                        state[number][case.chunks[0].text.scratch.start :] = torch.nan
+            for pair, slots in self.written_by(case):
+                for cache in pair:
                     cache[slots] = torch.nan if cache.is_floating_point() else -1  # the bytes of a NaN scale
             yield
         finally:
-            for cache, contents in zip(caches, saved, strict=True):
-                cache.copy_(contents)
+            for tensor, values in zip(state, saved, strict=True):
+                tensor.copy_(values)
 
-    def slots(self, case: Case) -> tuple[Tensor, Tensor]:
-        """Indexes a cache by the step's tokens."""
-        slots, block_size = self.exact.slots[case.rows], self.runner.context.kv_format.block_size
-        return slots // block_size, slots % block_size
+    def written_by(self, case: Case) -> list[tuple[list[Tensor], tuple[Tensor, Tensor]]]:
+        """For each attention, the engine's keys and values, and their index for the step's tokens."""
+        layout, size, rows = self._layout, self.runner.context.kv_format.block_size, case.rows
+        places = [
+            place for place, layer in zip(layout.places, layout.layers, strict=True) if layer.block_size
+        ]
+        slots = [cache.slots[rows] for cache in self.exact.caches]
+        return [
+            ([self.runner.caches[number] for number in place.tensors], (own // size, own % size))
+            for place, own in zip(places, slots, strict=True)
+        ]
 
 
 def _largest_difference(expected: Tensor, actual: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from compilation.program import StoredProgram
 from compilation.torch_internals import OpInterceptor, OpOverload, schema
 from compiled_llm.verify.cases import Case
 from compiled_llm.verify.comparison import Comparison
-from compiled_llm.verify.reference import in_pairs
 from compiled_llm.verify.report import Divergence
 
 # Of a row's norm. Summing in another order stays far below it in fp32.
@@ -43,14 +42,14 @@ class _AttentionWatcher(OpInterceptor):
 def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: bool) -> Divergence:
     """Without `watch`, or inside a full graph, only what the step leaves in the cache can be seen."""
     runner, exact, rounded = comparison.runner, comparison.exact, comparison.rounded
-    step, rows, slots = case.step(), case.rows, comparison.slots(case)
-    watcher, key_sizes = _AttentionWatcher(), [keys.shape[-1] for keys, _ in exact.caches]
+    step, rows = case.step(), case.rows
+    watcher, key_sizes = _AttentionWatcher(), [cache.tensors[0].shape[-1] for cache in exact.caches]
     with comparison.cache_before(case):
         with watcher if watch else contextlib.nullcontext():
             runner.forward(step, runner.bucket_for(step) if graphs else None)
         written = [
             from_cache(keys[slots], values[slots], size)
-            for (keys, values), size in zip(in_pairs(runner.caches), key_sizes, strict=True)
+            for ((keys, values), slots), size in zip(comparison.written_by(case), key_sizes, strict=True)
         ]
 
     def differs(actual: Tensor, expected: Tensor, rounding: float) -> bool:
@@ -63,8 +62,8 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
 
     def cache_differs(layer: int) -> bool:
         pairs = (
-            from_cache(keys.flatten(0, 1)[exact.slots], values.flatten(0, 1)[exact.slots], key_sizes[layer])
-            for keys, values in (exact.caches[layer], rounded.caches[layer])
+            from_cache(keys.flatten(0, 1)[slots], values.flatten(0, 1)[slots], key_sizes[layer])
+            for (keys, values), slots, _ in (exact.caches[layer], rounded.caches[layer])
         )
         return any(
             differs(actual, expected[rows], _relative_error(eager, expected))
@@ -75,16 +74,20 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
     watched = len(watcher.queries) == len(exact.queries) == layers
     caveat = "" if watched else " (judged by the cache alone, so the attention before may be at fault)"
     pieces = _pieces_by_stage(runner.program, layers)
+    if not layers:
+        return Divergence(0, sorted(set(pieces[0])), "in a model with no attention at which to compare")
+    # Recurrent layers are not counted.
+    noun = "layer" if case.chunks[0].text.snapshots is None else "attention layer"
     for layer in range(layers):
         wrong_query = watched and activations_differ("queries", layer)
         if wrong_query or cache_differs(layer):
-            start = f"layer {layer - 1}'s attention" if layer else "the embedding"
-            place = f"between {start} and layer {layer}'s attention{caveat if layer else ''}"
+            start = f"{noun} {layer - 1}'s attention" if layer else "the embedding"
+            place = f"between {start} and {noun} {layer}'s attention{caveat if layer else ''}"
             return Divergence(layer, pieces[2 * layer], place)
         if watched and activations_differ("attended", layer):
-            return Divergence(layer, pieces[2 * layer + 1], f"the attention of layer {layer}")
+            return Divergence(layer, pieces[2 * layer + 1], f"the attention of {noun} {layer}")
     last = layers - 1
-    return Divergence(last, pieces[-1], f"between layer {last}'s attention and the logits{caveat}")
+    return Divergence(last, pieces[-1], f"between {noun} {last}'s attention and the logits{caveat}")
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

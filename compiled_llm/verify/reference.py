@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from compilation.ops import OpSet
-from compiled_llm.verify.cases import Case, Chunk, Text
+from compiled_llm.verify.cases import Case, Chunk, Text, blocks_per_table
+from kv.specs import FROM_ZERO, StateSlots
 from kv.tensors import allocate_state
 from model_executor.layers.attention import PagedAttention
+from model_executor.layers.batch import LayerCache
 from model_executor.layers.context import state_layout
 from model_executor.layers.linear import Linear
 from model_executor.loader.build import build_model
@@ -25,13 +27,13 @@ _SUM_ERROR = 2 * torch.finfo(torch.float32).eps
 
 @dataclass(frozen=True)
 class Reference:
-    """But for the caches, each tensor has a row for each token of the texts."""
+    """But for the state, each tensor has a row for each token of the texts."""
 
     logprobs: Tensor
-    slots: Tensor
-    # Each layer's keys and values.
-    caches: list[tuple[Tensor, Tensor]]
-    # For each layer, what goes into its attention and what comes out.
+    state: list[Tensor]
+    # Each attention's keys and values, and the slots of the tokens in them.
+    caches: list[LayerCache]
+    # For each attention, what goes into it and what comes out.
     queries: list[Tensor]
     attended: list[Tensor]
 
@@ -57,18 +59,21 @@ def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Re
             module.register_forward_hook(round_otherwise)
         if isinstance(module, PagedAttention):
             module.register_forward_hook(record)
-    num_blocks = sum(len(text.block_ids) for text in texts)
     layout, device = state_layout(model), runner.context.device
     signature = Signature(layout, runner.context.max_model_len)
     inputs = InputBuffers(signature, len(whole.rows), len(texts), len(texts), device)
-    state = allocate_state(layout, layout.pools(num_blocks), device)
-    batch, caches = signature.unpack([*inputs.fill(whole.step().sequences, None), *state])
+    pools = [
+        pool if pool.block_size else pool._replace(num_blocks=texts[0].scratch.stop)
+        for pool in layout.pools(blocks_per_table(texts))
+    ]
+    state, sequences = allocate_state(layout, pools, device), whole.step().sequences
+    for sequence, text in zip(sequences, texts, strict=True):
+        snapshots = tuple((length, slot) for length, slot in (text.snapshots or {}).items() if length)
+        sequence.slots = StateSlots(FROM_ZERO, -1, snapshots)
+    batch, caches = signature.unpack([*inputs.fill(sequences, None), *state])
     logprobs = model.logits(model(batch, caches)).log_softmax(-1)
-    return Reference(logprobs, caches[0].slots, in_pairs(state), queries, attended)
-
-
-def in_pairs(state: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    return list(zip(state[::2], state[1::2], strict=True))
+    paged = [cache for cache, layer in zip(caches, layout.layers, strict=True) if layer.block_size]
+    return Reference(logprobs, state, paged, queries, attended)
 
 
 def _eager_model(runner: ModelRunner, case: Case, exact: bool) -> CausalLM:

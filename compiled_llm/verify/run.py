@@ -24,12 +24,13 @@ logger = logging.getLogger(__name__)
 @torch.no_grad()
 def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: bool) -> VerifyReport:
     for name, layer in runner.model.named_modules():
-        if isinstance(layer, StatefulLayer) and not isinstance(layer, PagedAttention):
-            raise ValueError(
-                f"verify can restore only attention's keys and values, and {name} has other state"
-            )
-    num_blocks, block_size = runner.pools[0].num_blocks, runner.context.kv_format.block_size
-    texts = make_texts(runner.vocab_size, runner.context.max_model_len, num_blocks, block_size)
+        if (
+            isinstance(layer, StatefulLayer)
+            and layer.state.block_size
+            and not isinstance(layer, PagedAttention)
+        ):
+            raise ValueError(f"verify can restore only keys, values and slots, and {name} has other state")
+    texts = make_texts(runner.vocab_size, runner.context.max_model_len, runner.pools)
     if config.lora_config.enable_lora:
         texts = with_adapters(texts, config.lora_config.max_loras)
     cases = list(make_cases(config.runner_config(), texts))

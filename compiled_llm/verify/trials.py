@@ -13,7 +13,7 @@ from compiled_llm.config.flags import flag
 from compiled_llm.config.resolve import resolve
 from compiled_llm.config.schema import leaves
 from compiled_llm.plugins import load_plugins
-from compiled_llm.verify.cases import Text
+from compiled_llm.verify.cases import Text, blocks_per_table
 from compiled_llm.verify.comparison import Comparison
 from model_executor.runner.startup import build_runner
 
@@ -49,7 +49,7 @@ def trial(args: EngineArgs, changes: Changes, texts: Sequence[Text], block_size:
     settings.add({**given, "block_size": block_size}, "verify")
     with _quiet("compiled_llm.config"):  # it would warn of options that the user never combined
         resolve(settings, load_plugins(), serving=args.serving)
-    forced = {"num_gpu_blocks_override": sum(len(text.block_ids) for text in texts), "debug_dump_path": None}
+    forced = {"num_gpu_blocks_override": blocks_per_table(texts), "debug_dump_path": None}
     if "custom_passes" in changes:  # resolution adds those of plugins again
         forced["custom_passes"] = changes["custom_passes"]
     for name, value in forced.items():

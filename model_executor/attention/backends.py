@@ -56,6 +56,8 @@ class AttentionBackend:
     reads_int8_cache: bool = False
     # Whether it reads the exponents of `compilation.ops.cache`. If not, the default cache on CPU is fp32.
     reads_exponents: bool = False
+    # Whether it never reads a block that lies behind a window. If not, windows keep all their blocks.
+    skips_hidden_blocks: bool = False
     # Those of ATTENTION_FEATURES that its kernel takes.
     features: tuple[str, ...] = ()
 
@@ -142,7 +144,12 @@ def require_attention_backend(name: str, needs: AttentionNeeds) -> AttentionBack
 
 register_attention_backend(
     AttentionBackend(
-        "reference", None, reads_int8_cache=True, reads_exponents=True, features=ATTENTION_FEATURES
+        "reference",
+        None,
+        reads_int8_cache=True,
+        reads_exponents=True,
+        skips_hidden_blocks=True,
+        features=ATTENTION_FEATURES,
     )
 )
 register_attention_backend(
@@ -151,6 +158,7 @@ register_attention_backend(
         "model_executor.kernels.cpu",
         heads_first=True,
         graph_support="all",
+        skips_hidden_blocks=True,
         devices=("cpu",),
         reads_exponents=True,
         features=ATTENTION_FEATURES,
@@ -162,6 +170,7 @@ register_attention_backend(
         "triton",
         "model_executor.kernels.triton",
         graph_support="all",
+        skips_hidden_blocks=True,
         devices=("cuda",),
         interpretable=True,
         features=ATTENTION_FEATURES,
@@ -177,6 +186,7 @@ register_attention_backend(
         block_multiple=256,
         default_block_size=256,
         graph_support="decode",
+        skips_hidden_blocks=True,
         devices=("cuda",),
         interpretable=True,
         package="flash_attn",

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from kv.specs import EVERY_TOKEN, Reach
+from model_executor.attention.backends import get_attention_backend
 from model_executor.config import ShardConfig
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext, StatefulLayer
@@ -59,10 +61,15 @@ class CachedAttention(nn.Module):
 class PagedAttention(CachedAttention, StatefulLayer):
     """Stores the step's keys and values, then attends."""
 
-    def __init__(self, heads: Heads, context: BuildContext) -> None:
+    def __init__(self, heads: Heads, context: BuildContext, reach: Reach | None = None) -> None:
+        """`reach` is given if other layers read this one's cache too."""
         super().__init__(heads, context)
         self.kv_heads = len(context.shard.kv_span(heads.kv))
-        self.state = context.kv_format.spec(self.kv_heads, heads.dim, self.value_dim)
+        reach = Reach(heads.window, heads.chunk) if reach is None else reach
+        backend = get_attention_backend(context.ops.attention_backend)
+        if reach.span >= context.max_model_len or not backend.skips_hidden_blocks:
+            reach = EVERY_TOKEN
+        self.state = context.kv_format.spec(self.kv_heads, heads.dim, self.value_dim, reach)
         self.write_kv_cache = context.ops.kernel("write_kv_cache")
 
     def forward(

@@ -20,6 +20,7 @@ class LayerCache(NamedTuple):
 
     # Those of its `StateSpec`, each with a dimension of blocks in front.
     tensors: tuple[Tensor, ...]
-    # [T]: each token's slot, or its sequence's block if there is one for each sequence. -1 is padding.
+    # [T]: where each token's key and value go, or the recurrent state after it. -1 is nowhere.
     slots: Tensor
-    block_tables: Tensor  # [S, max blocks]
+    # [S, max blocks]. For recurrent state [S, 1]: the slot to read, or a code of `kv.specs`.
+    block_tables: Tensor

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kv.specs import KeyValueFormat, StateLayout, StateSpec
+from kv.layout import StateLayout
+from kv.specs import KeyValueFormat, StateSpec
 from model_executor.checkpoint import CheckpointError
 from model_executor.config import ShardConfig
 from model_executor.distributed.collectives import ALL_REDUCE
@@ -75,7 +76,7 @@ def weighted_layers(model: nn.Module) -> list[tuple[str, WeightedLayer]]:
 class StatefulLayer(nn.Module):
     """Keeps tensors between steps. The model's `forward` gets a `LayerCache` for each, in module order.
 
-    A new sequence may be given a block that still holds another's state.
+    A new sequence may be given a block that still holds another's state, and so may one behind a window.
     """
 
     state: StateSpec

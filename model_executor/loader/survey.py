@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kv.specs import StateLayout
+from kv.layout import StateLayout
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.layers.context import BuildContext, state_layout
@@ -29,7 +29,7 @@ class Survey:
 
     def state_bytes(self, num_tokens: int) -> int:
         pools = zip(self.state.pools(0), self.state.block_bytes, strict=True)
-        return sum(pool.blocks_for(num_tokens) * size for pool, size in pools)
+        return sum(pool.held_by(num_tokens) * size for pool, size in pools)
 
 
 def survey(config: RunnerConfig) -> Survey:

@@ -33,11 +33,7 @@ def traceable(model: FlatModel, most_tokens: int, device: torch.device) -> Trace
     dims["query_starts"] = Dim("query_starts", 2, most_tokens + 1)
     step = [each.padded(min(_TRACED_TOKENS, most_tokens), min(3, most_tokens), device) for each in inputs]
     # A pool's size is no part of the code: it is measured after compiling, and differs between starts.
-    blocks = [
-        Dim(f"blocks_{layout.table_of(layer)}", MIN_BLOCKS, 2**31 - 1, per_step=False)
-        for layer in layout.layers
-        for _ in layer.tensors
-    ]
+    blocks = [Dim(f"blocks_{pool}", MIN_BLOCKS, 2**31 - 1, per_step=False) for _, pool in layout.tensors]
     examples = [*step, *allocate_state(layout, layout.pools(5), device)]
     return Traceable(model, examples, [*(dims[each.dim] for each in inputs), *blocks], dims["tokens"])
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from model_executor.config import RunnerConfig
 from model_executor.control import SubmittedStep
 from model_executor.models.base import CausalLM
+from model_executor.runner.input_memory import InFlight
 from model_executor.runner.inputs import InputBuffers
 from model_executor.sampling.sampler import Sampler
 from model_executor.step import Step
@@ -27,7 +28,7 @@ class Head(Protocol):
         """Comes before each forward pass, with the step if that is a decode graph and `run` will follow."""
 
     def feed(self, step: Step, inputs: InputBuffers) -> None:
-        """Completes a step's inputs with what the step before has left on the device."""
+        """Tells the inputs, before they are filled, what the step before has left on the device."""
 
     def run(self, step: Step, rows_of: RowsOf) -> SubmittedStep: ...
 
@@ -50,8 +51,7 @@ class SamplingHead:
         self._sampler.stage(step)
 
     def feed(self, step: Step, inputs: InputBuffers) -> None:
-        if self._in_flight is not None:
-            inputs.fill_in_flight(step.sequences, *self._in_flight)
+        inputs.in_flight = self._in_flight and InFlight(*self._in_flight)
 
     def run(self, step: Step, rows_of: RowsOf) -> SubmittedStep:
         sampled = self._sampler.run(step, rows_of)

@@ -89,10 +89,10 @@ class ModelRunner:
         `samples` promises that the head will run next, so that a decode graph may do its work.
         """
         buffers = self.graphs.inputs
+        self.head.feed(step, buffers)
         with label("inputs"):
             buffers.mark_needed_rows(step.sequences, all_rows)
             inputs = buffers.fill(step.sequences, bucket)
-        self.head.feed(step, buffers)
         self.head.stage(step if samples and bucket and bucket.kind == "full_decode" else None)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kv.specs import StateLayout
+from kv.layout import StateLayout
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.models.base import CausalLM
 
@@ -28,8 +28,14 @@ class StepInput(NamedTuple):
         return {"tokens": num_tokens, "sequences": num_seqs, "query_starts": num_seqs + 1}[self.dim]
 
 
+class TableInputs(NamedTuple):
+    slots: str
+    blocks: str
+    block_size: int | None
+
+
 class Signature:
-    """The arguments are the inputs that each step fills, and then every layer's state."""
+    """The arguments are the inputs that each step fills, and then the tensors of the layout."""
 
     def __init__(self, layout: StateLayout, max_model_len: int) -> None:
         self.layout = layout
@@ -39,23 +45,27 @@ class Signature:
             StepInput("query_starts", "query_starts", torch.int32),
             StepInput("seq_lens", "sequences", torch.int32),
         ]
-        # The names of the slots and the block table, for each of the layout's tables.
+        pools = [pool for pool in layout.pools(0) for _ in pool.reaches]
         self.tables = [
-            (f"slots_{table}", f"block_tables_{table}") for table in range(len(layout.block_sizes))
+            TableInputs(f"slots_{table}", f"block_tables_{table}", pool.block_size)
+            for table, pool in enumerate(pools)
         ]
-        for (slots, blocks), pool in zip(self.tables, layout.pools(0), strict=True):
+        for (slots, blocks, _), pool in zip(self.tables, pools, strict=True):
             self.inputs.append(StepInput(slots, "tokens", torch.int64, padding=-1))
             self.inputs.append(StepInput(blocks, "sequences", torch.int32, (pool.blocks_for(max_model_len),)))
         self._names = [each.name for each in self.inputs]
-        # For each layer, its number of tensors and its table's names.
-        self._layers = [(len(layer.tensors), self.tables[layout.table_of(layer)]) for layer in layout.layers]
+        # For each layer, where its tensors are among the arguments, and its table's names.
+        self._layers = [
+            (len(self.inputs) + tensors.start, len(self.inputs) + tensors.stop, *self.tables[table][:2])
+            for table, tensors in layout.places
+        ]
 
     def unpack(self, arguments: Sequence[Tensor]) -> tuple[Batch, list[LayerCache]]:
         named = {name: arguments[index] for index, name in enumerate(self._names)}
-        caches, first = [], len(named)
-        for count, (slots, blocks) in self._layers:
-            caches.append(LayerCache(tuple(arguments[first : first + count]), named[slots], named[blocks]))
-            first += count
+        caches = [
+            LayerCache(tuple(arguments[first:end]), named[slots], named[blocks])
+            for first, end, slots, blocks in self._layers
+        ]
         return Batch(*[named[name] for name in Batch._fields]), caches
 
 

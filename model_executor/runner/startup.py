@@ -11,8 +11,9 @@ from compilation.collector import collector_paused
 from compilation.compiler import Compiler
 from compilation.graphs.dispatcher import Bucket, GraphDispatcher
 from compilation.report import CompileReport
+from kv.layout import StateLayout
 from kv.sizing import size_pools
-from kv.specs import PoolSize, StateLayout
+from kv.specs import PoolSize
 from kv.tensors import allocate_state
 from model_executor.config import RunnerConfig
 from model_executor.layers.context import state_layout
@@ -125,14 +126,12 @@ def _compile(
 
 def _size_pools(layout: StateLayout, budget: int, max_model_len: int, config: RunnerConfig) -> list[PoolSize]:
     options = config.cache
-    if None in layout.block_sizes and options.enable_prefix_caching:
-        logger.info("No prefix will be reused: the model's recurrent layers keep only their latest state.")
     asked = (options.kv_cache_memory_bytes, options.num_gpu_blocks_override)
     return size_pools(layout, budget, config.max_num_seqs, max_model_len, *asked)
 
 
 def _allocate(layout: StateLayout, pools: list[PoolSize], device: torch.device) -> list[torch.Tensor]:
-    roomy = [PoolSize(max(num_blocks, MIN_BLOCKS), block_size) for num_blocks, block_size in pools]
+    roomy = [pool._replace(num_blocks=max(pool.num_blocks, MIN_BLOCKS)) for pool in pools]
     return allocate_state(layout, roomy, device)
 
 

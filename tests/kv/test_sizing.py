@@ -3,11 +3,15 @@ from types import SimpleNamespace
 import pytest
 
 from kv import sizing
+from kv.layout import StateLayout
 from kv.sizing import host_memory_available, size_pools
-from kv.specs import KeyValueFormat, StateLayout, StateSpec, TensorSpec
+from kv.specs import KeyValueFormat, Reach, StateSpec, TensorSpec
 
 # A block of 10 tokens takes 1,000 bytes, and a sequence's recurrent state 400.
 PAGED = (KeyValueFormat(10, "float16", heads_first=False).spec(1, 5),) * 5
+WINDOWED, WIDER_WINDOWED = (
+    (KeyValueFormat(10, "float16", heads_first=False).spec(heads, 5, reach=Reach(8)),) * 5 for heads in (1, 2)
+)
 RECURRENT = (StateSpec((TensorSpec((100,)),)),)
 
 
@@ -26,15 +30,29 @@ def count_blocks(layers, budget, requested=None, num_blocks=None):
         (PAGED, [0, 99_500], [99]),
         (PAGED, [0, 99_500, 3], [3]),
         (PAGED, [-5, None, 3], [3]),
-        (PAGED + RECURRENT, [7999], [5, 5]),
+        (PAGED + RECURRENT, [7999], [4, 9]),
         (PAGED + RECURRENT, [2000], [1, 2]),
         (PAGED + RECURRENT, [1400], [1, 1]),
         (RECURRENT, [1700], [4]),
-        ((*PAGED, StateSpec((TensorSpec((4, 25)),), block_size=4)), [9000], [4, 10]),
+        (RECURRENT, [10**9], [20]),
+        (PAGED + WINDOWED, [7999], [6]),
+        (PAGED + WINDOWED, [0, None, 3], [6]),
+        (PAGED + WIDER_WINDOWED, [16_000], [8, 4]),
+        (PAGED + WIDER_WINDOWED, [36_000], [12, 12]),
+        (PAGED + WIDER_WINDOWED, [10**9], [50, 20]),
     ],
 )
 def test_the_pools_fit_the_budget(layers, arguments, expected):
     assert count_blocks(layers, *arguments) == expected
+
+
+@pytest.mark.parametrize(("layers", "window"), [(26, 512), (34, 1024), (48, 1024), (62, 1024)])
+def test_the_sizes_of_gemma_3_hold_32k_tokens_in_a_quarter_of_the_bytes(layers, window):
+    spec = KeyValueFormat(16, "bfloat16", heads_first=False).spec
+    layout = StateLayout(tuple(spec(4, 256, reach=Reach(window * (n % 6 < 5))) for n in range(layers)))
+    without_windows = layers * 32768 * 4 * 256 * 2 * 2
+    (pool,) = size_pools(layout, without_windows // 4, 256, 131072, None, None)
+    assert pool.most_tokens >= 32768
 
 
 def test_no_room_for_a_block_names_the_setting():

@@ -2,7 +2,8 @@ import psutil
 import pytest
 import torch
 
-from kv.specs import KeyValueFormat, StateLayout
+from kv.layout import StateLayout
+from kv.specs import KeyValueFormat
 from kv.tensors import allocate_state
 
 WIDE = StateLayout((KeyValueFormat(16, "float32", True).spec(8, 128),))

@@ -1,7 +1,9 @@
-"""A runner with no model. Its logits depend on all that it reads through the block table."""
+"""A runner with no model. Its logits depend on all that it reads through the block tables and slots."""
 
+import math
 import zlib
 from array import array
+from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,10 +11,12 @@ import torch
 
 from compilation.profiling import label
 from compilation.report import CompileReport
-from kv.specs import PoolSize
+from kv.specs import FROM_ROW_BEFORE, FROM_ZERO, PoolSize
 from model_executor.control import LateStep
 from model_executor.runner.profiler import Profiler
 from model_executor.sampling import Sampler
+
+_Table = namedtuple("_Table", "number blocks")
 
 
 def logits_after(context, vocab_size):
@@ -35,7 +39,8 @@ class FakeRunner:
     label = staticmethod(label)
 
     def __init__(self, num_blocks, block_size, vocab_size, overlaps=False, logprobs_mode="raw_logprobs"):
-        self.num_blocks, self.block_size = num_blocks, block_size
+        self.block_size = block_size
+        # Replace it for windows or recurrent state.
         self.pools = [PoolSize(num_blocks, block_size)]
         self.vocab_size, self.overlaps = vocab_size, overlaps
         # Replace it to script the model.
@@ -44,8 +49,8 @@ class FakeRunner:
         self.closed = False
         self.graphs = SimpleNamespace(report=CompileReport())
         self.profiler = Profiler(torch.device("cpu"))
-        # Like real keys and values, a slot depends on every token up to its own.
-        self.slots = {}
+        # By pool, block and offset. Like real state, each entry depends on every token up to its own.
+        self.memory = {}
         self._sampler = Sampler(vocab_size, "cpu", 0, logprobs_mode)
         self._last_sampled = {}
 
@@ -57,12 +62,18 @@ class FakeRunner:
             assert self.overlaps or item.token_ids is not None
             token_ids = [self._last_sampled[item.sequence_id]] if item.token_ids is None else item.token_ids
             assert token_ids and all(0 <= token_id < self.vocab_size for token_id in token_ids)
-            assert all(0 <= block_id < self.num_blocks for block_id in item.block_tables[0])
-            context = self._read(item)
+            context = self._read(item, contexts)
+            snapshots = dict(item.slots.snapshots) if item.slots else {}
             for token_id in token_ids:
                 context = (*context, token_id)
-                self.slots[self._slot(item, len(context) - 1)] = context
+                for pool, table, _ in self._tables(item):
+                    self.memory[self._place(pool, table, len(context) - 1)] = table.number, context
+                if len(context) in snapshots:
+                    self.memory[len(self.pools) - 1, snapshots.pop(len(context)), 0] = context
                 contexts.append(context)
+            if item.slots:
+                assert not snapshots and 0 <= item.slots.write < self.pools[-1].num_blocks
+                self.memory[len(self.pools) - 1, item.slots.write, 0] = context
 
         def logits_of(rows):
             return torch.from_numpy(np.stack([self.logits_after(contexts[row]) for row in rows]))
@@ -81,13 +92,34 @@ class FakeRunner:
     def close(self):
         self.closed = True
 
-    def _read(self, item):
-        context = ()
-        for position in range(item.start):
-            stored = self.slots[self._slot(item, position)]
-            assert stored[:-1] == context, "the block table leads to another sequence's tokens"
-            context = stored
+    def spoil(self, pool, block_id):
+        for offset in range(self.block_size):
+            self.memory[pool, block_id, offset] = math.nan
+
+    def _tables(self, item):
+        kinds = [(n, reach) for n, pool in enumerate(self.pools) if pool.block_size for reach in pool.reaches]
+        for number, ((pool, reach), blocks) in enumerate(zip(kinds, item.block_tables, strict=True)):
+            yield pool, _Table(number, blocks), reach
+
+    def _read(self, item, rows_before):
+        found = set()
+        for pool, table, reach in self._tables(item):
+            context = None
+            for position in range(reach.first_visible(item.start), item.start):
+                number, stored = self.memory[self._place(pool, table, position)]
+                assert number == table.number and len(stored) == position + 1
+                assert context in (None, stored[:-1]), "the block table leads to another sequence's tokens"
+                context = stored
+            found |= {context} - {None}
+        if self.pools[-1].block_size is None:
+            read = item.slots.read
+            special = {FROM_ZERO: [()], FROM_ROW_BEFORE: rows_before}.get(read)
+            found.add(special[-1] if special else self.memory[len(self.pools) - 1, read, 0])
+        (context,) = found or [()]
+        assert len(context) == item.start
         return context
 
-    def _slot(self, item, position):
-        return item.block_tables[0][position // self.block_size], position % self.block_size
+    def _place(self, pool, table, position):
+        block_id = table.blocks[position // self.block_size]
+        assert 0 <= block_id < self.pools[pool].num_blocks
+        return pool, block_id, position % self.block_size

@@ -4,16 +4,22 @@ import torch
 from torch import Tensor, nn
 
 from compilation.ops import define_op, find_kernel
-from kv.specs import StateSpec, TensorSpec
+from kv.specs import FROM_ROW_BEFORE, FROM_ZERO, StateSpec, TensorSpec
 from model_executor.layers.context import StatefulLayer
 from model_executor.models.llama import Llama
 
 
-def decaying_sum(x: Tensor, sums: Tensor, slots: Tensor, positions: Tensor, out: Tensor) -> None:
+def decaying_sum(
+    x: Tensor, sums: Tensor, read_slots: Tensor, write_slots: Tensor, query_starts: Tensor, out: Tensor
+) -> None:
     out.zero_()
-    for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
-        if slot >= 0:
-            out[row] = sums[slot] = x[row] + 0.5 * sums[slot] if position else x[row]
+    for (read,), start, end in zip(read_slots.tolist(), query_starts, query_starts[1:], strict=False):
+        if read != FROM_ROW_BEFORE:
+            total = 0 if read == FROM_ZERO else sums[read]
+        for row in range(start, end):
+            out[row] = total = x[row] + 0.5 * total
+            if write_slots[row] >= 0:
+                sums[write_slots[row]] = total
 
 
 define_op(decaying_sum, lambda *_: None, mutated=("sums", "out"))
@@ -27,7 +33,7 @@ class DecayingSum(StatefulLayer):
 
     def forward(self, x, batch, cache):
         out = torch.empty_like(x)
-        self.scan(x, *cache.tensors, cache.slots, batch.positions, out)
+        self.scan(x, *cache.tensors, cache.block_tables, cache.slots, batch.query_starts, out)
         return out
 
 

@@ -147,7 +147,8 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
     T* keys = scratch.get<T>(PARTITION * (key_dim + runs.value_stride));
     T* values = keys + PARTITION * key_dim;
     std::fill_n(keys, PARTITION * (key_dim + runs.value_stride), T{});
-    for (i64 i = 0; i < runs.count; i++) {
+    // A block before the window may have been given back.
+    for (i64 i = std::max<i64>(p.first_visible(task.first_position) - first_key, 0); i < runs.count; i++) {
       const T* key = key_at(first_key + i);
       for (i64 d = 0; d < key_dim; d++) keys[d * PARTITION + i] = key[d * p.block_size];
       std::copy_n(value_at(first_key + i), dim, values + i * runs.value_stride);

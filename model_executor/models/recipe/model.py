@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kv.specs import EVERY_TOKEN, Reach
 from model_executor.layers.attention import CachedAttention, Heads, PagedAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext, StatefulLayer
@@ -60,11 +61,16 @@ class Rotary(nn.Module):
 class Attention(nn.Module):
     """One that does not write reads the cache of an earlier layer."""
 
-    def __init__(self, part: Json, context: BuildContext) -> None:
+    def __init__(self, part: Json, recipe: Recipe, context: BuildContext) -> None:
         super().__init__()
-        self.dtype = context.activation_dtype
-        self.attention = (PagedAttention if part["writes"] else CachedAttention)(
-            Heads(*part["heads"]), unsharded(context)
+        self.dtype, heads, context = context.activation_dtype, Heads(*part["heads"]), unsharded(context)
+        readers = [
+            Heads(*each["heads"]) for each in recipe.parts("attention") if each["cache"] == part["cache"]
+        ]
+        reaches = {Reach(each.window, each.chunk) for each in readers}
+        reach = reaches.pop() if len(reaches) == 1 else EVERY_TOKEN
+        self.attention = (
+            PagedAttention(heads, context, reach) if part["writes"] else CachedAttention(heads, context)
         )
 
     def forward(
@@ -105,7 +111,7 @@ class _Builder:
         if kind == "rotary":
             return Rotary(self._table(part["table"]), part, context)
         if kind == "attention":
-            return Attention(part, context)
+            return Attention(part, self._recipe, context)
         if kind == "embedding" and self._tied is not None and part["name"] == self._tied.weights[0].name:
             return TiedEmbedding(self._tied, context)
         return _WEIGHTED[kind](part, self._recipe, context)

@@ -1,6 +1,8 @@
 """The scheduler and block manager under any order of arrivals, aborts and steps, in both loops."""
 
 import collections
+import contextlib
+from unittest import mock
 
 import pytest
 from hypothesis import seed, settings
@@ -11,16 +13,30 @@ from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.engine.sequence import Call, Sequence, Status, TokenRules
 from kv.block_manager import BlockManager
-from kv.specs import PoolSize
+from kv.specs import EVERY_TOKEN, PoolSize, Reach
 from tests.support.fake_runner import FakeRunner, greedy_continuation
+from tests.support.spoiling import spoiling
 
 VOCAB, BLOCK, STOP = 6, 2, 5
+# Each gives pools in which the longest sequence fits, with so many blocks and slots to spare.
+LAYOUTS = {
+    "attention": lambda spare: [PoolSize(8 + spare, BLOCK)],
+    "window": lambda spare: [PoolSize(3 + spare, BLOCK, (Reach(4),))],
+    "mixed": lambda spare: [PoolSize(13 + 2 * spare, BLOCK, (Reach(3), EVERY_TOKEN, Reach(chunk=5)))],
+    "recurrent": lambda spare: [PoolSize(1 + 2 * spare, None)],
+    "hybrid": lambda spare: [
+        PoolSize(8 + spare, BLOCK),
+        PoolSize(3 + 2 * spare, BLOCK, (Reach(4),)),
+        PoolSize(1 + 2 * spare, None),
+    ],
+}
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    def __init__(self, overlaps, seen):
+    def __init__(self, layout, overlaps, seen):
         super().__init__()
-        self.overlaps, self.seen = overlaps, seen
+        self.layout, self.overlaps, self.seen = layout, overlaps, seen
+        self.stack = contextlib.ExitStack()
         self.sequences = []
         self.scored = collections.defaultdict(list)
         self.calls = [Call() for _ in range(3)]
@@ -28,16 +44,21 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler = None
 
     @initialize(
-        num_blocks=st.integers(8, 12),
+        spare=st.integers(0, 4),
         seqs=st.integers(1, 5),
         budget=st.integers(1, 14),
         chunked=st.booleans(),
     )
-    def start(self, num_blocks, seqs, budget, chunked):
+    def start(self, spare, seqs, budget, chunked):
         self.max_num_seqs, self.budget = seqs, budget
-        self.blocks = BlockManager([PoolSize(num_blocks, BLOCK)])
+        self.runner = FakeRunner(0, BLOCK, VOCAB, self.overlaps)
+        self.runner.pools = LAYOUTS[self.layout](spare)
+        self.blocks = BlockManager(self.runner.pools)
         self.scheduler = Scheduler(self.blocks, Stats(), seqs, budget, chunked)
-        self.runner = FakeRunner(num_blocks, BLOCK, VOCAB, self.overlaps)
+        number_of = self.blocks.pools.index
+        self.stack.enter_context(
+            spoiling(lambda pool, block_id: self.runner.spoil(number_of(pool), block_id))
+        )
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=8),
@@ -95,10 +116,22 @@ class SchedulerMachine(RuleBasedStateMachine):
     def check_step(self, step):
         assert sum(item.num_tokens for item in step.sequences) <= self.budget
         assert len({item.sequence_id for item in step.sequences}) == len(step.sequences) <= self.max_num_seqs
+        self.seen["shared prefix"] += self.scheduler._num_sharing
         for item in step.sequences:
-            for block_id in item.block_tables[0][item.start // BLOCK :]:
-                assert self.blocks.pools[0].ref_count(block_id) == 1, "a write to a shared block"
-                assert block_id not in self.blocks.pools[0].prefix_cache, "a write to a cached block"
+            holding = self.blocks._holdings[item.sequence_id]
+            written = [
+                (table.group.pool, block_id)
+                for table in holding.tables
+                for block_id in table.block_ids[item.start // BLOCK :]
+            ]
+            self.seen["window"] += any(table.num_released for table in holding.tables)
+            if item.slots:
+                self.seen["snapshot on the way"] += len(item.slots.snapshots)
+                slots = [item.slots.write, *(slot for _, slot in item.slots.snapshots)]
+                written += [(self.blocks.pools[-1], slot) for slot in slots]
+            for pool, block_id in written:
+                assert pool.ref_count(block_id) == 1, "a write to a shared block"
+                assert block_id not in pool.prefix_cache, "a write to a cached block"
 
     def unfinished(self):
         return [sequence for sequence in self.sequences if sequence.status is not Status.FINISHED]
@@ -106,24 +139,25 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def references_match_the_tables(self):
         running = [sequence for sequence in self.sequences if sequence.status is Status.RUNNING]
-        held = collections.Counter(
-            block_id for each in running for block_id in self.blocks.block_tables(each.sequence_id, 1000)[0]
-        )
-        pool = self.blocks.pools[0]
-        assert all(pool.ref_count(block_id) == held[block_id] for block_id in range(pool.size.num_blocks))
+        held = collections.Counter()
+        for holding in (self.blocks._holdings[each.sequence_id] for each in running):
+            held.update((table.group.pool, block_id) for table in holding.tables for block_id in table.held)
+            held.update((self.blocks.pools[-1], slot) for slot in getattr(holding.recurrence, "held", ()))
+        for pool in self.blocks.pools:
+            assert all(pool.ref_count(block) == held[pool, block] for block in range(pool.size.num_blocks))
         assert self.scheduler.num_waiting == len(self.unfinished()) - len(running)
 
     def teardown(self):
         if self.scheduler is None:
             return
-        for _ in range(5000):
-            if self.unfinished():
-                self.step()
-        assert not self.unfinished()
-        pool = self.blocks.pools[0]
-        assert sorted(pool.allocate() for _ in range(pool.size.num_blocks)) == list(
-            range(pool.size.num_blocks)
-        )
+        with self.stack:
+            for _ in range(5000):
+                if self.unfinished():
+                    self.step()
+        assert not self.unfinished() and not self.blocks._coming
+        for pool in self.blocks.pools:
+            every = range(pool.size.num_blocks)
+            assert sorted(pool.allocate() for _ in every) == list(every)
         for sequence in self.sequences:
             self.seen["hit"] += sequence.num_cached_tokens > 0
             prompt, rules = sequence.token_ids[: sequence.num_prompt_tokens], sequence.rules
@@ -137,11 +171,19 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("overlaps", [False, True], ids=["in_turn", "overlapped"])
-def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(overlaps):
+@pytest.mark.parametrize("layout", LAYOUTS)
+@mock.patch("compiled_llm.engine.scheduler.TOKENS_WORTH_WAITING", BLOCK)
+@mock.patch("kv.block_manager._SNAPSHOT_UNIT", BLOCK)
+def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(layout, overlaps):
     seen = collections.Counter()
     run_state_machine_as_test(
-        seed(0)(lambda: SchedulerMachine(overlaps, seen)),
-        settings=settings(max_examples=120, stateful_step_count=30, deadline=None, database=None),
+        seed(0)(lambda: SchedulerMachine(layout, overlaps, seen)),
+        settings=settings(max_examples=60, stateful_step_count=30, deadline=None, database=None),
     )
-    in_flight = {"abort in flight", "preemption in flight", "stop in flight"} if overlaps else set()
-    assert set(+seen) == {"preemption", "hit"} | in_flight
+    expected = {"preemption", "hit", "shared prefix"}
+    expected |= {"abort in flight", "preemption in flight", "stop in flight"} if overlaps else set()
+    expected |= {"window"} if layout in ("window", "mixed", "hybrid") else set()
+    expected |= {"snapshot on the way"} if layout in ("recurrent", "hybrid") else set()
+    if layout == "recurrent":  # A slot never grows, so only fairness preempts.
+        expected -= {"preemption", "preemption in flight"}
+    assert set(+seen) >= expected

@@ -61,6 +61,14 @@ def test_output_ends_at_max_model_len(make_llm):
             llm.generate(list(range(length)), greedy())
 
 
+def test_requests_that_arrive_together_compute_their_common_prefix_once(make_llm):
+    llm, prefix = make_llm(max_model_len=200), list(range(100))
+    prompts = [[*prefix, 200 + index] for index in range(6)] + [[5, 6]]
+    assert tokens_of(llm.generate(prompts, greedy(1))) == [reference(prompt, 1) for prompt in prompts]
+    assert sum(map(sum, step_sizes(llm))) == 100 + 6 + 2
+    assert is_idle(llm)
+
+
 def test_a_long_prompt_is_chunked_beside_decodes(make_llm):
     llm = make_llm(max_num_batched_tokens=8, max_num_seqs=2)
     llm.generate([[1, 2], list(range(10, 28))], [greedy(4), greedy(1)])

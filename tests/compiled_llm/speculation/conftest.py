@@ -60,7 +60,7 @@ def make_llm(tiny_llama, fixed_costs, monkeypatch):
             model.logprobs_mode,
         )
         runner.logits_after = repetitive if model.model == tiny_llama else nearly_repetitive
-        runner.config = config
+        runner.config, runner.pools = config, make.pools or runner.pools
         return runner
 
     def make(speculative_config=None, **options):
@@ -68,8 +68,9 @@ def make_llm(tiny_llama, fixed_costs, monkeypatch):
         llm = CompiledLLM(tiny_llama, speculative_config=speculative_config, **defaults | options)
         llm.runner = llm._engine.runner
         if target := getattr(llm.runner, "target", None):
-            llm.runner.steps, llm.runner.slots = target.steps, target.slots
+            llm.runner.steps, llm.runner.memory = target.steps, target.memory
         return llm
 
+    make.pools = None
     monkeypatch.setattr(startup, "start_runner", start_runner)
     return make

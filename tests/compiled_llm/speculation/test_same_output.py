@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from compiled_llm import SamplingParams, StructuredOutputsParams
+from kv.specs import EVERY_TOKEN, PoolSize, Reach
 from tests.support import engines
 from tests.support.adapters import LORA, save_adapter
 from tests.support.fake_engines import EOS, greedy, is_idle, metric, script, tokens_of
@@ -67,7 +68,13 @@ def test_logits_that_are_not_finite_count_only_where_the_output_leads(make_llm, 
 
 
 @pytest.mark.parametrize("budget", [7, 64])
-def test_preemption_chunks_and_prefix_hits(make_llm, method, budget):
+@pytest.mark.parametrize(
+    "pools",
+    [None, [PoolSize(30, 4, (EVERY_TOKEN, Reach(5)))], [PoolSize(20, 4), PoolSize(14, None)]],
+    ids=["attention", "windows", "hybrid"],
+)
+def test_preemption_chunks_and_prefix_hits(make_llm, method, budget, pools):
+    make_llm.pools = pools
     prompts = [f"abcabcab{letter}" for letter in "abcdefgh"]
     llm = make_llm(method, num_gpu_blocks_override=20, max_num_batched_tokens=budget, max_num_seqs=5)
     plain = make_llm()
@@ -88,7 +95,7 @@ def test_rejected_tokens_never_enter_the_prefix_cache(make_llm, method):
     assert accepted < drafted
     cached = llm._engine._scheduler.blocks.pools[0].prefix_cache._block_of
     tokens = tuple(output.prompt_token_ids + output.outputs[0].token_ids)
-    assert [llm.runner.slots[block, 0] for block in cached.values()] == [
+    assert [llm.runner.memory[0, block, 0][1] for block in cached.values()] == [
         tokens[:end] for end in range(1, len(tokens))
     ]
 

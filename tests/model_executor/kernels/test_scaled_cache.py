@@ -5,7 +5,8 @@ import torch
 
 from compilation.ops import find_kernel, reference
 from compilation.ops.cache import EXPONENT_FEATURES, from_cache
-from kv.specs import KeyValueFormat, StateLayout
+from kv.layout import StateLayout
+from kv.specs import KeyValueFormat
 from kv.tensors import allocate_state
 from model_executor.kernels import cpu
 from tests.support.cpu_builds import BUILDS, in_use
