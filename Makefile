@@ -41,7 +41,13 @@ pytest: $(VENV)/installed
 test-quick: $(VENV)/installed
 	$(PYTEST) -m 'not slow and not gpu and not compiles'
 
-test-full: lint smoke
+# Client libraries whose pins clash with ours. A test runs them against a server on loopback.
+.venv-clients/installed:
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet litellm openai-agents
+	touch $@
+
+test-full: lint smoke .venv-clients/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[eval]'
 	$(PYTEST) -m 'not gpu'
 

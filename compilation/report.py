@@ -2,8 +2,26 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+_follower: ContextVar[Callable[[str], None] | None] = ContextVar("follower", default=None)
+
+
+@contextlib.contextmanager
+def following_phases(follower: Callable[[str], None]) -> Iterator[None]:
+    """It is told the name of each phase of a start that is made inside, as that phase begins."""
+    token = _follower.set(follower)
+    try:
+        yield
+    finally:
+        _follower.reset(token)
+
+
+def announce(phase: str) -> None:
+    if follower := _follower.get():
+        follower(phase)
 
 
 @dataclass
@@ -35,6 +53,7 @@ class CompileReport:
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
+        announce(phase)
         start = time.perf_counter()
         yield
         self.startup_seconds[phase] = self.startup_seconds.get(phase, 0.0) + time.perf_counter() - start

@@ -13,7 +13,7 @@ from compilation.errors import suggest
 from compilation.progress import progress
 from compilation.report import CompileReport
 from compiled_llm.api.startup import start_engine
-from compiled_llm.chat.templates import Conversation, load_template, render_conversation
+from compiled_llm.chat.templates import Messages, load_template, render_conversation
 from compiled_llm.config import forks
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
@@ -123,7 +123,7 @@ class CompiledLLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
@@ -140,7 +140,7 @@ class CompiledLLM:
     @forks.unsafe_to_fork()
     def render_chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,

@@ -3,6 +3,7 @@
 import logging
 
 from compilation.errors import ToolchainError
+from compilation.report import announce
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.logs import configure_logging
@@ -16,10 +17,13 @@ logger = logging.getLogger(__name__)
 
 def start_engine(args: EngineArgs) -> Engine:
     configure_logging()
+    announce("config")
     config = args.create_engine_config()
+    announce("tokenizer")
     # These come first so that a fault in them shows before the weights are loaded and compiled.
     tokenizer = load_tokenizer(config)
     generation = load_generation_config(config.model_config, config.load_config)
+    announce("model")
     try:
         return _start(args, config, tokenizer, generation)
     except ToolchainError as error:

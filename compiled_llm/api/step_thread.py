@@ -3,12 +3,14 @@
 import asyncio
 import atexit
 import contextlib
+import contextvars
 import logging
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from compiled_llm.config import forks
@@ -90,7 +92,9 @@ class StepThread:
         self._unanswered: set[Future[Any]] = set()
         self._lock = threading.Lock()
         started: Future[Engine] = Future()
-        self._thread = threading.Thread(target=self._run, args=(start, started), name="engine", daemon=True)
+        # The caller's context says who follows the phases of the start.
+        arguments = (partial(contextvars.copy_context().run, start), started)
+        self._thread = threading.Thread(target=self._run, args=arguments, name="engine", daemon=True)
         self._thread.start()
         self.engine = started.result()
         # A thread that is inside torch when the interpreter ends takes the process down.

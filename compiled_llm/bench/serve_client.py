@@ -40,8 +40,8 @@ class Client:
             self._headers["Authorization"] = f"Bearer {api_keys[0]}"
 
     def wait_until_ready(self) -> None:
-        """Our server holds a connection while it starts, and answers once it has."""
-        with self._request("GET", "/health", None) as response:
+        """Our server holds this request while it starts, and answers once it has."""
+        with self._request("GET", "/v1/models", None) as response:
             response.read()
 
     def stream_all(self, requests: list[Request], num_clients: int | None = None) -> list[Timing]:

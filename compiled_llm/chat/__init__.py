@@ -1,1 +1,1 @@
-"""Conversations and their templates."""
+"""Conversations: how they become prompts, and how replies become events. It knows no API."""

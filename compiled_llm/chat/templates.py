@@ -1,18 +1,21 @@
 """Turns a conversation into a prompt, with the model's chat template."""
 
-import json
 import os
 import re
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from compiled_llm.chat.conversation import Json
+from compiled_llm.chat.formats import choose_format
+from compiled_llm.chat.habits import Habits
+from compiled_llm.chat.history import checked, fitted
 from compiled_llm.requests.inputs import RequestError, TokensPrompt
 from compiled_llm.requests.text_files import read_text
 from compiled_llm.tokenizer import Tokenizer
 
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _JINJA = re.compile(r"\{[{%]")
 # Transformers adds this block to Jinja. It parses as `with` does.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
@@ -39,60 +42,84 @@ def load_template(value: str | os.PathLike[str] | None) -> str | None:
     return text
 
 
-def render_conversation(tokenizer: Tokenizer, conversation: Conversation, **options: Any) -> TokensPrompt:
-    """`options` are those of Transformers' `apply_chat_template`."""
-    from jinja2 import TemplateError
+class ChatTemplate:
+    """A model's template, or `text` in its place. The parsers' names replace what its source suggests."""
 
-    if not isinstance(conversation, list | tuple) or not conversation:
-        raise RequestError(f"a conversation must be a non-empty list of messages; got {conversation!r:.80}")
-    messages = [_for_template(message) for message in conversation]
-    if options.get("add_generation_prompt") and options.get("continue_final_message"):
-        raise RequestError("continue_final_message=True needs add_generation_prompt=False")
-    renderer = tokenizer.transformers_tokenizer
-    if options.get("chat_template") is None and renderer.chat_template is None:
-        raise RequestError("this model has no chat template; pass one as chat_template, or use generate")
-    try:
-        text = renderer.apply_chat_template(messages, tokenize=False, **options)
-    except (TemplateError, TypeError, ValueError) as error:
-        raise RequestError(f"the chat template cannot render this conversation: {error}") from error
-    # The template writes any start-of-sequence token itself.
-    return TokensPrompt(prompt_token_ids=tokenizer.encode(text, add_special_tokens=False), prompt=text)
-
-
-def _for_template(message: Any) -> dict[str, Any]:
-    """Templates know no developer role, take null for a value, and want content as one string."""
-    if not isinstance(message, Mapping):
-        raise RequestError(f"a message must be a dict with a role and content; got {message!r:.80}")
-    role = message.get("role")
-    if role not in _ROLES:
-        raise RequestError(f"a message's role must be one of {', '.join(_ROLES)}; got {role!r:.80}")
-    plain = {key: value for key, value in message.items() if value is not None}
-    if "tool_calls" in plain:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        text: str | None = None,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        self.text = text
+        self._renderer = tokenizer.transformers_tokenizer
+        if text is None and self._renderer.chat_template is None:
+            raise RequestError("this model has no chat template; pass one as chat_template, or use generate")
         try:
-            plain["tool_calls"] = [_with_parsed_arguments(call) for call in plain["tool_calls"]]
-        except (TypeError, KeyError, ValueError, RecursionError):
-            raise RequestError("each of tool_calls needs a function whose arguments are JSON text") from None
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list):
-        content = "\n".join(map(_text_of, content))
-    if not isinstance(content, str):
-        raise RequestError(
-            f"a message's content must be a string or a list of text parts; got {content!r:.80}"
+            # A model may have a second template, for conversations with tools.
+            self.source: str = self._renderer.get_chat_template(text, tools=[{}])
+        except ValueError as error:
+            raise RequestError(f"the chat template cannot be chosen: {error}") from error
+        self.format = choose_format(self.source, tool_parser, reasoning_parser)
+        self.habits = Habits(self.source, self._probe)
+
+    def render(self, messages: Messages, tools: Sequence[Any] | None = None, **options: Any) -> str:
+        """`options` are those of Transformers' `apply_chat_template`."""
+        if options.get("add_generation_prompt") and options.get("continue_final_message"):
+            raise RequestError("continue_final_message=True needs add_generation_prompt=False")
+        schemas = list(map(_schema_of, tools or ()))
+        shown, schemas = self.format.adapt(
+            fitted(checked(messages), schemas, self.habits, self.format), schemas
         )
-    return plain | {"role": "system" if role == "developer" else role, "content": content}
+        return self._apply(shown, schemas or None, **options)
+
+    def _apply(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
+        from jinja2 import TemplateError
+
+        try:
+            return self._renderer.apply_chat_template(
+                messages, tools=tools, chat_template=self.text, tokenize=False, **options
+            )
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise RequestError(f"the chat template cannot render this conversation: {error}") from error
+
+    def _probe(self, messages: list[Json], tools: list[Json] | None) -> str | None:
+        try:
+            return self._apply(messages, tools, add_generation_prompt=True)
+        except RequestError:
+            return None
 
 
-def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates write the arguments as JSON themselves."""
-    arguments = call["function"]["arguments"]
-    if not isinstance(arguments, dict):
-        arguments = json.loads(arguments or "{}")
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+# The last that each tokenizer has used offline, with what its probes have found.
+_RECENT = weakref.WeakKeyDictionary[Tokenizer, ChatTemplate]()
 
 
-def _text_of(part: Any) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
-        return part["text"]
-    raise RequestError(f"a content part must be {{'type': 'text', 'text': ...}}; got {part!r:.80}")
+def render_conversation(
+    tokenizer: Tokenizer, messages: Messages, chat_template: str | None = None, **options: Any
+) -> TokensPrompt:
+    """`options` are those of Transformers' `apply_chat_template`."""
+    template = _RECENT.get(tokenizer)
+    if template is None or template.text != chat_template:
+        template = _RECENT[tokenizer] = ChatTemplate(tokenizer, chat_template)
+    return as_prompt(
+        tokenizer, template.render(messages, **options), bool(options.get("add_generation_prompt"))
+    )
+
+
+def as_prompt(
+    tokenizer: Tokenizer, text: str, begins_reply: bool, add_special_tokens: bool = False
+) -> TokensPrompt:
+    """A template writes any start-of-sequence token itself."""
+    token_ids = tokenizer.encode(text, add_special_tokens)
+    return TokensPrompt(prompt_token_ids=token_ids, prompt=text, begins_reply=begins_reply)
+
+
+def _schema_of(tool: Any) -> Json:
+    if callable(tool):
+        from transformers.utils import get_json_schema
+
+        return get_json_schema(tool)
+    if not isinstance(tool, dict):
+        raise RequestError(f"a tool must be a dict or a function; got {tool!r:.80}")
+    return tool

@@ -22,7 +22,7 @@ PROGRAM = "compiled-llm"
 COMMANDS = {
     "generate": "Complete prompts given as flags, in a file or on stdin.",
     "chat": "Chat with a model in the terminal.",
-    "serve": "Serve a model over HTTP, with OpenAI's API.",
+    "serve": "Serve a model over HTTP, with OpenAI's and Anthropic's APIs.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "check": "Say whether a model will run, in how much memory and what will be slow, without its weights.",
     "config": "Print the resolved settings and where each came from, without loading weights.",

@@ -6,6 +6,8 @@ import sys
 from compiled_llm.config import environment
 
 PACKAGES = ("compiled_llm", "model_executor", "compilation", "kv")
+# Its lines have their own dates, and may be JSON, so they get no prefix.
+ACCESS_LOG = "compiled_llm.access"
 
 
 class _StderrHandler(logging.Handler):
@@ -16,7 +18,11 @@ class _StderrHandler(logging.Handler):
         if logging.getLogger().handlers:
             return
         try:
-            print(self.format(record), file=sys.stderr, flush=True)
+            print(
+                record.getMessage() if record.name == ACCESS_LOG else self.format(record),
+                file=sys.stderr,
+                flush=True,
+            )
         except Exception:
             self.handleError(record)
 

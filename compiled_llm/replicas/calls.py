@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 T = TypeVar("T")
 
 # The methods of a Service.
-Method = Literal["respond", "answer", "control", "metrics"]
+Method = Literal["respond", "answer", "control", "administer", "metrics"]
 
 
 class Order(NamedTuple):

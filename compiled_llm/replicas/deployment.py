@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from compilation.errors import ConfigError
+from compilation.report import announce
 from compiled_llm.chat.templates import load_template
 from compiled_llm.config import environment
 from compiled_llm.config.engine import EngineConfig
@@ -31,6 +32,7 @@ _RELEASE_SECONDS = 10
 @contextlib.contextmanager
 def deployed(args: EngineArgs) -> Iterator[Pool]:
     """Returns once every replica is ready."""
+    announce("replicas")
     require_ray("aiohttp", "opencensus")
     parallel = args.build(ParallelConfig)
     load_template(args.build(FrontendConfig).chat_template)

@@ -9,7 +9,7 @@ from compiled_llm.api.step_thread import EngineDeadError
 from compiled_llm.replicas.calls import Mailbox, Order, Result
 from compiled_llm.server.errors import as_api_error
 from compiled_llm.server.service import Service
-from compiled_llm.server.transport import error_response, send_response
+from compiled_llm.server.transport import send_error
 
 
 class Host:
@@ -66,7 +66,7 @@ class Host:
                 outbox.put(Result(order.call, value, True))
         except Exception as error:
             if order.method == "respond":
-                await send_response(error_response(error), send)
+                await send_error(error, order.arguments[0], send)
             elif order.method == "control" and isinstance(error, ValueError):
                 outbox.put(Result(order.call, ValueError(str(error)), True))
             else:

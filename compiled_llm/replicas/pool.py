@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -12,14 +11,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.types import Message, Send
 
 from compiled_llm.api.step_thread import EngineDeadError
+from compiled_llm.chat.conversation import Json
 from compiled_llm.engine.metrics import PREFIX
 from compiled_llm.replicas.link import Link, ReplicaLostError
 from compiled_llm.replicas.routing import Router, prefix_keys
 from compiled_llm.requests.inputs import RequestError
+from compiled_llm.server.admin import Action
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.limits import parse_object
-from compiled_llm.server.openai.protocol import Json
-from compiled_llm.server.service import LARGE_BODY, Offer
+from compiled_llm.server.limits import LARGE_BODY, parse_object
+from compiled_llm.server.routes import GENERATING
+from compiled_llm.server.service import Offer
 from compiled_llm.server.transport import fail_events
 from model_executor.control import Command, T
 
@@ -30,6 +31,7 @@ MAX_ATTEMPTS = 3
 # How long a request waits while no replica is alive.
 REPLACEMENT_SECONDS = 300
 _METRICS_SECONDS = 3
+_CATCH_UP_SECONDS = 10
 
 
 class Pool:
@@ -45,6 +47,11 @@ class Pool:
         self._changed = asyncio.Event()
         self._closed = False
         self._retries = 0
+        # The actions that a new replica must repeat in order to serve what the others do, oldest first.
+        self._standing: dict[tuple[Any, ...], Action] = {}
+        # By index, the replicas that are still repeating them, and so get no requests.
+        self._behind: dict[int, asyncio.Task[None]] = {}
+        self._administering = asyncio.Lock()
 
     async def start(self) -> None:
         self._tasks = [asyncio.create_task(link.keep_connected()) for link in self._links]
@@ -56,10 +63,10 @@ class Pool:
 
     async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
         keys = []
-        if path in self.offer.generating_paths:
+        if path in GENERATING:
             is_large = len(body) > LARGE_BODY
             keys = await asyncio.to_thread(_keys_of, body, tenant) if is_large else _keys_of(body, tenant)
-        relay = _Relay(send)
+        relay = _Relay(path, send)
         try:
             for attempt in range(MAX_ATTEMPTS):
                 link = await self._choose(keys, attempt)
@@ -74,7 +81,7 @@ class Pool:
         except EngineDeadError as error:
             if not relay.has_begun:
                 raise
-            await fail_events(as_api_error(error).body(), send)
+            await relay.fail(as_api_error(error))
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
         keys = prefix_keys(body)
@@ -98,8 +105,31 @@ class Pool:
                 raise answer
         return command.merge(answers)
 
+    async def administer(self, action: Action, again: bool = False) -> tuple[Json, list[Json]]:
+        """Goes to every replica. One that has missed or refused it serves only once it has done it."""
+        async with self._administering:
+            links = [link for link in self._links if link.alive]
+            answers: list[Any] = await asyncio.gather(
+                *(link.ask("administer", action, again) for link in links), return_exceptions=True
+            )
+            done = [answer for answer in answers if not isinstance(answer, BaseException)]
+            if done and (subject := action.subject()):
+                self._standing.pop(subject, None)
+                self._standing[subject] = action
+                self.offer = self.offer._replace(models=done[0][1])
+                for link in self._links:
+                    if link not in links or isinstance(answers[links.index(link)], BaseException):
+                        self._fall_behind(link)
+        for answer in answers:
+            if isinstance(answer, ApiError):
+                note = f"; {len(done)} of {len(self._links)} replicas did it" if done else ""
+                raise ApiError(answer.status, f"{answer}{note}", answer.param)
+        if not done:
+            raise self._failure("no replica is alive; they are being replaced")
+        return action.merge([answer for answer, _ in done]), self.offer.models
+
     async def check_health(self) -> None:
-        if not any(link.alive for link in self._links):
+        if not self._loads():
             raise self._failure("no replica is alive; they are being replaced")
 
     async def metrics(self) -> list[Family]:
@@ -122,20 +152,45 @@ class Pool:
     def shutdown(self) -> None:
         self._closed = True
         self._changed.set()
-        for task in self._tasks:
+        for task in (*self._tasks, *self._behind.values()):
             task.cancel()
 
     async def _choose(self, keys: list[int], attempt: int) -> Link:
         try:
             async with asyncio.timeout(REPLACEMENT_SECONDS):
                 while not self._closed:
-                    if loads := {link.index: link.load for link in self._links if link.alive}:
+                    if loads := self._loads():
                         self._retries += attempt > 0
                         return self._links[self._router.choose(keys, loads)]
                     await self._changed.wait()
         except TimeoutError:
             pass
         raise self._failure(f"no replica has been alive for {REPLACEMENT_SECONDS} s; the log has the details")
+
+    def _loads(self) -> dict[int, int]:
+        """Of the replicas that may be given requests."""
+        return {
+            link.index: link.load for link in self._links if link.alive and link.index not in self._behind
+        }
+
+    def _fall_behind(self, link: Link) -> None:
+        if task := self._behind.pop(link.index, None):
+            task.cancel()
+        if link.alive and self._standing:
+            self._behind[link.index] = asyncio.create_task(self._catch_up(link))
+
+    async def _catch_up(self, link: Link) -> None:
+        """Cancelled if the replica dies."""
+        while True:
+            async with self._administering:
+                answers = [await link.ask("administer", action, True) for action in self._standing.values()]
+                if not (errors := [answer for answer in answers if isinstance(answer, ApiError)]):
+                    del self._behind[link.index]
+                    return self._wake_waiters()
+            logger.error(
+                "Replica %d gets no requests until it can follow the others: %r", link.index, str(errors[0])
+            )
+            await asyncio.sleep(_CATCH_UP_SECONDS)
 
     def _failure(self, reason: str) -> EngineDeadError:
         return EngineDeadError("the engine has shut down" if self._closed else reason)
@@ -145,6 +200,10 @@ class Pool:
             self._router.forget(link.index)
         elif link.deaths:
             logger.info("Replica %d has been replaced.", link.index)
+        self._fall_behind(link)
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -152,10 +211,11 @@ class Pool:
 class _Relay:
     """Passes a response on. A stream's headers go at once, and hold good for any later attempt."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, path: str, send: Send) -> None:
         self.has_begun = False
         self.has_output = False
-        self._send = send
+        self._path, self._send = path, send
+        self._num_events = 0
         # The start of this attempt's response and, unless it streams, the parts of its body so far.
         self._held: list[Message] = []
 
@@ -167,15 +227,19 @@ class _Relay:
                 await self._send(message)
         elif self._streams():
             self.has_output |= bool(message["body"])
+            self._num_events += message["body"].count(b"\n\n")
             await self._send(message)
         elif self.has_begun:
             # This attempt was refused, after an earlier one had begun the stream.
-            await fail_events(json.loads(message["body"]), self._send)
+            await self.fail(message["outcome"].error)
         else:
             self._held.append(message)
             if not message.get("more_body"):
                 for each in self._held:
                     await self._send(each)
+
+    async def fail(self, error: ApiError) -> None:
+        await fail_events(error, self._path, self._num_events, self._send)
 
     def _streams(self) -> bool:
         return dict(self._held[0]["headers"])[b"content-type"].startswith(b"text/event-stream")

@@ -24,7 +24,11 @@ def prefix_keys(body: Mapping[str, Any], tenant: int = 0) -> list[int]:
     """
     prompt = body.get("prompt")
     if prompt is None:
-        prompt = json.dumps([body.get("tools"), body.get("messages")], ensure_ascii=False, sort_keys=True)
+        turns = body.get("messages") or body.get("input")
+        # As a later request, which continues this one, has it.
+        turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+        system = body.get("instructions") or _last_block(body.get("system"))
+        prompt = json.dumps([body.get("tools"), system, turns], ensure_ascii=False, sort_keys=True)
     elif isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         prompt = prompt[0]
     if not isinstance(prompt, str | list):
@@ -37,6 +41,11 @@ def prefix_keys(body: Mapping[str, Any], tenant: int = 0) -> list[int]:
         running.update(repr(prompt[start : start + size]).encode())
         keys.append(running.intdigest())
     return keys
+
+
+def _last_block(system: Any) -> Any:
+    """Claude Code begins with a block that differs in each request, and never reaches the prompt."""
+    return system[-1] if isinstance(system, list) and system else system
 
 
 class Router:

@@ -27,10 +27,10 @@ class Access(NamedTuple):
         cors = Middleware(
             CORSMiddleware,
             allow_origins=self.origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
         layers = [cors] if self.origins else []
         if self.keys:
@@ -48,19 +48,24 @@ class _RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] != "/health" and not self._admit(scope):
-            error = ApiError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-            await error_response(error)(scope, receive, send)
+            message = (
+                "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'"
+            )
+            await error_response(ApiError(401, message), scope)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
-        matches = [hmac.compare_digest(digest, each) for each in self._digests]
-        if not any(matches) or scheme.lower() != "bearer":
-            return False
-        scope["tenant"] = matches.index(True)
-        return True
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both, and only one of them be meant for us.
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
+            matches = [hmac.compare_digest(digest, each) for each in self._digests]
+            if any(matches):
+                scope["tenant"] = matches.index(True)
+                return True
+        return False
 
 
 class _RefusePages:
@@ -78,7 +83,7 @@ class _RefusePages:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (error_response(ApiError(403, refusal)) if refusal else self._app)(scope, receive, send)
+        await (error_response(ApiError(403, refusal), scope) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)

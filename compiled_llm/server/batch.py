@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 from compilation.progress import progress
+from compiled_llm.chat.conversation import Json
 from compiled_llm.config.seeds import derived_seed
 from compiled_llm.requests.inputs import RequestError, is_integer
 from compiled_llm.server.batch_files import Line
 from compiled_llm.server.batch_results import Results
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.openai.protocol import Json
+from compiled_llm.server.routes import GENERATING
 from compiled_llm.server.service import Service
 
 
@@ -45,7 +46,7 @@ async def run_batch(
 async def _answer(service: Service, line: Line, first_use: int, seed: int) -> Json | ApiError:
     if isinstance(line.record, RequestError):
         return as_api_error(line.record)
-    url, body, urls = line.record.get("url"), line.record.get("body"), service.offer.generating_paths
+    url, body, urls = line.record.get("url"), line.record.get("body"), GENERATING
     for key, is_valid, expected in (
         ("custom_id", isinstance(line.custom_id, str) or is_integer(line.custom_id), "a string"),
         ("custom_id", first_use == line.number, f"unique, but line {first_use} has it too"),

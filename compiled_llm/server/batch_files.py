@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compiled_llm.chat.conversation import Json
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.server.limits import parse_object
-from compiled_llm.server.openai.protocol import Json
 
 
 class Line(NamedTuple):

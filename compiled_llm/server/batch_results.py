@@ -10,10 +10,10 @@ import re
 import sqlite3
 from pathlib import Path
 
+from compiled_llm.chat.conversation import Json
 from compiled_llm.server.batch_files import Line
 from compiled_llm.server.errors import ApiError
 from compiled_llm.server.large_json import encode
-from compiled_llm.server.openai.protocol import Json
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,10 @@ import json
 from typing import Any
 
 from compiled_llm.requests.inputs import RequestError
+from compiled_llm.tokenizer import HUGE_TEXT
 
+# Such a body is not read on the event loop. It leaves room for what a chat template adds.
+LARGE_BODY = HUGE_TEXT // 2
 MAX_NESTING = 64
 MAX_N = 128
 # Prompts times n.

@@ -4,38 +4,34 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from prometheus_client import Metric as Family
 from starlette.types import Send
 
+from compilation.report import announce
 from compiled_llm.api.step_thread import EngineDeadError
+from compiled_llm.chat.conversation import Json
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.requests.inputs import RequestError
+from compiled_llm.server.admin import Action
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.limits import parse_object
+from compiled_llm.server.frontend import Frontend
+from compiled_llm.server.limits import LARGE_BODY, parse_object
 from compiled_llm.server.metrics import EngineCollector
-from compiled_llm.server.openai.frontend import Frontend
-from compiled_llm.server.openai.protocol import Json
-from compiled_llm.server.openai.replies import Reply
+from compiled_llm.server.reply import Reply
+from compiled_llm.server.routes import GENERATING, ROUTES
 from compiled_llm.server.transport import send_events, send_json
-from compiled_llm.tokenizer import HUGE_TEXT
 from model_executor.checkpoint import CheckpointError
 from model_executor.control import Command, T
 
 logger = logging.getLogger(__name__)
 
-# Leaves room for what a chat template adds.
-LARGE_BODY = HUGE_TEXT // 2
-
 
 class Offer(NamedTuple):
     # The cards of /v1/models. The first is the default model's.
     models: list[Json]
-    post_paths: list[str]
-    # Those of them that a batch may use.
-    generating_paths: list[str]
     max_num_seqs: int
     max_request_bytes: int
 
@@ -62,6 +58,12 @@ class Service(Protocol):
     async def control(self, command: Command[T]) -> T:
         """Runs a command on every engine. If it would end requests, they finish first."""
 
+    async def administer(self, action: Action, again: bool = False) -> tuple[Json, list[Json]]:
+        """Has every engine do it. Returns the answer, and the models that are then served.
+
+        `again` says that it may have been done already.
+        """
+
     async def check_health(self) -> None: ...
 
     async def metrics(self) -> list[Family]: ...
@@ -71,7 +73,7 @@ class Service(Protocol):
 
 
 def _has_grammar(values: Json) -> bool:
-    return any(map(values.get, ("structured_outputs", "response_format", "tools")))
+    return any(map(values.get, ("structured_outputs", "response_format", "text", "output_config", "tools")))
 
 
 class EngineService:
@@ -79,22 +81,10 @@ class EngineService:
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend, self._llm = frontend, frontend.llm
-        self._handlers: dict[str, Callable[[Json, int], Reply | Json]] = {
-            **frontend.generators,
-            "/tokenize": lambda values, _: frontend.tokenize(values),
-            "/detokenize": lambda values, _: frontend.detokenize(values),
-        }
-        config = self._llm.config
-        card: Json = {"object": "model", "created": int(time.time()), "owned_by": "compiled-llm"}
-        card["max_model_len"] = config.model_config.max_model_len
-        assert config.scheduler_config.max_num_seqs is not None
-        self.offer = Offer(
-            [{"id": name} | card for name in frontend.listed_models],
-            list(self._handlers),
-            list(frontend.generators),
-            config.scheduler_config.max_num_seqs,
-            frontend.config.max_request_bytes,
-        )
+        self._created = int(time.time())
+        max_num_seqs = self._llm.config.scheduler_config.max_num_seqs
+        assert max_num_seqs is not None
+        self.offer = Offer(self._cards(), max_num_seqs, frontend.config.max_request_bytes)
 
     @property
     def errored(self) -> bool:
@@ -107,23 +97,27 @@ class EngineService:
         # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
         run, is_huge = asyncio.get_running_loop().run_in_executor, len(body) > LARGE_BODY
         values = await run(self._llm.executor_for(is_huge, False), parse_object, body, "the body")
-        result = await run(
-            self._llm.executor_for(is_huge, _has_grammar(values)), self._handlers[path], values, tenant
-        )
+        if path in GENERATING and await self._llm.is_sleeping():
+            raise ApiError(503, "the engine is asleep; POST /wake_up wakes it")
+        executor = self._llm.executor_for(is_huge, _has_grammar(values))
+        result = await run(executor, ROUTES[path].handle, self._frontend, values, tenant)
         if not isinstance(result, Reply):
             await send_json(result, send)
         elif result.streams:
             await send_events(result, self._llm.submit(result.id, result.requests, True), send)
         else:
-            await send_json(await self._frontend.answer(result), send)
+            await send_json(await self._frontend.answer(result), send, result.outcome())
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
         try:
-            executor, generate = (
+            if body.get("previous_response_id"):
+                raise RequestError("a batch stores no responses to continue", "previous_response_id")
+            run, executor = (
+                asyncio.get_running_loop().run_in_executor,
                 self._llm.executor_for(False, _has_grammar(body)),
-                self._frontend.generators[path],
             )
-            reply = await asyncio.get_running_loop().run_in_executor(executor, generate, body, 0)
+            reply = await run(executor, ROUTES[path].handle, self._frontend, body, 0)
+            assert isinstance(reply, Reply)
             if reply.streams:
                 raise RequestError("stream must be false in a batch", "stream")
             return await self._frontend.answer(reply)
@@ -135,6 +129,14 @@ class EngineService:
     async def control(self, command: Command[T]) -> T:
         return await self._llm.control(command, "wait" if command.ends_requests else "abort")
 
+    async def administer(self, action: Action, again: bool = False) -> tuple[Json, list[Json]]:
+        try:
+            answer = await action.run(self._frontend, again)
+        except ValueError as error:
+            raise ApiError(400, str(error)) from None
+        self.offer = self.offer._replace(models=self._cards())
+        return answer, self.offer.models
+
     async def check_health(self) -> None:
         await self._llm.check_health()
 
@@ -143,6 +145,24 @@ class EngineService:
 
     def shutdown(self) -> None:
         self._llm.shutdown()
+
+    def _cards(self) -> list[Json]:
+        """With the fields of OpenAI's API, and then those of Anthropic's."""
+        length, created_at = (
+            self._frontend.max_model_len,
+            time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
+        )
+        return [
+            {
+                "id": name,
+                "object": "model",
+                "created": self._created,
+                "owned_by": "compiled-llm",
+                "max_model_len": length,
+            }
+            | {"type": "model", "display_name": name, "created_at": created_at, "max_input_tokens": length}
+            for name in self._frontend.listed_models
+        ]
 
 
 @contextlib.contextmanager
@@ -158,9 +178,10 @@ def start_engine_service(args: EngineArgs) -> EngineService:
     frontend = Frontend(args)
     # Transformers takes seconds to import, which would stall the streams beside the first chat request.
     if args.serving:
+        announce("chat template")
         try:
-            with contextlib.suppress(RequestError):  # There is no tokenizer.
-                _ = frontend.llm.requests.tokenizer_for("chat").transformers_tokenizer
+            with contextlib.suppress(RequestError):  # There is no tokenizer, or no template.
+                frontend.chat_model.log_formats()
         except CheckpointError as error:
             logger.warning("Chat requests will fail: %s", error)
     return EngineService(frontend)

@@ -5,16 +5,18 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from compiled_llm.api.step_thread import OutputStream
+from compiled_llm.chat.conversation import Json
 from compiled_llm.requests.outputs import RequestOutput
+from compiled_llm.server.dialects import ANTHROPIC, Dialect, dialect_of
 from compiled_llm.server.errors import ApiError, as_api_error
 from compiled_llm.server.large_json import COMPACT, Writer, encode, off_loop, paced
-from compiled_llm.server.openai.protocol import Json
-from compiled_llm.server.openai.replies import Reply
+from compiled_llm.server.reply import Outcome, Reply
 
 _MESSAGE_BYTES = 2**18
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -29,27 +31,29 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(COMPACT.encode(body), status, _ERROR_HEADERS.get(status), "application/json")
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, scope: Scope) -> Response:
+    """Anthropic's clients share some routes with OpenAI's, and show themselves by a header."""
+    is_anthropic = "anthropic-version" in Headers(scope=scope)
+    failure, dialect = as_api_error(error), ANTHROPIC if is_anthropic else dialect_of(scope["path"])
+    return json_response(dialect.error_body(failure), failure.status)
+
+
+async def send_error(error: Exception, path: str, send: Send) -> None:
     failure = as_api_error(error)
-    return json_response(failure.body(), failure.status)
+    response = json_response(dialect_of(path).error_body(failure), failure.status)
+    await send({"type": "http.response.start", "status": failure.status, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "outcome": Outcome(failure)})
 
 
-async def send_response(response: Response, send: Send) -> None:
-    await send(
-        {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
-    )
-    await send({"type": "http.response.body", "body": response.body})
-
-
-async def send_json(body: Json, send: Send) -> None:
+async def send_json(body: Json, send: Send, outcome: Outcome | None = None) -> None:
     """For a body of any size."""
     pieces = await encode(body)
     headers = [(b"content-length", b"%d" % sum(map(len, pieces))), (b"content-type", b"application/json")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await _send_pieces(pieces, send, more_body=False)
+    await _send_pieces(pieces, send, more_body=False, outcome=outcome)
 
 
-async def _send_pieces(pieces: list[bytes], send: Send, more_body: bool) -> None:
+async def _send_pieces(pieces: list[bytes], send: Send, **last: Any) -> None:
     """Joins only a message's worth at a time, since many pieces may be the same object."""
     joined = bytearray()
     for piece in pieces:
@@ -59,7 +63,7 @@ async def _send_pieces(pieces: list[bytes], send: Send, more_body: bool) -> None
             # Sending to a fast reader never waits.
             await asyncio.sleep(0)
         joined += piece
-    await send({"type": "http.response.body", "body": bytes(joined), "more_body": more_body})
+    await send({"type": "http.response.body", "body": bytes(joined), **last})
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -94,37 +98,41 @@ async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> 
 
 async def send_events(reply: Reply, stream: OutputStream, send: Send) -> None:
     """Server-sent events, straight to the connection: this runs for every token, beside the model."""
+    dialect, failure = reply.dialect, None
     try:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async for outputs in stream:
             if reply.is_large(outputs):
-                await _send_pieces(await off_loop(partial(_large_events, reply, outputs)), send, True)
-            else:
-                events = "".join([_event(chunk) for output in outputs for chunk in reply.chunks(output)])
+                await _send_pieces(
+                    await off_loop(partial(_large_events, reply, outputs)), send, more_body=True
+                )
+            elif events := _events([chunk for output in outputs for chunk in reply.chunks(output)], dialect):
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-        last = _event(reply.usage_chunk()) if reply.options.include_usage else ""
+        last = reply.last_chunks()
     except Exception as error:
         # The status has been sent, so the failure becomes an event.
-        last = _event(as_api_error(error).body())
+        last = reply.failure_chunks(failure := as_api_error(error))
     finally:
         stream.abort()
-    await _end_events(last, send)
+    await _end_events(last, dialect, reply.outcome(failure), send)
 
 
-async def fail_events(error: Json, send: Send) -> None:
+async def fail_events(error: ApiError, path: str, num_earlier: int, send: Send) -> None:
     """Ends a stream that has begun."""
-    await _end_events(_event(error), send)
+    dialect = dialect_of(path)
+    await _end_events([dialect.error_event(error, num_earlier)], dialect, Outcome(error), send)
 
 
-async def _end_events(last: str, send: Send) -> None:
-    await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+async def _end_events(last: list[Json], dialect: Dialect, outcome: Outcome, send: Send) -> None:
+    body = (_events(last, dialect) + dialect.end_of_stream).encode()
+    await send({"type": "http.response.body", "body": body, "outcome": outcome})
 
 
 def _large_events(reply: Reply, outputs: list[RequestOutput]) -> list[bytes]:
-    writer = Writer()
+    writer, head = Writer(), reply.dialect.event_head
     chunks = paced(chunk for output in outputs for chunk in reply.chunks(output))
-    return [piece for chunk in chunks for piece in (b"data: ", *writer.pieces(chunk), b"\n\n")]
+    return [piece for chunk in chunks for piece in (head(chunk).encode(), *writer.pieces(chunk), b"\n\n")]
 
 
-def _event(data: Json) -> str:
-    return f"data: {COMPACT.encode(data)}\n\n"
+def _events(chunks: list[Json], dialect: Dialect) -> str:
+    return "".join([f"{dialect.event_head(chunk)}{COMPACT.encode(chunk)}\n\n" for chunk in chunks])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from compiled_llm.executor.interface import LOOPBACK, Place
 from compiled_llm.executor.rank import Rank, Started
 from compiled_llm.replicas.host import Host
-from compiled_llm.server.openai.frontend import Frontend
+from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.service import EngineService
 
 

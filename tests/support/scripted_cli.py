@@ -2,6 +2,7 @@
 
 It writes what follows the last SAY, up to "|", and then ends. After DAWDLE it writes slowly and for ever,
 and after CRASH it raises. Otherwise its logits are those of the fake runner.
+It does not start while the file that SCRIPT_WAITS_FOR names exists.
 """
 
 import os
@@ -21,6 +22,8 @@ VOCAB, EOS = TINY["vocab_size"], TINY["eos_token_id"]
 
 def scripted_runner(config):
     tokenizer = load_tokenizer(config)
+    while os.path.exists(os.environ.get("SCRIPT_WAITS_FOR", "")):
+        time.sleep(0.02)
 
     def next_token(context):
         text = tokenizer.decode(list(context))

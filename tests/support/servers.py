@@ -5,12 +5,17 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import openai
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
+
+from compiled_llm.server.launch import listen
 
 ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, "-m", "compiled_llm"]
@@ -30,19 +35,21 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-class Server:
-    def __init__(self, process, log):
-        self.process, self.log = process, log
-        found = eventually(
-            lambda: re.search(r"Serving .*:(\d+)\n", log.read_text()) or process.poll() is not None
-        )
-        assert process.poll() is None, log.read_text()
-        self.port = int(found[1])
+class Client:
+    def __init__(self, port):
+        self.port = port
         self.url = f"http://127.0.0.1:{self.port}"
         http_client = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=http_client
         )
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        http_client = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0, http_client=http_client)
 
     def complete(self, prompt, **options):
         return self.client.completions.create(model="tiny", prompt=prompt, **{"temperature": 0} | options)
@@ -81,14 +88,42 @@ class Server:
         )
 
 
+class Server(Client):
+    def __init__(self, process, log, after="Serving"):
+        self.process, self.log = process, log
+        found = eventually(
+            lambda: re.search(rf"{after} .*:(\d+)", log.read_text()) or process.poll() is not None
+        )
+        assert process.poll() is None, log.read_text()
+        super().__init__(int(found[1]))
+
+
 @contextmanager
-def serving(command, model, folder, *flags):
+def serving_here(app):
+    """On a thread of this process."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+    with listen("127.0.0.1", 0) as listener:
+        client, thread = (
+            Client(listener.getsockname()[1]),
+            threading.Thread(target=server.run, args=([listener],)),
+        )
+        thread.start()
+        try:
+            yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def serving(command, model, folder, *flags, after="Serving"):
+    """`after` is the word in the log to wait for."""
     log = folder / "server.log"
     fixed = ["-O0", "--device", "cpu", "--port", "0", "--api-key", KEY, "--served-model-name", "tiny"]
     with log.open("w") as file:
         process = subprocess.Popen([*command, "serve", model, *fixed, *flags], stderr=file, cwd=ROOT)
     try:
-        yield Server(process, log)
+        yield Server(process, log, after)
     finally:
         process.kill()
         process.wait()

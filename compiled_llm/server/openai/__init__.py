@@ -1,1 +1,1 @@
-"""OpenAI's completions and chat completions."""
+"""OpenAI's completions and chat completions, and the routes that tokenize."""

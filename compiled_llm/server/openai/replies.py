@@ -1,21 +1,21 @@
-"""Writes the engine's outputs in OpenAI's shapes. A whole reply is built as a stream of one piece."""
+"""Writes the engine's outputs as the choices of a completion or a chat completion."""
 
 import time
-import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
+from compiled_llm.chat.conversation import Event, Json
+from compiled_llm.chat.parser import ReplyParser
 from compiled_llm.engine.request import Request
-from compiled_llm.requests.outputs import LOGITS_NOT_FINITE, CompletionOutput, Logprob, RequestOutput
+from compiled_llm.requests.outputs import CompletionOutput, Logprob, RequestOutput
 from compiled_llm.server import limits
 from compiled_llm.server.errors import ApiError
 from compiled_llm.server.large_json import SMALL, paced
 from compiled_llm.server.openai.offsets import TextOffsets
-from compiled_llm.server.openai.parsers import CallDelta, ReplyParser
-from compiled_llm.server.openai.protocol import ChatBody, CompletionBody, GenerationBody, Json
-from compiled_llm.tokenizer import Tokenizer
+from compiled_llm.server.openai.protocol import ChatBody, ChoicesBody, CompletionBody
+from compiled_llm.server.reply import Reply, StartedChat, new_call_id, require_no_error
 
 # JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0
@@ -23,24 +23,20 @@ _LOWEST_LOGPROB = -9999.0
 _VALUES_PER_ENTRY = 4
 
 
-class Reply(ABC):
-    id_prefix: ClassVar[str]
+class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, body: GenerationBody, model: str, requests: list[Request], echoes: bool = False
-    ) -> None:
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self.requests = requests
-        self.streams = body.stream
-        self.options = body.stream_options
+    def __init__(self, body: ChoicesBody, model: str, requests: list[Request], echoes: bool = False) -> None:
+        super().__init__(model, requests, body.stream)
         self._body = body
+        self._tokenizer = tokenizer = requests[0].tokenizer
+        self._name = (
+            _id_as_name if tokenizer is None or body.return_tokens_as_token_ids else tokenizer.token_text
+        )
         kind = self.chunk_object if body.stream else self.whole_object
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
-        self._num_output_tokens = 0
-        self._num_cached_tokens: dict[int, int] = {}
         # By prompt index. A prompt's choices share one list.
         self._prompt_logprobs: dict[int, list[dict[int, Json] | None]] = {}
 
@@ -49,8 +45,7 @@ class Reply(ABC):
         self._entries_per_prompt_token = int(echoes or body.return_token_ids)
         if sequence.num_prompt_logprobs is not None:
             self._entries_per_prompt_token = 1 + sequence.num_prompt_logprobs
-        self._num_prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
-        count = self._num_prompt_tokens * self._entries_per_prompt_token * body.n
+        count = self.num_prompt_tokens * self._entries_per_prompt_token * body.n
         if count > limits.MAX_PROMPT_ENTRIES:
             raise ApiError(
                 400,
@@ -60,7 +55,6 @@ class Reply(ABC):
             )
 
     def is_large(self, outputs: list[RequestOutput]) -> bool:
-        """Whether writing them would hold up an event loop."""
         entries = 0
         for output in outputs:
             for new in output.outputs:
@@ -75,10 +69,10 @@ class Reply(ABC):
 
     def chunks(self, output: RequestOutput) -> Iterator[Json]:
         for choice in self._choices(output):
-            yield self._message([choice], self.options.continuous_usage_stats)
+            yield self._message([choice], self._body.stream_options.continuous_usage_stats)
 
-    def usage_chunk(self) -> Json:
-        return self._message([], with_usage=True)
+    def last_chunks(self) -> list[Json]:
+        return [self._message([], with_usage=True)] if self._body.stream_options.include_usage else []
 
     @abstractmethod
     def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
@@ -91,14 +85,12 @@ class Reply(ABC):
         return output.prompt_index * self._body.n + new.index
 
     def _choices(self, output: RequestOutput) -> Iterator[Json]:
-        self._num_cached_tokens[output.prompt_index] = output.num_cached_tokens
         for new in output.outputs:
-            if new.finish_reason == "error":
-                raise ApiError(500 if new.stop_reason == LOGITS_NOT_FINITE else 400, str(new.stop_reason))
+            require_no_error(new)
             new, index = self._kept(new), self._index(output, new)
             is_first = index not in self._begun
             self._begun.add(index)
-            self._num_output_tokens += len(new.token_ids)
+            self._count(output, new)
             choice: Json = {
                 "index": index,
                 "finish_reason": new.finish_reason,
@@ -120,21 +112,22 @@ class Reply(ABC):
         message = self._head | {"choices": choices}
         if with_usage:
             message["usage"] = {
-                "prompt_tokens": self._num_prompt_tokens,
-                "completion_tokens": self._num_output_tokens,
-                "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
-                "prompt_tokens_details": {"cached_tokens": sum(self._num_cached_tokens.values())},
+                "prompt_tokens": self.num_prompt_tokens,
+                "completion_tokens": self.num_output_tokens,
+                "total_tokens": self.num_prompt_tokens + self.num_output_tokens,
+                "prompt_tokens_details": {"cached_tokens": self.num_cached_tokens},
             }
+            if count := min(self.num_thought_tokens, self.num_output_tokens):
+                message["usage"]["completion_tokens_details"] = {"reasoning_tokens": count}
         return message
 
 
-class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
     _body: CompletionBody
 
     def __init__(self, body: CompletionBody, model: str, requests: list[Request]) -> None:
         super().__init__(body, model, requests, body.echo)
-        self._tokenizer = requests[0].tokenizer
         self._offsets: dict[int, TextOffsets] = {}
         # By prompt index: the text and the logprobs that its choices begin with.
         self._echoes: dict[int, tuple[str, Json]] = {}
@@ -176,36 +169,29 @@ class CompletionReply(Reply):
     def _logprobs(
         self, token_ids: list[int], tables: Sequence[dict[int, Logprob] | None], offsets: list[int]
     ) -> Json:
-        name = _name if self._tokenizer is None else self._tokenizer.token_text
         tokens, own, top = [], [], []
         for token_id, table in paced(zip(token_ids, tables, strict=True)):
-            tokens.append(name(token_id))
+            tokens.append(self._name(token_id))
             own.append(_finite(table[token_id]) if table else None)
-            top.append(_by_text(table) if table else None)
+            top.append(_by_text(table, self._name) if table else None)
         return {"tokens": tokens, "token_logprobs": own, "top_logprobs": top, "text_offset": offsets}
 
 
-class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
     _body: ChatBody
 
-    def __init__(
-        self, body: ChatBody, model: str, request: Request, new_parser: Callable[[], ReplyParser]
-    ) -> None:
-        super().__init__(body, model, [request])
-        self._parsers: dict[int, ReplyParser] = defaultdict(new_parser)
+    def __init__(self, body: ChatBody, chat: StartedChat) -> None:
+        super().__init__(body, chat.model, [chat.request])
+        # Both by the index of the choice.
+        self._parsers: dict[int, ReplyParser] = defaultdict(chat.new_parser)
+        self._num_calls: dict[int, int] = defaultdict(int)
 
     def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
         parser = self._parsers[index]
-        delta = parser.feed(new.text, is_last=new.finished())
-        message: Json = {"role": "assistant", "content": None if delta.calls else ""} if is_first else {}
-        if delta.content:
-            message["content"] = delta.content
-        if delta.reasoning:
-            # Clients know it by one name or the other.
-            message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            message["tool_calls"] = [self._tool_call(call) for call in delta.calls]
+        message = self._delta(index, parser.feed(new.text, is_last=new.finished()))
+        if is_first:
+            message = {"role": "assistant", "content": None if "tool_calls" in message else ""} | message
         fields: Json = {"delta" if self.streams else "message": message, "logprobs": None}
         if new.logprobs is not None:
             fields["logprobs"] = {"content": list(map(self._scored, paced(new.token_ids), new.logprobs))}
@@ -213,36 +199,40 @@ class ChatReply(Reply):
             fields["finish_reason"] = "tool_calls"
         return fields
 
-    def _tool_call(self, call: CallDelta) -> Json:
-        position = {"index": call.index} if self.streams else {}
-        if call.name is None:
-            return {**position, "function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return {**position, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    def _delta(self, index: int, events: list[Event]) -> Json:
+        delta: Json = {}
+        for kind, text in events:
+            if kind == "text":
+                delta["content"] = delta.get("content", "") + text
+            elif kind == "thought" and self._body.include_reasoning:
+                # Clients know it by one name or the other.
+                delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
+            elif kind == "call":
+                call = {"id": new_call_id(), "type": "function", "function": {"name": text, "arguments": ""}}
+                position = {"index": self._num_calls[index]} if self.streams else {}
+                delta.setdefault("tool_calls", []).append(position | call)
+                self._num_calls[index] += 1
+            elif kind == "arguments":
+                continued = {"index": self._num_calls[index] - 1, "function": {"arguments": ""}}
+                delta.setdefault("tool_calls", [continued])[-1]["function"]["arguments"] += text
+        return delta
 
     def _scored(self, token_id: int, table: dict[int, Logprob]) -> Json:
-        tokenizer = self.requests[0].tokenizer
-        assert tokenizer is not None
         best = sorted(table, key=lambda each: table[each].rank)[: self._body.top_logprobs]
-        top = [_chat_token(tokenizer, each, table[each]) for each in best]
-        return _chat_token(tokenizer, token_id, table[token_id]) | {"top_logprobs": top}
+        top = [self._token(each, table[each]) for each in best]
+        return self._token(token_id, table[token_id]) | {"top_logprobs": top}
+
+    def _token(self, token_id: int, entry: Logprob) -> Json:
+        assert self._tokenizer is not None
+        data = list(self._tokenizer.token_bytes(token_id))
+        return {"token": self._name(token_id), "logprob": _finite(entry), "bytes": data}
 
 
-def _chat_token(tokenizer: Tokenizer, token_id: int, entry: Logprob) -> Json:
-    return {
-        "token": entry.decoded_token,
-        "logprob": _finite(entry),
-        "bytes": list(tokenizer.token_bytes(token_id)),
-    }
-
-
-def _by_text(table: dict[int, Logprob]) -> dict[str, float]:
+def _by_text(table: dict[int, Logprob], name: Callable[[int], str]) -> dict[str, float]:
     """Of tokens that read alike, as parts of characters do, the likeliest stands for all."""
     scores: dict[str, float] = {}
     for token_id, entry in sorted(table.items(), key=lambda item: item[1].rank):
-        scores.setdefault(
-            _name(token_id) if entry.decoded_token is None else entry.decoded_token, _finite(entry)
-        )
+        scores.setdefault(name(token_id), _finite(entry))
     return scores
 
 
@@ -255,7 +245,7 @@ def _ranked(table: dict[int, Logprob] | None) -> dict[int, Json] | None:
     }
 
 
-def _name(token_id: int) -> str:
+def _id_as_name(token_id: int) -> str:
     return f"token_id:{token_id}"
 
 

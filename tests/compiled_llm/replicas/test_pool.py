@@ -9,14 +9,17 @@ from starlette.testclient import TestClient
 
 from compiled_llm import AsyncEngineArgs, EngineDeadError
 from compiled_llm.api import startup
+from compiled_llm.config.server import ServerConfig
+from compiled_llm.engine.adapters import Adapters
 from compiled_llm.replicas import link, pool
 from compiled_llm.replicas.pool import Pool
 from compiled_llm.server import transport
 from compiled_llm.server.access import Access
 from compiled_llm.server.app import create_app
+from tests.support.fake_engines import metric
 from tests.support.fake_hosts import Handle
 from tests.support.scripted_cli import scripted_runner
-from tests.support.servers import eventually
+from tests.support.servers import eventually, user
 
 PATH = "/v1/completions"
 ENDLESS = {"prompt": "DAWDLE", "max_tokens": 370, "temperature": 0}
@@ -28,7 +31,7 @@ def rig(tiny_llama, monkeypatch):
     monkeypatch.setattr(link, "_RECONNECT_SECONDS", 0.01)
     handles = [Handle(AsyncEngineArgs(tiny_llama, optimization_level=0, max_num_seqs=4)) for _ in range(2)]
     replicas = Pool(handles, handles[0].service.offer)
-    with TestClient(create_app(replicas, None, 0)) as client:
+    with TestClient(create_app(replicas, None, ServerConfig(max_queued_requests=0))) as client:
         client.portal.call(replicas.start)
 
         def begin(body):
@@ -64,7 +67,7 @@ def test_a_shared_prefix_hits_the_cache(rig):
 
 def test_each_key_has_its_own_cache_and_a_reply_may_come_in_parts(rig, monkeypatch):
     monkeypatch.setattr(transport, "_MESSAGE_BYTES", 1000)
-    client = TestClient(create_app(rig.pool, Access(["a", "b", "c"]), 0))
+    client = TestClient(create_app(rig.pool, Access(["a", "b", "c"]), ServerConfig(max_queued_requests=0)))
     client.portal = rig.client.portal  # The pool's event loop.
 
     def cached(key, **fields):
@@ -144,3 +147,57 @@ def test_bad_bodies_get_an_engines_refusals(rig):
     assert (
         rig.client.post("/tokenize", json={"prompt": "abc", "add_special_tokens": False}).json()["count"] == 3
     )
+
+
+def test_any_replica_continues_a_stored_response(rig):
+    first = rig.client.post("/v1/responses", json={"input": "SAYa|"}).json()
+    body = {"previous_response_id": first["id"], "input": "b", "max_output_tokens": 1}
+    counts = {rig.client.post("/v1/responses", json=body).json()["usage"]["input_tokens"] for _ in range(2)}
+    assert counts == {first["usage"]["total_tokens"] + len("_user\nb__assistant\n")}
+    assert all(metric(handle.service._llm, "prompt_tokens").value for handle in rig.handles)
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_a_stream_that_no_replica_survives_ends_in_its_apis_error(rig, path):
+    body = {"input": "CRASH"} if path == "/v1/responses" else {"messages": user("CRASH"), "max_tokens": 1}
+    name, data = rig.client.post(path, json=body | {"stream": True}).text.strip().split("\n")
+    assert (
+        name == "event: error" and "3 replicas" in json.loads(data.removeprefix("data: "))["error"]["message"]
+    )
+
+
+def test_a_replacement_serves_only_once_it_has_repeated_the_operators_actions(rig, monkeypatch):
+    refusing = []
+
+    def hold(adapters, request):
+        if request is not None and refusing:
+            raise ValueError("its files are gone")
+
+    monkeypatch.setattr(Adapters, "hold", hold)
+    monkeypatch.setattr(pool, "_CATCH_UP_SECONDS", 0.01)
+    client = TestClient(
+        create_app(rig.pool, Access(["a"]), ServerConfig(enable_admin_routes=True)),
+        headers={"x-api-key": "a"},
+    )
+    client.portal = rig.client.portal
+
+    def statuses():
+        return {client.post(PATH, json={"model": "sql", "prompt": "SAYa|"}).status_code for _ in range(4)}
+
+    assert client.post("/v1/load_lora_adapter", json={"lora_name": "sql", "lora_path": "p"}).is_success
+    assert statuses() == {200} and client.get("/v1/models/sql").is_success
+
+    refusing.append(True)
+    old = rig.handles[0].service
+    old._llm._thread.failed, old._llm._thread.end = True, "it was told to fail"
+    eventually(
+        lambda: statuses() == {200} and rig.handles[0].service is not old and total(rig, "replica_alive") == 2
+    )
+    old.shutdown()
+    new = rig.handles[0].service._llm
+    assert statuses() == {200} and metric(new, "prompt_tokens").value == 0
+    refusing.clear()
+    eventually(lambda: statuses() == {200} and metric(new, "prompt_tokens").value)
+    assert client.post("/v1/unload_lora_adapter", json={"lora_name": "sql"}).is_success and statuses() == {
+        404
+    }

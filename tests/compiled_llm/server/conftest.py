@@ -2,10 +2,15 @@ import pytest
 
 from compiled_llm import AsyncEngineArgs
 from compiled_llm.api import startup
-from compiled_llm.server.openai.frontend import Frontend
+from compiled_llm.config.server import ServerConfig
+from compiled_llm.server.access import Access
+from compiled_llm.server.app import create_app
+from compiled_llm.server.frontend import Frontend
+from tests.support.chat_formats import HERMES
 from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.puppets import puppet_of
 from tests.support.scripted_cli import scripted_runner
-from tests.support.servers import REAL, SCRIPTED, serving
+from tests.support.servers import KEY, REAL, SCRIPTED, serving, serving_here
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +38,20 @@ def scripted(tiny_llama, tmp_path_factory):
     flags += ["--reasoning-parser", "qwen3", "--chat-template", template]
     with serving(SCRIPTED, tiny_llama, tmp_path_factory.mktemp("scripted"), *flags) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def _puppet(tiny_llama, tmp_path_factory):
+    with puppet_of(tiny_llama, tmp_path_factory.mktemp("puppet")) as made:
+        app = create_app(
+            made.frontend, Access([KEY, "second"]), ServerConfig(max_stored_response_bytes=30_000)
+        )
+        with serving_here(app) as made.server:
+            yield made
+
+
+@pytest.fixture
+def puppet(_puppet):
+    """With a client as `server`, and a template of Hermes' kind."""
+    _puppet.use(HERMES)
+    return _puppet

@@ -1,6 +1,4 @@
 import asyncio
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 from starlette.testclient import TestClient
@@ -22,7 +20,7 @@ PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-He
 @pytest.fixture
 def connect(frontend):
     def client(keys=(), origins=(), loopback_host="127.0.0.1"):
-        app = create_app(frontend, Access(keys, origins, loopback_host), 0)
+        app = create_app(frontend, Access(keys, origins, loopback_host), ServerConfig(max_queued_requests=0))
         return TestClient(app, "http://127.0.0.1:8000")
 
     return client
@@ -99,15 +97,9 @@ def test_a_key_is_enough_but_gives_no_cors(connect):
     ("host", "address", "loopback_host"),
     [("MyBox", "127.0.1.1", "mybox"), ("::1", "::1", "::1"), ("0.0.0.0", "0.0.0.0", None)],
 )
-def test_the_bound_address_decides_whether_hosts_are_checked(monkeypatch, host, address, loopback_host):
-    def create_app(service, access, max_queued_requests):
-        raise LookupError(access)
-
-    monkeypatch.setattr(launch, "create_app", create_app)
+def test_the_bound_address_decides_whether_hosts_are_checked(host, address, loopback_host):
     options = ServerConfig(host, api_key=["a", "b"], allowed_origins=OURS)
-    with pytest.raises(LookupError) as stopped:
-        launch.serve(options, nullcontext(), SimpleNamespace(getsockname=lambda: (address, 8000)))
-    assert stopped.value.args == (Access(["a", "b"], [OURS], loopback_host),)
+    assert launch.access_of(options, address) == Access(["a", "b"], [OURS], loopback_host)
 
 
 def test_origins_are_read_as_browsers_write_them():

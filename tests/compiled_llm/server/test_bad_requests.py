@@ -18,7 +18,6 @@ def schema_format(schema):
         ({"prompt": 5}, "prompt"),
         ({"prompt": [1, "a"]}, "prompt"),
         ({"prompt": "\ud800"}, "prompt"),
-        ({"prompt": "x" * 384}, "prompt"),
         ({"prompt": ["a"] * 1025, "n": 2}, "prompt"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
@@ -38,15 +37,15 @@ def schema_format(schema):
         (schema_format({"type": "nothing"}), "response_format"),
         (schema_format({"description": "x" * 300_000}), "response_format"),
         ({"messages": []}, "messages"),
-        ({"messages": user("x" * 384)}, "messages"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages"),
         ({"messages": [{"role": "assistant", "tool_calls": [5]}]}, "messages"),
         ({"messages": user([{"type": "image_url"}])}, "messages"),
         ({"messages": user("x"), "chat_template_kwargs": {"chat_template": "y"}}, "chat_template_kwargs"),
         ({"messages": user("x"), "top_logprobs": 2}, "top_logprobs"),
         ({"messages": user("x"), "tool_choice": "required"}, "tool_choice"),
-        # This server's template would hide the tools from the model.
-        ({"messages": user("x"), "tools": [TOOL]}, "tool_choice"),
+        ({"messages": user("x"), "tools": [TOOL, TOOL]}, "tools"),
+        ({"messages": user("x"), "modalities": ["audio"]}, "modalities.0"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
     ],
 )
 def test_a_bad_field_is_named(server, fields, param):

@@ -8,6 +8,7 @@ import pytest
 from compiled_llm.server import large_json, limits, transport
 from compiled_llm.server.errors import ApiError
 from compiled_llm.server.openai import replies
+from compiled_llm.server.openai.handlers import complete
 from compiled_llm.server.service import EngineService
 from tests.support.servers import user
 
@@ -64,7 +65,7 @@ def test_a_large_reply_is_made_off_the_loop_in_short_calls(frontend, monkeypatch
     if path != "/tokenize":
         body = {"max_tokens": 1, "seed": 0, "ignore_eos": True} | body
     builders, lengths = set(), {}
-    choices, encode = replies.Reply._choices, large_json.COMPACT.encode
+    choices, encode = replies.ChoicesReply._choices, large_json.COMPACT.encode
 
     def watched_choices(reply, output):
         builders.add(threading.current_thread())
@@ -75,7 +76,7 @@ def test_a_large_reply_is_made_off_the_loop_in_short_calls(frontend, monkeypatch
         lengths.setdefault(threading.current_thread(), []).append(len(text))
         return text
 
-    monkeypatch.setattr(replies.Reply, "_choices", watched_choices)
+    monkeypatch.setattr(replies.ChoicesReply, "_choices", watched_choices)
     monkeypatch.setattr(large_json.COMPACT, "encode", watched_encode)
     large, _ = respond(frontend, path, body)
     assert lengths and threading.current_thread() not in {*builders, *lengths}
@@ -124,8 +125,8 @@ def test_every_choice_has_the_echo_and_offsets_after_it(frontend):
 def test_a_reply_past_the_limit_is_refused_before_it_is_computed(frontend, monkeypatch, fields, entries):
     body = {"prompt": [[9] * 10] * 2, "n": 3} | fields
     monkeypatch.setattr(limits, "MAX_PROMPT_ENTRIES", entries)
-    frontend.generators[PATH](body, 0)
+    complete(frontend, body, 0)
     monkeypatch.setattr(limits, "MAX_PROMPT_ENTRIES", entries - 1)
     with pytest.raises(ApiError, match=f"would hold {entries} ") as refusal:
-        frontend.generators[PATH](body, 0)
+        complete(frontend, body, 0)
     assert refusal.value.status == 400

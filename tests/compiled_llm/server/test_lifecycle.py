@@ -16,7 +16,7 @@ from compiled_llm.cli.main import main
 from compiled_llm.config.server import ServerConfig
 from compiled_llm.engine.grammar_pool import WorkerPool
 from compiled_llm.server.app import create_app
-from compiled_llm.server.openai.frontend import Frontend
+from compiled_llm.server.frontend import Frontend
 from compiled_llm.tokenizer import HUGE_TEXT, Tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.grammars import ref_chain
@@ -90,9 +90,12 @@ def client(tiny_llama, monkeypatch, tmp_path):
     """Of an app in this process, which outlives its engine."""
     monkeypatch.setattr(startup, "start_runner", scripted_runner)
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 90}')
-    options = {"generation_config": str(tmp_path), "chat_template": "{# tools #}" + CHAT_TEMPLATE}
+    options = {
+        "generation_config": str(tmp_path),
+        "chat_template": "{{ tools | tojson if tools else '' }}" + CHAT_TEMPLATE,
+    }
     frontend = Frontend(AsyncEngineArgs(tiny_llama, optimization_level=0, **options))
-    with frontend.llm, TestClient(create_app(frontend, None, 1)) as client:
+    with frontend.llm, TestClient(create_app(frontend, None, ServerConfig(max_queued_requests=1))) as client:
         yield client
 
 

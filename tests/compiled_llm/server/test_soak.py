@@ -9,36 +9,54 @@ import pytest
 from tests.support.servers import REAL, eventually, serving, user
 
 MALFORMED = [b"{", {"prompt": ""}, {"prompt": [-1]}, {"prompt": "x", "n": 10**6}, {"prompt": "x", "stop": 5}]
+OTHERS = [("/v1/messages/count_tokens", {"messages": user("a")}), ("/v1/models/tiny",), ("/openapi.json",)]
+EXTRAS = {
+    "/v1/completions": {"structured_outputs": {"regex": "[a-z]{3,9}"}},
+    "/v1/chat/completions": {"structured_outputs": {"regex": "[a-z]{3,9}"}},
+    "/v1/responses": {"tools": [{"type": "function", "name": "f"}], "tool_choice": "required"},
+    "/v1/messages": {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": {"type": "any"}},
+}
+ENDINGS = dict.fromkeys(EXTRAS, "data: [DONE]") | {
+    "/v1/responses": '"total_tokens"',
+    "/v1/messages": "message_stop",
+}
 
 
 def act(server, index):
     """Returns what the client did, and the status that it got."""
     rng = random.Random(index)
     text = "shared prefix " * rng.randrange(3) + str(rng.random())
-    body = {"max_tokens": rng.randint(4, 24), "stream": rng.random() < 0.5}
+    prompts = {"/v1/completions": {"prompt": text}, "/v1/responses": {"input": text}}
+    prompts |= {path: {"messages": user(text)} for path in ("/v1/chat/completions", "/v1/messages")}
+    path = rng.choice(list(prompts))
+    limit = "max_output_tokens" if path == "/v1/responses" else "max_tokens"
+    body = prompts[path] | {limit: rng.randint(4, 24), "stream": rng.random() < 0.5}
     if index % 10 == 0:
-        return "malformed", server.ask("/v1/completions", rng.choice(MALFORMED))[0]
+        return "malformed", server.ask(rng.choice(list(prompts)), rng.choice(MALFORMED))[0]
     if index % 10 == 1:
-        with closing(
-            server.send("/v1/completions", body | {"prompt": text, "max_tokens": 200})
-        ) as connection:
+        with closing(server.send(path, body | {limit: 200})) as connection:
             if body["stream"]:
                 connection.getresponse().readline()
         return "left", None
     if index % 10 == 2:
-        body["structured_outputs"] = {"regex": "[a-z]{3,9}"}
-    path, prompt = rng.choice(
-        [("/v1/completions", {"prompt": text}), ("/v1/chat/completions", {"messages": user(text)})]
-    )
-    status, reply = server.ask(path, body | prompt)
+        body |= EXTRAS[path]
+    if index % 10 == 3:
+        return "served", server.ask(*rng.choice(OTHERS))[0]
+    if index % 100 == 4:
+        return "served", server.ask("/reset_prefix_cache", {})[0]
+    status, reply = server.ask(path, body)
     if body["stream"]:
-        assert reply.endswith("data: [DONE]\n\n") and 'data: {"error"' not in reply
+        assert ENDINGS[path] in reply and '"error":{' not in reply
+    elif path == "/v1/responses" and "tools" not in body:
+        assert server.ask(path, body | {"previous_response_id": reply["id"]})[0] == 200
     return "served", status
 
 
 @pytest.mark.slow
 def test_2000_requests_from_64_clients(tiny_llama, tmp_path):
-    flags = ["--num-gpu-blocks-override", "48", "--block-size", "16"]
+    flags = ["--num-gpu-blocks-override", "48", "--block-size", "16", "--enable-admin-routes"]
+    # The store fills within the first requests, and must then grow no further.
+    flags += ["--max-stored-response-bytes", "100k"]
     with serving(REAL, tiny_llama, tmp_path, *flags) as server, ThreadPoolExecutor(64) as pool:
         outcomes, memory = Counter(), []
         for first in range(0, 2000, 500):

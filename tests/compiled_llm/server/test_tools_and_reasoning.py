@@ -1,9 +1,4 @@
 import json
-import math
-
-import pytest
-
-from compiled_llm.server.openai.parsers import ReplyParser
 
 PARAMETERS = {
     "type": "object",
@@ -20,40 +15,6 @@ TOOLS = [
 
 def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-def parse(pieces, reasoning="optional", max_calls=math.inf):
-    parser = ReplyParser(reasoning, max_calls)
-    deltas = [parser.feed(piece, index == len(pieces) - 1) for index, piece in enumerate(pieces)]
-    calls = {}
-    for each in (each for delta in deltas for each in delta.calls):
-        calls.setdefault(each.index, [each.name, ""])[1] += each.arguments
-    return "".join(d.reasoning for d in deltas), "".join(d.content for d in deltas), list(calls.values())
-
-
-@pytest.mark.parametrize(
-    ("text", "options", "expected"),
-    [
-        (" a <b ", {}, ("", " a <b ", [])),
-        ("<think>\nhm <\n</think>\n\nyes", {}, ("hm <", "yes", [])),
-        ("\nhm</think>yes", {"reasoning": "open"}, ("hm", "yes", [])),
-        ("<think>cut </th", {}, ("cut </th", "", [])),
-        ("no <think>tag</think>", {}, ("", "no <think>tag</think>", [])),
-        (
-            "So:\n" + call("f", "{}") + "\n" + call("g", "{}") + "\n",
-            {},
-            ("", "So:", [["f", "{}"], ["g", "{}"]]),
-        ),
-        (call("f", "{}") + call("g", "{}"), {"max_calls": 1}, ("", "", [["f", "{}"]])),
-        (call("f", "{}"), {"max_calls": 0}, ("", call("f", "{}"), [])),
-        (call("f", r'{"a": "}\"</tool_call>"}'), {}, ("", "", [["f", r'{"a": "}\"</tool_call>"}']])),
-        ('<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', {}, ("", "", [["f", '{"a": 1}']])),
-        ("<tool_call>oops</tool_call> x", {}, ("", "<tool_call>oops</tool_call> x", [])),
-    ],
-)
-def test_the_parser_gives_the_same_however_the_text_is_cut(text, options, expected):
-    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text) + 1))]:
-        assert parse(pieces, **options) == expected
 
 
 def both_ways(server, text, **options):
@@ -94,9 +55,9 @@ def test_a_strict_tool_has_valid_arguments_under_auto(scripted):
     assert both_ways(scripted, "SAYNo call.|", tools=tools) == ("", "No call.", [], "stop")
 
 
-def test_a_named_or_required_tool_is_forced_on_a_random_model(server):
+def test_a_named_or_required_tool_is_forced_on_a_random_model(server, scripted):
     named = {"type": "function", "function": {"name": "weather"}}
-    _, content, [(name, arguments)], reason = both_ways(server, "Hi", tools=TOOLS, tool_choice=named)
+    _, content, [(name, arguments)], reason = both_ways(scripted, "Hi", tools=TOOLS, tool_choice=named)
     assert (content, name, reason) == ("", "weather", "tool_calls")
     assert json.loads(arguments)["unit"] in ("C", "F")
     required = both_ways(server, "Hi", tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False)

@@ -1,0 +1,186 @@
+"""The body of a request, and the conversation that it stands for."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from compiled_llm.chat.conversation import Conversation, Json, ToolChoice, call_message, thinking_variables
+from compiled_llm.requests.inputs import RequestError
+from compiled_llm.server import limits
+from compiled_llm.server.bodies import (
+    Effort,
+    GenerationBody,
+    Object,
+    Objects,
+    Phrases,
+    TemplateVariables,
+    ToolName,
+    as_tools,
+    schema_form,
+)
+
+# Claude Code puts this first, with a value that changes in every request and would defeat the prefix cache.
+_BILLING_BLOCK = "x-anthropic-billing-header:"
+
+
+class ClientTool(Object):
+    ignored = ("cache_control", "defer_loading", "eager_input_streaming", "allowed_callers", "input_examples")
+    type: Literal["custom"] = "custom"
+    name: ToolName
+    description: str | None = None
+    input_schema: Json
+    strict: bool | None = None
+
+    def function(self) -> Json:
+        return {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.input_schema,
+            "strict": self.strict,
+        }
+
+
+class Choice(Object):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def tool_choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", (self.name,), several=False)
+        return ToolChoice(
+            "required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use
+        )
+
+
+class Thinking(Object):
+    # Anthropic's models take the budget as a target and not as a limit.
+    ignored = ("budget_tokens", "display")
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputFormat(Object):
+    type: Literal["json_schema"]
+    # BaseModel has a method of this name.
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(Object):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(GenerationBody, TemplateVariables):
+    # context_management lets a server drop old thoughts and results. This one keeps them.
+    ignored = (
+        *("metadata", "service_tier", "speed", "inference_geo", "cache_control", "context_management"),
+        *("diagnostics", "user_profile_id", "workspace_id", "betas"),
+    )
+    messages: Objects
+    # Text, or a list of text blocks.
+    system: Any = ""
+    tools: Objects = Field([], max_length=limits.MAX_TOOLS)
+    tool_choice: Choice = Choice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    # Where output_config.format used to be.
+    output_format: OutputFormat | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    stop_sequences: Phrases | None = Field(None, max_length=limits.MAX_STOPS)
+
+    def conversation(self) -> Conversation:
+        system = "\n".join(
+            text for text in _texts(self.system, "system") if not text.startswith(_BILLING_BLOCK)
+        )
+        messages = [{"role": "system", "content": system}] if system else []
+        for index, message in enumerate(self.messages):
+            messages += _as_messages(message, f"messages.{index}")
+        last: Json = messages[-1] if messages else {}
+        # A last message of the assistant's is the beginning of the reply.
+        continues = last.get("role") == "assistant" and not last["tool_calls"]
+        if continues and not last["content"].strip():
+            messages, continues = messages[:-1], False
+        output = self.output_config.format or self.output_format
+        thinks = None if self.thinking is None else self.thinking.type != "disabled"
+        return Conversation(
+            messages=messages,
+            tools=as_tools([_read_tool(tool, index).function() for index, tool in enumerate(self.tools)]),
+            tool_choice=self.tool_choice.tool_choice(),
+            form=schema_form("output_config", output.definition) if output else None,
+            template_variables=self.variables(thinking_variables(self.output_config.effort, thinks)),
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+        )
+
+
+class MessagesBody(CountBody):
+    max_tokens: int = Field(ge=1)
+
+
+def _read_tool(values: Json, index: int) -> ClientTool:
+    if (kind := values.get("type")) not in ("custom", None):
+        raise RequestError(
+            f"tools.{index}: {kind!r:.80} is one of Anthropic's own tools, which this server lacks"
+        )
+    return ClientTool.read(values, "tools", str(index))
+
+
+def _as_messages(message: Json, where: str) -> Iterator[Json]:
+    """Each result of a tool is a message of its own, and comes before the user's text."""
+    role = message.get("role")
+    if role not in ("user", "assistant", "system"):
+        raise RequestError(
+            f"{where}: the role must be user, assistant or system; got {role!r:.80}", "messages"
+        )
+    texts, thoughts, calls, has_results = [], [], [], False
+    for block in _blocks(message.get("content")):
+        match role, block:
+            case "assistant", {"type": "thinking", "thinking": str(text)}:
+                thoughts.append(text)
+            case "assistant", {"type": "redacted_thinking"}:
+                pass
+            case "assistant", {
+                "type": "tool_use",
+                "id": str(call_id),
+                "name": str(name),
+                "input": dict(arguments),
+            }:
+                calls.append(call_message(call_id, name, arguments))
+            case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
+                text, has_results = "\n".join(_texts(block.get("content") or "", where)), True
+                yield {
+                    "role": "tool",
+                    "tool_call_id": call_id,
+                    "content": f"Error: {text}" if block.get("is_error") else text,
+                }
+            case _:
+                texts += _texts([block], where)
+    if role == "assistant":
+        yield {
+            "role": role,
+            "content": "".join(texts),
+            "reasoning": "".join(thoughts) or None,
+            "tool_calls": calls,
+        }
+    elif texts or not has_results:
+        yield {"role": role, "content": "\n".join(texts)}
+
+
+def _blocks(content: Any) -> list[Any]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content if isinstance(content, list) else [content]
+
+
+def _texts(content: Any, where: str) -> Iterator[str]:
+    for block in _blocks(content):
+        match block:
+            case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
+                yield text
+            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+                yield text
+            case _:
+                raise RequestError(
+                    f"{where}: this block is incomplete, out of place, or not text: {block!r:.80}", where
+                )
