@@ -82,7 +82,9 @@ def _text_of(part: Any) -> str:
 def _with_calls_shown(messages: list[Json], habits: Habits, format: Format) -> list[Json]:
     if habits.shows_calls and any(len(each.get("tool_calls", ())) > 1 for each in messages):
         messages = messages if habits.shows_several_calls else list(_one_call_each(messages))
-    style, names, shown = habits.call_style, {}, []
+    style, shown = habits.call_style, []
+    # Of the tools, by the ids of their calls.
+    names: dict[str, Any] = {}
     for message in map(dict, messages):
         calls = message.pop("tool_calls", [])
         names.update((str(call.get("id")), call["function"].get("name")) for call in calls)

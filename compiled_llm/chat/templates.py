@@ -95,11 +95,9 @@ class ChatTemplate:
 _RECENT = weakref.WeakKeyDictionary[Tokenizer, ChatTemplate]()
 
 
-def render_conversation(
-    tokenizer: Tokenizer, messages: Messages, chat_template: str | None = None, **options: Any
-) -> TokensPrompt:
+def render_conversation(tokenizer: Tokenizer, messages: Messages, **options: Any) -> TokensPrompt:
     """`options` are those of Transformers' `apply_chat_template`."""
-    template = _RECENT.get(tokenizer)
+    template, chat_template = _RECENT.get(tokenizer), options.pop("chat_template", None)
     if template is None or template.text != chat_template:
         template = _RECENT[tokenizer] = ChatTemplate(tokenizer, chat_template)
     return as_prompt(

@@ -67,7 +67,8 @@ class Framed(StructuredOutputsParams):
 
 
 def framed(form: StructuredOutputsParams, frame: str | None) -> Framed:
-    return Framed(**vars(form) | {"frame": frame})
+    values: dict[str, Any] = {**vars(form), "frame": frame}
+    return Framed(**values)
 
 
 def as_structured_outputs(value: Any) -> StructuredOutputsParams:

@@ -54,7 +54,8 @@ class Parameter(NamedTuple):
 def parameter_of(root: Json | None, name: str) -> Parameter:
     """The schema need not be valid, as only a grammar checks it."""
     properties = _resolved(root, root).get("properties")
-    takes_text, words, others = False, [], []
+    takes_text, words = False, []
+    others: list[Json] = []
     for branch in _branches(properties.get(name) if isinstance(properties, dict) else {}, root):
         keys = branch.keys() - _NOTES - ({"format"} if branch.get("format") in FREE_FORMATS else set())
         values = branch.get("enum", [branch.get("const")])

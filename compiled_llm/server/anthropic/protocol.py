@@ -133,7 +133,8 @@ def _as_messages(message: Json, where: str) -> Iterator[Json]:
         raise RequestError(
             f"{where}: the role must be user, assistant or system; got {role!r:.80}", "messages"
         )
-    texts, thoughts, calls, has_results = [], [], [], False
+    texts: list[str] = []
+    thoughts, calls, has_results = [], [], False
     for block in _blocks(message.get("content")):
         match role, block:
             case "assistant", {"type": "thinking", "thinking": str(text)}:

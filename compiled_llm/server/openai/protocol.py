@@ -130,6 +130,7 @@ class TemplateFields(TemplateVariables):
 
 
 class ChatBody(ChoicesBody, TemplateFields):
+    ignored = (*ChoicesBody.ignored, "verbosity")
     messages: Objects
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -137,8 +138,6 @@ class ChatBody(ChoicesBody, TemplateFields):
     add_special_tokens: bool = False
     include_reasoning: bool = True
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
-    # No open model has this setting.
-    verbosity: Effort | None = None
 
 
 class TokenizeBody(Body, TemplateFields):

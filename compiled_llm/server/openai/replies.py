@@ -109,7 +109,7 @@ class ChoicesReply(Reply):
             yield choice
 
     def _message(self, choices: list[Json], with_usage: bool) -> Json:
-        message = self._head | {"choices": choices}
+        message: Json = self._head | {"choices": choices}
         if with_usage:
             message["usage"] = {
                 "prompt_tokens": self.num_prompt_tokens,

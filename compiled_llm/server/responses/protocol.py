@@ -39,7 +39,7 @@ class TextFormat(Object):
     name: str | None = None
     description: str | None = None
     # BaseModel has a method of this name.
-    definition: Json | None = Field(None, alias="schema")
+    definition: Json | None = Field(default=None, alias="schema")
     strict: bool = True
 
 
