@@ -27,7 +27,7 @@ def fitted(messages: list[Json], tools: list[Json], habits: Habits, format: Form
     if tools and not habits.shows_tools:
         messages = _with_tools_described(messages, tools, format)
     roles = [message["role"] for message in messages]
-    if "system" in roles[1:] and not habits.shows_later_system:
+    if "system" in roles[1:] and not habits.shows_several_systems:
         num_leading = len(list(itertools.takewhile("system".__eq__, roles)))
         messages = [*_merged(messages[:num_leading]), *map(_system_as_user, messages[num_leading:])]
     if roles[0] == "system" and not habits.shows_system:

@@ -16,6 +16,7 @@ from compiled_llm.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
+_BLANKS = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
 _JINJA = re.compile(r"\{[{%]")
 # Transformers adds this block to Jinja. It parses as `with` does.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
@@ -69,9 +70,11 @@ class ChatTemplate:
         if options.get("add_generation_prompt") and options.get("continue_final_message"):
             raise RequestError("continue_final_message=True needs add_generation_prompt=False")
         schemas = list(map(_schema_of, tools or ()))
-        shown, schemas = self.format.adapt(
-            fitted(checked(messages), schemas, self.habits, self.format), schemas
-        )
+        shown = self.format.adapt(fitted(checked(messages), schemas, self.habits, self.format))
+        if schemas and not self.habits.takes_bare_tools:
+            schemas = [each | {"function": _BLANKS | each.get("function", {})} for each in schemas]
+        if "reasoning_effort" in options:
+            options["reasoning_effort"] = self.habits.nearest_effort(options["reasoning_effort"])
         return self._apply(shown, schemas or None, **options)
 
     def _apply(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
@@ -84,9 +87,9 @@ class ChatTemplate:
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise RequestError(f"the chat template cannot render this conversation: {error}") from error
 
-    def _probe(self, messages: list[Json], tools: list[Json] | None) -> str | None:
+    def _probe(self, messages: list[Json], tools: list[Json] | None, **variables: Any) -> str | None:
         try:
-            return self._apply(messages, tools, add_generation_prompt=True)
+            return self._apply(messages, tools, add_generation_prompt=True, **variables)
         except RequestError:
             return None
 

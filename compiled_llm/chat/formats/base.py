@@ -93,9 +93,9 @@ class Format:
                 return opening + turn[turn.index(close) :]
         return content
 
-    def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
+    def adapt(self, messages: list[Json]) -> list[Json]:
         """Meets any demand that this format's templates have of their own."""
-        return messages, tools
+        return messages
 
     def read(self, scanner: Scanner, tools: Tools, is_held: bool) -> Reader[None]:
         """Reads a whole reply. `is_held` says that a grammar holds its calls."""

@@ -79,9 +79,8 @@ class Harmony(Format):
     def primer(self, turn: str, content: str) -> str:
         return turn[turn.rindex(_NEXT) + len(_NEXT) :] if _NEXT in turn else content
 
-    def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        described = [tool | {"function": {"description": ""} | tool.get("function", {})} for tool in tools]
-        return list(map(_with_thinking, messages)), described
+    def adapt(self, messages: list[Json]) -> list[Json]:
+        return list(map(_with_thinking, messages))
 
 
 def _header(name: str) -> str:

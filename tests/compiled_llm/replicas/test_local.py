@@ -11,8 +11,9 @@ import pytest
 
 from compiled_llm.cli.main import main
 from model_executor.runner import threads
+from tests.support.checkpoints import save_tiny
 from tests.support.clusters import addresses_in_use, is_gone
-from tests.support.servers import REAL, ROOT, Server, eventually
+from tests.support.servers import REAL, ROOT, Server, eventually, serving
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +98,25 @@ def test_each_replica_may_have_ranks(tiny_llama, tmp_path, monkeypatch):
         return [record["response"]["body"]["choices"][0]["text"] for record in records]
 
     assert texts("-dp", "2", "-tp", "2") == texts()
+
+
+def test_an_operator_and_stored_responses_reach_every_replica(tiny_llama, tmp_path):
+    with serving(REAL, tiny_llama, tmp_path, "-dp", "2", "--enable-admin-routes") as server:
+        body = {"input": "a", "max_output_tokens": 4, "temperature": 0}
+        body["previous_response_id"] = server.ask("/v1/responses", body)[1]["id"]
+
+        def replies():
+            answers = [server.ask("/v1/responses", body) for _ in range(2)]
+            return {
+                reply["output"][0]["content"][0]["text"] if status == 200 else status
+                for status, reply in answers
+            }
+
+        (text,) = replies()
+        assert (server.ask("/sleep?level=2", {})[0], replies()) == (200, {503})
+        assert (server.ask("/wake_up", {})[0], replies()) == (200, {text})
+        assert server.ask("/reload_weights", {"path": save_tiny(tmp_path / "other", seed=1)})[0] == 200
+        assert len(replies() - {text}) == 1
+        assert all(server.metric("generation_tokens_total", engine=engine) for engine in "01")
+        server.process.terminate()
+        assert server.process.wait(120) == 0

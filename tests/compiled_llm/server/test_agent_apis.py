@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -393,6 +394,54 @@ def test_the_limits_and_the_key_answer_in_each_apis_shape(server, path):
         assert [(reply["type"], reply["error"]["type"]) for _, reply in replies] == [
             ("error", k) for k in kinds
         ]
+
+
+def mutated(value, rng):
+    """With one value somewhere inside it replaced."""
+    if not (value and isinstance(value, dict | list)) or rng.random() < 0.12:
+        return rng.choice([None, True, -1, 1e300, "", "<\ud800>", "string", [], [[]], [{}], {}, {"type": []}])
+    copy = value.copy()
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = mutated(value[key], rng)
+    return copy
+
+
+@pytest.mark.parametrize("kind", ["hermes", "qwen_xml", "gemma", "gpt_oss"])
+def test_no_damaged_body_is_the_servers_fault(puppet, kind):
+    puppet.use(KINDS[kind].template)
+    call, text = {"name": "weather", "arguments": "{}"}, [{"type": "text", "text": "a"}]
+    turn = {"role": "assistant", "reasoning": "a", "tool_calls": [{"id": "a", "function": call}] * 2}
+    items = [
+        {"type": "function_call", "call_id": "a", **call},
+        {"type": "function_call_output", "call_id": "a", "output": text},
+    ]
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    bodies = {
+        "/v1/chat/completions": {
+            "messages": [*user(text), turn, {"role": "tool", "tool_call_id": "a", "content": "a"}],
+            "tools": [{"type": "function", "function": WEATHER}],
+            "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        },
+        "/v1/responses": {
+            "input": [*user(text), {"type": "reasoning", "content": text}, *items],
+            "tools": [{"type": "function", "strict": True, **WEATHER}],
+        },
+        "/v1/messages": {
+            "messages": [
+                {"role": "assistant", "content": [use]},
+                *user([{"type": "tool_result", "tool_use_id": "a"}]),
+            ],
+            "tools": [{"name": "weather", "input_schema": WEATHER["parameters"]}],
+            "system": text,
+        },
+    }
+    rng, statuses = random.Random(kind), set()
+    for path, body in list(bodies.items()) * 25:
+        damaged = {name: mutated(value, rng) if rng.random() < 0.5 else value for name, value in body.items()}
+        damaged["max_output_tokens" if path == "/v1/responses" else "max_tokens"] = 1
+        statuses.add(status := puppet.server.ask(path, damaged)[0])
+        assert status < 500, damaged
+    assert statuses == {200, 400}
 
 
 def test_clients_that_leave_are_aborted_and_logged(scripted):

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.support.chat_formats import HERMES, KINDS, NOW, WEATHER, template
+from tests.support.chat_formats import HERMES, KINDS, NOW, WEATHER, refuse, template
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.servers import user
 
@@ -187,3 +187,14 @@ def test_a_checkpoints_response_template_reads_its_replies(puppet, monkeypatch):
     assert parts(chat(puppet, tools=tools(NOW), tool_choice="required", parallel_tool_calls=False))[2] == [
         ("now", {})
     ]
+
+
+def test_a_template_that_keeps_one_system_message_and_knows_few_efforts(puppet):
+    only_last = "{{ (messages | selectattr('role', 'eq', 'system') | list | last or {}).content }}"
+    others = CHAT_TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+    guard = refuse("reasoning_effort | default('low') not in ('none', 'low', 'xhigh')")
+    puppet.use(guard + "{{ reasoning_effort }}:" + only_last + others)
+    history = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *ASK]
+    for effort in ("high", "minimal"):
+        chat(puppet, history, reasoning_effort=effort, max_tokens=1)
+    assert [prompt.partition("<s>")[0] for prompt in puppet.prompts] == ["xhigh:A\n\nB", "low:A\n\nB"]

@@ -7,11 +7,18 @@ import logging
 import signal
 import ssl
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
+from types import SimpleNamespace
 
+import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import add_TraceServiceServicer_to_server
 from starlette.testclient import TestClient
 
 from compiled_llm import AsyncEngineArgs
@@ -21,6 +28,7 @@ from compiled_llm.server.access import Access
 from compiled_llm.server.app import create_app
 from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.observing import Observed, log_access
+from compiled_llm.server.tracing import tracing
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_tiny
 from tests.support.servers import KEY, SCRIPTED, eventually, serving, user
@@ -143,6 +151,22 @@ def test_a_life_with_tls_a_root_path_a_json_log_and_traces(tiny_llama, tmp_path,
         7,
     )
     assert "secret" not in server.log.read_text() + str(spans)
+
+
+def test_spans_go_by_grpc_unless_told_otherwise(frontend, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    got, mock = [], grpc.server(ThreadPoolExecutor(1))
+    servicer = SimpleNamespace(Export=lambda request, _: got.append(request) or ExportTraceServiceResponse())
+    add_TraceServiceServicer_to_server(servicer, mock)
+    port = mock.add_insecure_port("127.0.0.1:0")
+    mock.start()
+    try:
+        with tracing(f"http://127.0.0.1:{port}") as observer:
+            app = Observed(create_app(frontend, None, ServerConfig()), [observer])
+            TestClient(app).post("/v1/completions", json={"prompt": "SAYa|"})
+    finally:
+        mock.stop(None).wait()
+    assert got[0].resource_spans[0].scope_spans[0].spans[0].name == "llm_request"
 
 
 @pytest.mark.parametrize("as_json", [False, True])
