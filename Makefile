@@ -62,8 +62,7 @@ smoke-%:
 # Installs nothing: it is for a machine that has its own torch, and perhaps no network.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device")'
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu tests/gpu
-	HF_HUB_OFFLINE=1 $(PYTHON) -m tests.gpu.benchmark
+	$(PYTHON) -m tests.gpu.run gpu-results $(GPU_FLAGS)
 
 peers: $(VENV)/installed
 	$(BIN)/python -m compiled_llm.bench.peers .peers

@@ -3,15 +3,17 @@
 import pytest
 import torch
 
-from compiled_llm import SamplingParams
+from compilation.torch_internals import clear_cublas_workspaces
+from compiled_llm import SamplingParams, StructuredOutputsParams
 from model_executor.attention.backends import is_installed
+from tests.gpu.device import TRITON
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import GRAPH_MODES, metric, replayed, runner_of, start
 
 pytestmark = pytest.mark.gpu
 
-GPU = {"device": "cuda", "attention_backend": "triton", "num_gpu_blocks_override": 64}
+GPU = {**TRITON, "num_gpu_blocks_override": 64}
 # On, between and above the buckets; the last is chunked.
 BATCHES = ([1], [1, 2], [3, 1, 1], [20] * 5, [4] * 11, [200, 5])
 
@@ -28,7 +30,8 @@ def run_batches(llm):
 
 
 def test_eager_equals_transformers(model):
-    with start(model, **{**GPU, "attention_backend": "reference"}, optimization_level=0) as llm:
+    plain = {"attention_backend": "reference", "kernel_backend": "reference"}
+    with start(model, **{**GPU, **plain}, optimization_level=0) as llm:
         oracle.assert_float32_promise(model, run_batches(llm))
 
 
@@ -79,18 +82,29 @@ def test_a_step_is_queued_without_a_host_sync(model, monkeypatch):
     assert [len(output.outputs[0].token_ids) for output in outputs] == [8, 8]
 
 
-def test_the_pool_stays_within_the_share_of_memory(model):
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    share = min(4 << 30, free // 2) / total
-    many = {"max_num_seqs": 4096, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": None}
-    with start(model, {"mode": 0}, **{**GPU, **many}, gpu_memory_utilization=share) as llm:
-        run_batches(llm)
-        assert 0.4 * share * total < free - torch.cuda.mem_get_info()[0] < share * total
+def test_graphs_outlive_the_clearing_of_cublas_workspaces(model):
+    with start(model, **GPU, dtype="bfloat16", enable_prefix_caching=False) as llm:
+        expected = run_batches(llm)
+        clear_cublas_workspaces()  # as a trainer's reduce-overhead compile does
+        torch.cuda.empty_cache()
+        squatters = [torch.ones(32 << 20, dtype=torch.uint8, device="cuda") for _ in range(4)]
+        assert all(
+            torch.equal(a.logprobs, b.logprobs) for a, b in zip(run_batches(llm), expected, strict=True)
+        )
+        assert all(each.min() == each.max() == 1 for each in squatters)
 
 
-def test_too_little_memory_names_the_setting(model):
-    with pytest.raises(ValueError, match="gpu_memory_utilization"):
-        start(model, {"mode": 0}, **{**GPU, "num_gpu_blocks_override": None}, gpu_memory_utilization=1e-4)
-    with pytest.raises(ValueError, match="kv_cache_memory_bytes"):
-        start(model, {"mode": 0}, **{**GPU, "num_gpu_blocks_override": None}, kv_cache_memory_bytes=1 << 44)
+@pytest.mark.parametrize("logprobs", [None, 1], ids=["in_the_graph", "after_it"])
+def test_rules_of_sampling_follow_an_engine_on_the_cpu(model, logprobs):
+    pattern = StructuredOutputsParams(regex="([0-9][a-z]){9}")
+    rules = [{"repetition_penalty": 0.5, "frequency_penalty": 0.9}, {"logit_bias": {7: 3.0}}, {}]
+
+    def replies(llm):
+        for batch in rules, [*rules, {"structured_outputs": pattern}]:
+            params = [
+                SamplingParams(temperature=0, max_tokens=12, logprobs=logprobs, **rule) for rule in batch
+            ]
+            yield [output.outputs[0].token_ids for output in llm.generate([[5, 6]] * len(batch), params)]
+
+    with start(model, {"cudagraph_mode": "NONE"}, optimization_level=0) as plain, start(model, **GPU) as llm:
+        assert list(replies(llm)) == list(replies(plain))

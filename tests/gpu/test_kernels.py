@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from compilation.ops import reference
+from tests.gpu.device import HALF
 from tests.support.imported_triton_cases import IMPORTED_CASES, routed_inputs
 from tests.support.kernel_cases import (
     ATTENTION_CASES,
@@ -24,6 +25,7 @@ from tests.support.kernel_cases import (
     rotary_inputs,
     run_attention,
 )
+from tests.support.triton_linear_cases import LINEAR_CASES, check_fused_linear
 
 pytestmark = pytest.mark.gpu
 
@@ -32,24 +34,19 @@ LLAMA_8B = {"heads": 32, "kv_heads": 8, "head_size": 128}
 EVERY_TYPE = ("decode", "prefill", "mixed", "group_7", "head_80", "head_256", "window_chunk", "softcap")
 EVERY_TYPE += ("everything", "head_512", "gelu", "row_for_each")
 SHORT_LIST = POINTWISE_CASES + [case for case in CASES + IMPORTED_CASES if case.name.startswith(EVERY_TYPE)]
+SHORT_LIST += [case for case in LINEAR_CASES if case.name.startswith("norm_")]
 SLOPE_CASES = [case for case in IMPORTED_CASES if case.name.startswith("slopes")]
 
 
 def load_target(backend):
     if backend == "triton":
-        importlib.import_module("model_executor.kernels.triton")
-        return Target(backend, "cuda", torch.bfloat16)
+        return HALF
     pytest.importorskip("flash_attn")
     importlib.import_module("model_executor.attention.flash")
     return Target(backend, "cuda", torch.bfloat16, block_size=256)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.mark.parametrize("case", CASES + IMPORTED_CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + IMPORTED_CASES + LINEAR_CASES, ids=str)
 def test_triton_in_bf16(case):
     case.check(load_target("triton"))
 
@@ -74,6 +71,14 @@ def test_flash_attn(case, dtype):
 )
 def test_attention_at_the_size_of_a_model(backend, sequences):
     check_paged_attention(load_target(backend), sequences, **LLAMA_8B)
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_the_matmul_at_the_size_of_a_model(tokens):
+    check_fused_linear(HALF, tokens=tokens, features=4096, depth=14336, residual=True)
+    check_fused_linear(
+        HALF, tokens=tokens, features=14336, depth=4096, parts=2, norm="rms", activation="silu"
+    )
 
 
 EMPTY = (0, 0)
