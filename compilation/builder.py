@@ -52,13 +52,13 @@ class ProgramBuilder:
             stages = None
             if self.dump.folder:
                 with self.report.timing("dump"):
-                    stages = Stages(self.dump, lowered, self.config.splitting_ops or ())
+                    stages = Stages(self.dump, lowered, self.config.all_splitting_ops())
             matches = {each.name: self._run_pass(each, lowered, stages) for each in self.passes}
             with self.report.timing("passes"):
                 dependencies = find_dependencies(module.graph, source_files, self.keyed_packages)
                 constants = _lift_constants(module)
                 inputs += [InputName("constant", name) for name in constants]
-                split = split_graph(module.graph, self.config.splitting_ops or ())
+                split = split_graph(module.graph, self.config.all_splitting_ops())
                 if stages:
                     stages.add_split(split, inputs)
             with self.report.timing("compile"):

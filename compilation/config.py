@@ -14,6 +14,8 @@ from compilation.options import code_shaping_values as code_shaping_values
 from compilation.options import config, option, runtime_option
 
 ATTENTION_OP = "compiled_llm::paged_attention"
+# They read the step's sequences as attention does, and so split the graph wherever it does.
+_RECURRENT_OPS = ("compiled_llm::conv", "compiled_llm::scan")
 CUSTOM_OPS = ("rms_norm", "silu_and_mul", "gelu_and_mul", "rotary_embedding")
 
 
@@ -138,7 +140,7 @@ class CompilationConfig:
     splitting_ops: list[str] | None = option(
         None,
         "Ops, as namespace::name, at which mode 3 splits the graph; [] keeps it whole. vLLM's names for "
-        f"attention and the cache write work too. Default: {ATTENTION_OP}.",
+        f"attention and the cache write work too. Attention includes conv and scan. Default: {ATTENTION_OP}.",
         normalize=_our_op_names,
     )
     compile_sizes: list[int | Literal["cudagraph_capture_sizes"]] | None = option(
@@ -236,6 +238,10 @@ class CompilationConfig:
             for name in CUSTOM_OPS
             if f"+{name}" in entries or ("all" in entries and f"-{name}" not in entries)
         )
+
+    def all_splitting_ops(self) -> list[str]:
+        named = self.splitting_ops or []
+        return [*named, *_RECURRENT_OPS] if ATTENTION_OP in named else named
 
     def static_sizes(self) -> list[int]:
         """`compile_sizes` as sorted numbers."""

@@ -90,10 +90,9 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
     else:
         # No type of the cache is wider than four bytes.
         tokens_each = settings["max_model_len"] + settings["block_size"]
-        pool = min(
-            int(_DRAFT_POOL_SHARE * _usable_bytes(target)),
-            4 * per_token * tokens_each * settings["max_num_seqs"],
-        )
+        pool = int(_DRAFT_POOL_SHARE * _usable_bytes(target))
+        if not draft_spec.is_recurrent:
+            pool = min(pool, 4 * per_token * tokens_each * settings["max_num_seqs"])
     return target, with_cache(draft, kv_cache_memory_bytes=pool)
 
 
@@ -116,7 +115,7 @@ def _usable_bytes(config: EngineConfig) -> float:
 
 
 def _cached_per_token(spec: ModelSpec) -> int:
-    return 2 * len(spec.layers) * spec.num_kv_heads * spec.head_dim
+    return 2 * max(len(spec.layers), 1) * spec.num_kv_heads * spec.head_dim
 
 
 def _require_same_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:

@@ -18,6 +18,7 @@ from model_executor.config import RunnerConfig
 from model_executor.formats.bfloats import BFloatMatrix
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, Target, weighted_layers
+from model_executor.layers.recurrent import CausalConv, Scan
 from model_executor.loader.compressed import CompressedLayers, compressed_layers
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.plain import find_plain_tensors, place_plain_tensors
@@ -110,6 +111,8 @@ def build_context(
 
 def _load_cpu_kernels(cache: CompileCache, model: CausalLM, quantized: bool) -> None:
     cpu.load(cache)
+    if any(isinstance(each, CausalConv | Scan) for each in model.modules()):
+        cpu.load_recurrent(cache)
     for bits, group in {
         (each.bits, each.group) for each in model.modules() if isinstance(each, BFloatMatrix)
     }:

@@ -63,6 +63,8 @@ class ModelSpec:
     default_length: int | None = None
     # What its attention needs of a backend, beyond windows and softcaps.
     attention_features: tuple[str, ...] = ()
+    # Whether it has recurrent layers too. `layers` has only those with attention.
+    is_recurrent: bool = False
     # An imported model has a recipe, of which the sizes above are only a summary.
     recipe: "Recipe | None" = field(default=None, compare=False, repr=False)
     recipe_checksum: str = ""

@@ -122,8 +122,13 @@ def start(model, level=0, **options):
 
 
 def generate(llm):
-    """Ragged prompts, one of them in two chunks, and then a prompt whose beginning is cached."""
+    """Ragged prompts, one of them in two chunks, and then prompts whose beginning is cached.
+
+    Recurrent layers have no snapshot there until the second time.
+    """
     prompts = oracle.random_prompts([100, 3, 30])
-    results = oracle.generate(llm, prompts, 3) + oracle.generate(llm, [prompts[0][:70]], 2)
+    results = oracle.generate(llm, prompts, 3)
+    for length in (75, 70):
+        results += oracle.generate(llm, [prompts[0][:length]], 2)
     assert results[-1].cached_tokens == 64
     return results

@@ -3,13 +3,23 @@
 from model_executor.kernels.cpu import lora as lora
 from model_executor.kernels.cpu import matmul as matmul
 from model_executor.kernels.cpu import ops as ops
+from model_executor.kernels.cpu import recurrent as recurrent
 from model_executor.kernels.cpu.library import (
     load,
     load_bfloat,
     load_bfloat_packing,
     load_lora,
     load_quantized,
+    load_recurrent,
 )
 from model_executor.kernels.cpu.processor import panel_width
 
-__all__ = ["load", "load_bfloat", "load_bfloat_packing", "load_lora", "load_quantized", "panel_width"]
+__all__ = [
+    "load",
+    "load_bfloat",
+    "load_bfloat_packing",
+    "load_lora",
+    "load_quantized",
+    "load_recurrent",
+    "panel_width",
+]

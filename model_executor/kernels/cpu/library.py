@@ -42,6 +42,11 @@ _QUANTIZED_SIGNATURES = {
 _PACKING_SIGNATURES = {"pack_bfloat": "pipp" + 6 * "i", "bfloat_rows": "ppippiii"}
 _ADAPTERS = "pppp" + 7 * "i"
 _LORA_SIGNATURES = {"adapted_linear": "i" + _ADAPTERS + _MATMUL, "add_lora": _ADAPTERS + "pipipiii"}
+_STEP = "pppppp" + "ii"
+_RECURRENT_SIGNATURES = {
+    "conv": "pipp" + _STEP + 6 * "i",
+    "scan": 3 * _HEADS + "piiiipip" + _STEP + 6 * "i" + "f",
+}
 
 # The libraries hold no engine's state, so all engines of a process share them.
 kernels: dict[str, NativeKernel] = {}
@@ -54,6 +59,10 @@ def load(cache: CompileCache, target: str = "native") -> None:
 def load_quantized(cache: CompileCache, target: str = "native") -> None:
     library = _best_library(cache, "quantized.cpp", target, processor.quantized_variants())
     _bind(cache, library, _QUANTIZED_SIGNATURES)
+
+
+def load_recurrent(cache: CompileCache, target: str = "native") -> None:
+    _bind(cache, _library(cache, ["recurrent.cpp"], target), _RECURRENT_SIGNATURES)
 
 
 def load_lora(cache: CompileCache, target: str = "native") -> None:

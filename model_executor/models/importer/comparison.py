@@ -62,8 +62,8 @@ class _SparseProducts(OpInterceptor):
         self._address = noise.untyped_storage().data_ptr()
 
     def intercept(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op not in _PRODUCTS or args[-1].untyped_storage().data_ptr() != self._address:
+        if op not in _PRODUCTS or all(x.untyped_storage().data_ptr() != self._address for x in args[-2:]):
             return op(*args, **kwargs)
-        *added, x, weight = args
-        read = torch.linspace(0, x.shape[-1] - 1, min(x.shape[-1], _INPUTS_READ)).long()
-        return op(*added, x[..., read] / math.sqrt(len(read)), weight[..., read, :], **kwargs)
+        *added, left, right = args
+        read = torch.linspace(0, left.shape[-1] - 1, min(left.shape[-1], _INPUTS_READ)).long()
+        return op(*added, left[..., read] / math.sqrt(len(read)), right[..., read, :], **kwargs)

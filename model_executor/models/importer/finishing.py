@@ -114,7 +114,7 @@ def find_head(program: Program) -> Head:
     rows = [node for node in tail if has_rows(node)]
     projection = rows[0]
     if projection.target is not raised.linear or any(
-        node.target in (raised.linear, raised.attention) for node in rows[1:]
+        node.target in (raised.linear, *raised.MIXERS) for node in rows[1:]
     ):
         raise Refusal("gives logits that do not come from one linear layer", program.result)
     if size_of(projection) != size_of(program.result):

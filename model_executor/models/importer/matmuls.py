@@ -25,12 +25,15 @@ aten = torch.ops.aten
 _VIEWS = (RESHAPE, aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default)
 # The activations that `gated_activation` has kernels for.
 _GATES = ("silu", "gelu_tanh", "gelu")
-LAYERS = (raised.linear, raised.routed_linear, raised.embedding, raised.attention)
+LAYERS = (raised.linear, raised.routed_linear, raised.embedding, *raised.MIXERS)
 
 
 def raise_linears(program: Program) -> None:
     for node in program.calls(aten.matmul.default):
         x, matrix = node.args
+        if has_rows(matrix) and not has_rows(x) and shape_of(matrix)[-1] == 1:  # a weight times a column
+            with program.before(node):
+                x, matrix = matrix, program.emit(aten.transpose.int, x, -1, -2)
         if not has_rows(x) or (found := _weight_behind(matrix)) is None:
             continue
         weight, transposed = found
@@ -171,7 +174,7 @@ def _halved(gate: Node, up: Node) -> Node | None:
         ]
         if (
             cuts == [(width, width / 2, 0, 1), (width, width / 2, width / 2, 1)]
-            and source.target is not raised.attention
+            and source.target not in raised.MIXERS
         ):
             return source
     return None

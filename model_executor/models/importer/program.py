@@ -1,7 +1,7 @@
 """A row program: every value either has a row for each token, as its first dimension, or is static.
 
-No op but attention takes that dimension as anything but a batch, so a program can run the tokens of many
-sequences together, in any order and with any padding.
+Only attention, `conv` and `scan` take that dimension as more than a batch, so a program can run the tokens of
+many sequences together, in any order and with any padding.
 """
 
 import contextlib

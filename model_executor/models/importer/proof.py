@@ -1,4 +1,4 @@
-"""Proves that nothing but attention mixes tokens, by rewriting a trace, op by op, as a row program.
+"""Proves that only attention and recurrences mix tokens, by rewriting a trace, op by op, as a row program.
 
 A traced value has at most one token axis, whose size is outer * tokens * inner. Leaving the tokens out of it
 gives the value's row. Each rule shows that its op computes every row of its result from the same row of its
@@ -18,7 +18,7 @@ from model_executor.models.importer import raised
 from model_executor.models.importer.attention import attention_site
 from model_executor.models.importer.origins import Node, Refusal, origin_of
 from model_executor.models.importer.program import Program, Reads, reads, shape_of, size_of
-from model_executor.models.importer.seams import ROUTE
+from model_executor.models.importer.seams import CONV, ROUTE, SCAN
 from model_executor.models.importer.sizes import (
     at_length,
     is_multiple_of_tokens,
@@ -121,6 +121,8 @@ class _Proof:
             return self._attention(node)
         if node.target is ROUTE:
             return self._route(node)
+        if node.target in (CONV, SCAN):
+            return self._recurrence(node)
         if schema(node.target).is_mutable:
             raise Refusal("changes the model's own tensors", node)
         rule = _RULE_OF.get(_name(node), "_elementwise" if torch.Tag.pointwise in node.target.tags else None)
@@ -405,6 +407,20 @@ class _Proof:
         x, ids, stack, transposed = node.args
         rows = [self._shaped(each, row_shape(_traced(each))[1:]) for each in (x, ids)]
         return Row(self.program.emit(raised.routed_linear, *rows, self._shaped(stack), transposed))
+
+    def _recurrence(self, node: Node) -> Row:
+        """Its operands are [1, tokens, ...], but for the weights."""
+        self._require_plain_rows(node)
+        arguments = _named_arguments(node)
+        for name, source in arguments.items():
+            if isinstance(traced := _traced(source), Tensor):
+                is_weight, shape = name in ("weight", "bias", "rates"), row_shape(traced)
+                if token_axes(traced) != ([] if is_weight else [1]) or not (is_weight or shape[0] == 1):
+                    raise Refusal(f"has a {name} that does not go with one sequence of tokens", node)
+                arguments[name] = self._shaped(source, shape if is_weight else shape[2:])
+        return Row(
+            self.program.emit(raised.conv if node.target is CONV else raised.scan, *arguments.values())
+        )
 
     def _attention(self, node: Node) -> Row:
         self._require_plain_rows(node)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compilation.ops import reference
+from compilation.ops import recurrent, reference
 from model_executor.models.importer.attention import Scoring
 from model_executor.models.importer.masks import visible
 
@@ -89,3 +89,38 @@ def attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, s
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(-1, len(query), 1)], dim=2)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(query)], value)
+
+
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, dilation: int) -> Tensor:
+    """The weight is [channels, taps]."""
+    out, history = x.new_empty(x.shape), x.new_empty(1, weight.shape[1] * dilation, x.shape[1])
+    if not x.is_meta:
+        recurrent.conv(x, weight.T, bias, history, *_one_sequence(len(x)), out, activation, dilation)
+    return out
+
+
+def scan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None,
+    rates: Tensor | None,
+    scale: float,
+    normalize: bool,
+) -> Tensor:
+    out, state = (
+        value.new_empty(value.shape),
+        value.new_empty(1, value.shape[1], key.shape[2], value.shape[2]),
+    )
+    if not value.is_meta:
+        step = _one_sequence(len(value))
+        recurrent.scan(query, key, value, log_decay, beta, rates, state, *step, out, scale, normalize)
+    return out
+
+
+def _one_sequence(length: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return torch.tensor([[-1]]), torch.full([length], -1), torch.tensor([0, length]), torch.tensor([length])
+
+
+MIXERS = (attention, conv, scan)

@@ -1,6 +1,6 @@
 """Stand-ins for the parts of a Transformers model that may mix tokens or route them. Each leaves one op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,16 +19,30 @@ for _schema, _fake in {
     "route(Tensor x, Tensor ids, Tensor stack, bool transposed) -> Tensor": (
         lambda x, ids, stack, transposed: x.new_empty(*ids.shape, stack.shape[2 if transposed else 1])
     ),
+    "conv(Tensor x, Tensor weight, Tensor? bias, str activation, int dilation) -> Tensor": (
+        lambda x, *_: x.new_empty(x.shape)
+    ),
+    "scan(Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor? beta, Tensor? rates, float scale,"
+    " bool normalize) -> Tensor": lambda _, __, value, *___: value.new_empty(value.shape),
 }.items():
     _library.impl(_library.define(_schema), _fake, "Meta")
 _ops = torch.ops.compiled_llm_seam
 MASK, ATTEND, ROUTE = _ops.mask.default, _ops.attend.default, _ops.route.default
+CONV, SCAN = _ops.conv.default, _ops.scan.default
 
-# Passed on to every attention function, and of no effect on its result. The mask has the window.
+# Passed on to every function that mixes tokens, and of no effect on its result. The mask has the window.
 _IDLE_ARGUMENTS = {
     *("position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict", "is_causal"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "sliding_window", "dropout"),
+    "position_embeddings",
 }
+
+
+def require_idle(function: str, arguments: Mapping[str, Any]) -> None:
+    for name, given in arguments.items():
+        is_off = given is None or (given is False and name.startswith("return_"))
+        if not is_off and name not in _IDLE_ARGUMENTS:
+            raise Refusal(f"{function} takes the unknown argument {name}")
 
 
 @dataclass
@@ -52,9 +66,6 @@ class Seams:
         scale, softcap, sinks = (options.pop(name, None) for name in ("scaling", "softcap", "s_aux"))
         if attention_mask is None:
             raise Refusal("attention is given no mask, so it is not causal")
-        if unknown := [
-            name for name, given in options.items() if given is not None and name not in _IDLE_ARGUMENTS
-        ]:
-            raise Refusal(f"attention takes the unknown argument {unknown[0]}")
+        require_idle("attention", options)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         return ATTEND(query, key, value, attention_mask, sinks, scale, softcap or 0.0), None

@@ -29,7 +29,8 @@ from model_executor.models.recipe.data import Recipe
 logger = logging.getLogger(__name__)
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length", "n_positions")
-_DEFAULT_LENGTH = 2048
+# For a config that has none of those.
+_DEFAULT_LENGTH, _RECURRENT_LENGTH = 2048, 1 << 20
 
 
 def import_model(
@@ -85,14 +86,9 @@ def make_recipe(
     hf.freeze_rotary_tables(model, context)
     splits = shard_parameters(model, ranks)
 
-    try:
-        traced = trace(model, context)
-        context = mark_attention(traced, context)
-        program = to_rows(traced)
-    except Refusal as refusal:
-        if hf.is_recurrent(model):
-            raise Refusal(f"recurrent layers are not supported: {refusal}") from refusal
-        raise
+    traced = trace(model, context)
+    context = mark_attention(traced, context)
+    program = to_rows(traced)
     context = finishing.positions_in_tables(program, context)
     _raise(program, context, splits)
     require_same_logits(model, traced.tensors, program, context)
@@ -137,13 +133,14 @@ def _raise(program: Program, context: int, splits: Mapping[str, Any]) -> None:
     merge_linears(program, lambda names: len({splits.get(name) for name in names}) == 1)
     finishing.tidy_attention(program)
     finishing.sum_over_ranks(program, splits)
-    if not program.calls(raised.attention):
+    if not any(map(program.calls, raised.MIXERS)):
         raise Refusal("no token sees another, so the trace has missed how the model mixes them")
 
 
 def _context_length(config: Any) -> int:
     lengths = (getattr(config, key, None) for key in _LENGTH_KEYS)
-    length = next((each for each in lengths if isinstance(each, int) and each > 1), _DEFAULT_LENGTH)
+    default = _RECURRENT_LENGTH if hf.has_only_recurrent_layers(config) else _DEFAULT_LENGTH
+    length = next((each for each in lengths if isinstance(each, int) and each > 1), default)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("linear", "yarn"):
         length = max(

@@ -27,6 +27,7 @@ from transformers.models.auto import modeling_auto
 from compilation.torch_internals import OpInterceptor, schema
 from model_executor.checkpoint import CheckpointError
 from model_executor.models.importer.origins import Refusal
+from model_executor.models.importer.recurrent_seams import STAND_INS
 from model_executor.models.importer.seams import ROUTE, Seams
 
 FOLDER, VERSION = str(Path(transformers.__file__).parent), transformers.__version__
@@ -59,9 +60,8 @@ def registered_classes(values: Mapping[str, Any]) -> list[type]:
     ]
 
 
-def is_recurrent(model: Any) -> bool:
-    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
-    return not {"conv", "hybrid", "hybrid_sliding", "linear_attention"}.isdisjoint(kinds)
+def has_only_recurrent_layers(config: Any) -> bool:
+    return set(getattr(config, "layer_types", None) or [None]) <= {"conv", "linear_attention"}
 
 
 def remote_class(values: Mapping[str, Any], folder: Path) -> type:
@@ -139,6 +139,7 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
     try:
         # The trace is of one sequence, with no padding on its left.
         with (
+            _recurrences_replaced(model),
             mock.patch.object(
                 transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask", lambda *_: None
             ),
@@ -152,6 +153,17 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
     finally:
         transformers.logging.set_verbosity(verbosity)
         _set_implementations(model, "eager")
+
+
+@contextlib.contextmanager
+def _recurrences_replaced(model: nn.Module) -> Iterator[None]:
+    """Each modeling file has its own copy of these functions. One that is renamed fails the proof."""
+    files = {sys.modules.get(base.__module__) for part in model.modules() for base in type(part).__mro__}
+    with contextlib.ExitStack() as patches:
+        for file in filter(None, files):
+            for name in STAND_INS.keys() & vars(file).keys():
+                patches.enter_context(mock.patch.object(file, name, STAND_INS[name]))
+        yield
 
 
 def _run_experts(experts: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:

@@ -22,8 +22,8 @@ class Writer:
         self.tables: list[Stage] = []
         self._inputs = {token_ids: "token_ids", positions: "positions"}
         self._table_numbers: dict[Node, int] = {}
-        # The number of each cache, by the keys and values that it holds.
-        self._caches: dict[tuple[Node, Node], int] = {}
+        # The number of each cache, by the keys and values that it holds, or by its recurrence.
+        self._caches: dict[tuple[Node, ...], int] = {}
         self.weights: set[str] = set()
 
     def stages(self, result: Node) -> list[Stage]:
@@ -166,6 +166,8 @@ class Writer:
             return part(rotary, args[0], {"value": "positions"})
         if target is raised.attention:
             return self._attention(node, part, value)
+        if target in (raised.conv, raised.scan):
+            return self._recurrence(node, part)
         name = (
             "getitem"
             if target is operator.getitem
@@ -196,6 +198,25 @@ class Writer:
         return part(
             description, query, *((None, None) if node.meta.get("shares") else (key, values)), sinks, slopes
         )
+
+    def _recurrence(self, node: Node, part: Any) -> tuple[str, Any, Any]:
+        description = {
+            "kind": node.target.__name__,
+            "cache": self._caches.setdefault((node,), len(self._caches)),
+        }
+        if node.target is raised.scan:
+            *operands, scale, normalize = node.args
+            (heads, value_size), key_size = shape_of(node), shape_of(operands[1])[1]
+            return part(
+                description
+                | {"state": [heads, key_size, value_size], "scale": scale, "normalize": normalize},
+                *operands,
+            )
+        x, weight, bias, activation, dilation = node.args
+        if (weight := bare(weight)).target is not raised.weight or shape_of(weight)[0] != shape_of(x)[0]:
+            raise Refusal("has taps that are computed", node)
+        (name,) = self._names([weight])
+        return part(description | {"name": name, "activation": activation, "dilation": dilation}, x, bias)
 
     def _constant(self, tensor: Tensor) -> Json:
         if tensor.is_floating_point() and tensor.isnan().any():

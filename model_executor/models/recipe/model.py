@@ -17,6 +17,7 @@ from model_executor.layers.embedding import TiedEmbedding
 from model_executor.models.base import CausalLM
 from model_executor.models.recipe.data import Json, Recipe, Stage
 from model_executor.models.recipe.program import Functions, as_function
+from model_executor.models.recipe.recurrent import ImportedConv, ImportedScan
 from model_executor.models.recipe.weights import (
     ImportedEmbedding,
     ImportedLinear,
@@ -28,12 +29,6 @@ from model_executor.models.spec import ModelSpec
 
 # Bounds the temporaries while a table of rotations is made.
 _POSITIONS_AT_ONCE = 1 << 14
-_WEIGHTED = {
-    "weight": Weight,
-    "embedding": ImportedEmbedding,
-    "linear": ImportedLinear,
-    "experts": RoutedLinear,
-}
 
 
 class Constant(nn.Module):
@@ -84,6 +79,17 @@ class Attention(nn.Module):
         return out.unflatten(1, (query.shape[1], -1))
 
 
+_PARTS = {
+    "weight": Weight,
+    "embedding": ImportedEmbedding,
+    "linear": ImportedLinear,
+    "experts": RoutedLinear,
+    "attention": Attention,
+    "conv": ImportedConv,
+    "scan": ImportedScan,
+}
+
+
 class _Builder:
     def __init__(self, recipe: Recipe, context: BuildContext, tied: ImportedLinear | None) -> None:
         self._recipe, self._context, self._tied = recipe, context, tied
@@ -110,11 +116,9 @@ class _Builder:
             return Constant(self._constant(part["name"]))
         if kind == "rotary":
             return Rotary(self._table(part["table"]), part, context)
-        if kind == "attention":
-            return Attention(part, self._recipe, context)
         if kind == "embedding" and self._tied is not None and part["name"] == self._tied.weights[0].name:
             return TiedEmbedding(self._tied, context)
-        return _WEIGHTED[kind](part, self._recipe, context)
+        return _PARTS[kind](part, self._recipe, context)
 
     def _make_table(self, number: int) -> Tensor:
         on_host = replace(self._context, device=torch.device("cpu"), activation_dtype=torch.float32)
@@ -150,7 +154,7 @@ class ImportedModel(CausalLM):
         self._stages: list[Any] = []
         for number, stage in enumerate(recipe.stages):
             module, count = builder.stage(stage), len(recipe.bodies[stage.body].outputs)
-            caches = [part["cache"] for part in stage.parts if part["kind"] == "attention"]
+            caches = [part["cache"] for part in stage.parts if "cache" in part]
             if count == 1 and stage.inputs:
                 self.layers.append(module)
             else:

@@ -54,7 +54,7 @@ def as_function(body: Body, parts: Sequence[Json], is_narrow: bool) -> Callable[
 
     Its file and lines are those of the model's own code, so tracebacks and `explain` point there.
     """
-    caches = [index for index, part in enumerate(parts) if part["kind"] == "attention"]
+    caches = [index for index, part in enumerate(parts) if "cache" in part]
     inputs = [f"v{number}" for number in range(int(body.num_inputs))]
     lines = [f"def forward({', '.join(['self', *inputs, 'batch', 'caches'])}):"]
     for number, (op, args, kwargs, _) in enumerate(body.statements, len(inputs)):

@@ -20,6 +20,8 @@ from model_executor.models.recipe.data import Recipe
 from model_executor.models.registry import read_config
 from model_executor.models.spec import LayerSpec, ModelSpec
 
+# For a model without attention. Its length has no natural limit, but a reply that never ends should.
+_NO_ATTENTION, _RECURRENT_DEFAULT_LENGTH = Heads(1, 1, 64, 1.0), 32768
 # The last recipe that this process made. A start asks for it more than once, and the cache may be off.
 _latest: dict[str, Recipe] = {}
 
@@ -75,7 +77,8 @@ def _summary(
     features |= {"chunks" for each in heads if each.chunk} | {
         "a value size of its own" for each in heads if each.value_dim != each.dim
     }
-    (head,), widest = recipe.head["weights"], max(heads, key=lambda each: each.dim)
+    (head,), widest = recipe.head["weights"], max(heads, key=lambda each: each.dim, default=_NO_ATTENTION)
+    default_length = default_length if heads else _RECURRENT_DEFAULT_LENGTH
     source = recipe.tied.get(head, head)
     return ModelSpec(
         architecture=recipe.architecture,
@@ -95,6 +98,7 @@ def _summary(
         logit_softcap=recipe.softcap,
         default_length=default_length and min(default_length, longest),
         attention_features=tuple(sorted(features)),
+        is_recurrent=any([*recipe.parts("conv"), *recipe.parts("scan")]),
         recipe=recipe,
         recipe_checksum=checksum(recipe.program_text().encode()),
     )
