@@ -23,6 +23,7 @@ from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import SCALE_BYTES, count_words
 from model_executor.kernels.triton import attention, linear, quantized, sampling
 from tests.support.kernel_cases import EPS, Target, merged_projection, norm_weight, rotary_inputs
+from tests.support.recurrent_cases import FULL_SIZE_SCANS, conv_inputs, scan_inputs
 from tests.support.triton_linear_cases import linear_inputs
 
 # (tokens, sequences). Triton would specialise on 1 and on multiples of 16.
@@ -152,6 +153,24 @@ def launch_sampler(target, tokens, sequences, vocab_size):
     sampling.sample(torch.empty(sequences, vocab_size), plan, counts, *torch.zeros(2, 256, dtype=torch.int64))
 
 
+def launch_recurrent(target, tokens, sequences):
+    shapes = [
+        (torch.int32, sequences, 1),
+        (torch.int64, tokens),
+        (torch.int32, sequences + 1),
+        (torch.int32, sequences),
+    ]
+    step = [integers(dtype, tokens, *shape) for dtype, *shape in shapes]
+    inputs, history = conv_inputs(target, tokens, 8192, 4)
+    target.kernel("conv")(
+        inputs[0].contiguous(), *inputs[1:], history, *step, target.randn(tokens, 8192), "silu", 1
+    )
+    for sizes in FULL_SIZE_SCANS.values():
+        (query, key, value, *gates), states = scan_inputs(target, tokens, **sizes)
+        value = value.contiguous()
+        target.kernel("scan")(query, key, value, *gates, states, *step, value.clone(), 0.1, "delta" in sizes)
+
+
 def attend(target, query, caches, sequences, window=0, softcap=0.0, *more):
     tokens = len(query)
     shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
@@ -193,6 +212,7 @@ LAUNCHERS = {
     "quantized": launch_quantized,
     "imported_attention": launch_imported_attention,
     "imported_experts": launch_imported_experts,
+    "recurrent": launch_recurrent,
 }
 
 

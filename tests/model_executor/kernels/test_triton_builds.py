@@ -31,6 +31,7 @@ KERNELS = {
 KERNELS_BY_KIND = {
     "plain": KERNELS,
     "linear": {"linear_kernel"},
+    "recurrent": {"conv_kernel", "scan_kernel", "chunked_scan_kernel"},
     "sampler": {"count_tokens_kernel", "adjust_kernel", "draw_kernel"},
     "cache": {"_rope_and_cache_kernel", "_write_kv_cache_kernel", "attention_kernel", "merge_splits_kernel"},
     "imported_attention": {
@@ -200,3 +201,8 @@ def test_kernels_of_imported_models_build(check_builds, arch):
 def test_kernels_build_at_every_head_size(check_builds, arch, dtype):
     sizes = (16, 24, 32, 64, 80, 96, 128, 256)
     check_builds([{"arch": arch, "dtype": dtype, "head_size": size, **CAPPED_WINDOW} for size in sizes])
+
+
+@pytest.mark.slow
+def test_the_recurrent_kernels_build(check_builds):
+    check_builds([{"arch": arch, "dtype": "bfloat16", "kind": "recurrent"} for arch in (80, 90)])
