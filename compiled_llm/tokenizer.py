@@ -52,8 +52,9 @@ class Tokenizer:
         cache: CompileCache | None = None,
     ) -> None:
         self._checkpoint = Checkpoint(name, revision, download_dir, token)
-        self._files = self._checkpoint.tokenizer_files()
-        if all(path.name == "config.json" for path in self._files):
+        self._is_gguf = bool(self._checkpoint.gguf_files)
+        self._files = [] if self._is_gguf else self._checkpoint.tokenizer_files()
+        if not self._is_gguf and all(path.name == "config.json" for path in self._files):
             raise CheckpointError(f"{name!r} has no tokenizer.json, vocab.json or tokenizer.model; {_REMEDY}")
         # AutoTokenizer has rules for some names on the Hub. Other paths mean nothing to it.
         self._hub_name = name if re.fullmatch(r"\w[^/]*/[^/]+", name) else ""
@@ -92,6 +93,9 @@ class Tokenizer:
         # No number chooses a tokenizer, so models that differ in size share an entry.
         config = self._checkpoint.read_json("config.json") or {}
         files["config.json"] = json.dumps({k: v for k, v in config.items() if not isinstance(v, int | float)})
+        if self._is_gguf:
+            files["vocabulary"] = self._checkpoint.gguf().checksum_of("tokenizer.")
+            files["builder"] = checksum(Path(__file__).with_name("gguf_tokenizer.py").read_bytes())
         return {
             "name": self._hub_name,
             "files": files,
@@ -128,6 +132,8 @@ class Tokenizer:
     def transformers_tokenizer(self) -> Any:
         from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
+        if self._is_gguf:
+            return self._from_gguf()
         folder = self._checkpoint.folder
         try:
             # Read as AutoTokenizer would read it, which then would not know the snapshot's name.
@@ -144,6 +150,19 @@ class Tokenizer:
             files = ", ".join(path.name for path in self._files)
             raise CheckpointError(
                 f"cannot load the tokenizer of {self._checkpoint.name!r} from {files}: {error}; {_REMEDY}"
+            ) from error
+
+    def _from_gguf(self) -> Any:
+        from transformers import TokenizersBackend
+
+        from compiled_llm.gguf_tokenizer import gguf_tokenizer
+
+        try:
+            backend, settings = gguf_tokenizer(self._checkpoint.gguf())
+            return TokenizersBackend(tokenizer_object=backend, **settings)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise CheckpointError(
+                f"cannot load the tokenizer in {self._checkpoint.name!r}: {error}; {_REMEDY}"
             ) from error
 
     @property

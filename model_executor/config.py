@@ -27,7 +27,9 @@ class ModelConfig:
     """The model and its tokenizer."""
 
     model: str = runtime_option(
-        MISSING, "A Hugging Face model name or a local folder.", normalize=expand_home
+        MISSING,
+        "A Hugging Face model name, a local folder, a GGUF file, or NAME:Q4_K_M for one on the hub.",
+        normalize=expand_home,
     )
     tokenizer: str | None = runtime_option(
         None, "Name or folder of the tokenizer. Default: the model's.", normalize=expand_home
@@ -48,7 +50,7 @@ class ModelConfig:
     )
     quantization: str | None = option(
         None,
-        "int8, int4 or a plugin's format converts the weights while loading. compressed-tensors is detected.",
+        "int8, int4, fp8 or a plugin's format converts weights while loading. A checkpoint's own is found.",
         normalize=lambda name: name.strip().lower() if isinstance(name, str) else name,
     )
     quantization_group_size: int | None = option(
@@ -56,8 +58,8 @@ class ModelConfig:
     )
     quantize_activations: bool | None = option(
         None,
-        "Round the inputs of quantized matmuls to int8. Default: on CPU, where that is faster. "
-        "If false, the CPU rounds no inputs to bf16 either.",
+        "Round the inputs of quantized matmuls to int8, or to FP8 beside FP8 weights. "
+        "Default: where that is faster. If false, the CPU rounds no inputs to bf16 either.",
     )
     max_model_len: int | None = option(
         None,
@@ -119,8 +121,9 @@ class ModelConfig:
 class LoadConfig:
     """Where the weights come from."""
 
-    load_format: Literal["auto", "safetensors", "dummy"] = option(
-        "auto", "auto and safetensors read the checkpoint; dummy makes random weights."
+    load_format: Literal["auto", "safetensors", "pt", "gguf", "dummy"] = option(
+        "auto",
+        "auto reads any checkpoint, and dummy makes random weights. The others refuse another kind of file.",
     )
     download_dir: str | None = option(
         None, "Folder for downloads. Default: the Hugging Face cache.", normalize=expand_home
@@ -169,8 +172,10 @@ class CacheConfig:
     block_size: int | None = option(
         None, "Tokens in a block. Default: the attention backend's, 16 or for flash_attn 256.", minimum=1
     )
-    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = option(
-        "auto", "Type of keys and values; int8 has a scale for each token and head. auto follows dtype."
+    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = option(
+        "auto",
+        "Type of keys and values; int8 and fp8 have a scale for each token and head. auto follows dtype.",
+        normalize=lambda name: "fp8" if name == "fp8_e4m3" else name,
     )
     enable_prefix_caching: bool = runtime_option(
         True, "Reuse the blocks of a prompt's prefix across requests."

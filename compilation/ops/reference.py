@@ -20,9 +20,11 @@ from compilation.ops.lora import add_lora
 from compilation.ops.packing import count_parts, unpack_weight
 from compilation.ops.quantized import (
     BLOCK,
+    Coding,
     dequantize_weight,
     from_scaled_int8,
     from_words,
+    rounded_rows,
     scaled,
     to_scaled_int8,
 )
@@ -196,12 +198,14 @@ def routed_linear(
     scales: Tensor | None = None,
     bits: int = 0,
     group: int = 0,
+    quantize: bool = False,
 ) -> Tensor:
     """[T, k, features]: each row of x [T, 1 or k, K] times its expert's matrix, by the int64 `ids` [T, k].
 
     The weight is [E, features, K], or a stack of one-part packed or quantized ones. A row of zeros may have
-    the id -1.
+    the id -1. `quantize` rounds the rows to int8.
     """
+    x = rounded_rows(x).to(x.dtype) if quantize else x
     x, out = as_multiplied(x, bits, group).expand(-1, ids.shape[1], -1), x.new_empty(*ids.shape, features)
     for expert in ids.unique().tolist():
         if bits:
@@ -244,6 +248,7 @@ def quantized_linear(
         inputs = [(x * factors).to(x.dtype) for factors in input_scales]
         return _by_part(inputs, weight, scales, bias, part_features, bits, group)
     wide = from_scaled_int8(x).flatten(1) if x.dtype == torch.int8 else x.float()
+    wide = rounded_rows(wide, fp8=True) if Coding.of(bits).fp8_rows else wide
     matrix = dequantize_weight(weight, scales, part_features, wide.shape[1], bits, group)
     out = F.linear(wide, matrix, None if bias is None else bias.float())
     return out if x.dtype == torch.int8 else out.to(x.dtype)
@@ -334,7 +339,7 @@ def quantized_rows(
         ].float()
     assert scales is not None
     return scaled(
-        from_words(weight[0, panels, :, columns], bits), scales[0, panels, :, columns], depth, group
+        from_words(weight[0, panels, :, columns], bits), scales[0, panels, :, columns], depth, group, bits
     )
 
 
@@ -351,14 +356,20 @@ def quantized_experts(
     top_k: int,
     renormalize: bool,
     activation: str,
+    down_bits: int = 0,
+    down_group: int = 0,
+    quantize: bool = False,
 ) -> Tensor:
-    """As `mixture_of_experts`, over bf16 or quantized stacks with `inner` features between them."""
+    """As `mixture_of_experts`, over bf16 or quantized stacks with `inner` features between them.
+
+    By default, `down` has the same bits and group. `quantize` rounds the rows of both matmuls to int8.
+    """
     hidden = x.shape[1]
 
     def matrices(expert: int) -> tuple[Tensor, Tensor]:
         return (
             _expert_matrix(gate_up, gate_up_scales, expert, inner, hidden, bits, group),
-            _expert_matrix(down, down_scales, expert, hidden, inner, bits, group),
+            _expert_matrix(down, down_scales, expert, hidden, inner, down_bits or bits, down_group or group),
         )
 
     return _mix(
@@ -368,7 +379,7 @@ def quantized_experts(
         top_k,
         renormalize,
         activation,
-        lambda rows: as_multiplied(rows, bits, group),
+        rounded_rows if quantize else lambda rows: as_multiplied(rows, bits, group),
     )
 
 

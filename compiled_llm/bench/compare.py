@@ -29,7 +29,7 @@ from compiled_llm.explain import machine
 
 logger = logging.getLogger(__name__)
 
-_GGUF_TYPES = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
+_GGUF_TYPES = {None: ("F16", "BF16"), "int8": ("Q8_0",), "fp8": ("Q8_0",), "int4": ("Q4_K_M", "Q4_0")}
 _STANDING_COLUMNS = {
     "workload": "{workload}",
     "": "{contender}",
@@ -109,7 +109,12 @@ def _start_peers(
     model, threads = llm.config.model_config, torch.get_num_threads()
     checkpoint = contenders.checkpoint_of(llm.config)
     field = {}
-    if "llama.cpp" in names:
+    given = checkpoint.folder / checkpoint.gguf_files[0] if checkpoint.gguf_files else None
+    if "llama.cpp" in names and given:
+        stored = checkpoint.gguf(download=True).tensors.values()
+        facts["llama_cpp_weight_mb"] = round(sum(tensor.nbytes for tensor in stored) / 1e6, 1)
+        field["llama.cpp"] = contenders.llama_cpp(folder, given, threads)
+    elif "llama.cpp" in names:
         gguf = peers.gguf_file(folder, checkpoint)  # refuses a checkpoint that comes quantized
         kinds = _GGUF_TYPES[model.quantization]
         facts["llama_cpp_weight_mb"] = round(peers.gguf_weight_bytes(folder, gguf, kinds[0]) / 1e6, 1)
@@ -118,7 +123,7 @@ def _start_peers(
                 folder, peers.gguf_file(folder, checkpoint, kind), threads
             )
     if "openvino" in names:
-        gguf = peers.gguf_file(folder, checkpoint)
+        gguf = given or peers.gguf_file(folder, checkpoint)
         for setting in ("defaults", "f16"):
             field[f"OpenVINO GenAI {setting}"] = contenders.openvino(folder, gguf, threads, setting, stack)
     if "transformers" in names:
@@ -126,7 +131,10 @@ def _start_peers(
 
         device = llm.config.device_config.device
         dtype = torch.float32 if device == "cpu" else "auto"
-        loaded = AutoModelForCausalLM.from_pretrained(model.model, revision=model.revision, dtype=dtype)
+        where = {"gguf_file": given.name} if given else {"revision": model.revision}
+        loaded = AutoModelForCausalLM.from_pretrained(
+            given.parent if given else model.model, dtype=dtype, **where
+        )
         field["Transformers"] = contenders.transformers(loaded.to(device))
     return field
 

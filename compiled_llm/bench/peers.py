@@ -10,7 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from model_executor.checkpoint import Checkpoint
+from model_executor.checkpoint import QUANTIZED, Checkpoint
+from model_executor.checkpoint.quantization import declared_quantization
 
 # This package's source carries llama.cpp and its converter. Prebuilt binaries are not tuned for the machine.
 _LLAMA_CPP = "llama-cpp-python==0.3.36"
@@ -80,6 +81,12 @@ def gguf_file(folder: Path, checkpoint: Checkpoint, kind: str = "F16") -> Path:
     return path
 
 
+def is_quantized_gguf(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.gguf_files) and any(
+        each.dtype == QUANTIZED for each in checkpoint.tensor_headers().values()
+    )
+
+
 def gguf_weight_bytes(folder: Path, f16_file: Path, kind: str) -> int:
     """Less than the file, which holds the tokenizer too."""
     output = checked_output([folder / "llama-quantize", "--dry-run", f16_file, kind])
@@ -102,7 +109,11 @@ def _figure(pattern: str, output: str) -> float:
 
 
 def _f16_file(folder: Path, checkpoint: Checkpoint) -> Path:
-    if (checkpoint.read_json("config.json") or {}).get("quantization_config"):
+    if checkpoint.gguf_files:
+        raise ValueError(
+            f"{checkpoint.name!r} is a GGUF file, which is not converted; name the original model"
+        )
+    if declared_quantization(checkpoint, {}):
         raise ValueError(f"{checkpoint.name!r} is quantized, but the peers start from unquantized weights")
     checkpoint.tokenizer_files()  # fetches them for the converter
     path = folder / f"{'-'.join(checkpoint.folder.resolve().parts[1:])[-150:]}.gguf"

@@ -11,7 +11,7 @@ from compiled_llm.bench.options import BenchArgs, PeerFolderOptions, QualityOpti
 from compiled_llm.bench.report import print_report
 from compiled_llm.requests.text_files import read_text
 from compiled_llm.tokenizer import load_tokenizer
-from model_executor.loader.compressed import quantization_config
+from model_executor.checkpoint.quantization import declared_quantization
 
 _LOSSY_OPTIONS = ("quantization", "quantization_group_size", "quantize_activations", "kv_cache_dtype")
 _COLUMNS = {
@@ -80,7 +80,8 @@ def _engines(args: BenchArgs, reference_model: str | None) -> dict[str, BenchArg
         plain.model, plain.revision = reference_model, None
     asked, reference = args.create_engine_config(), plain.create_engine_config()
     model = reference.model_config
-    if quantization_config(contenders.checkpoint_of(reference), model.hf_overrides).values:
+    checkpoint = contenders.checkpoint_of(reference)
+    if declared_quantization(checkpoint, model.hf_overrides) or peers.is_quantized_gguf(checkpoint):
         raise ValueError(f"{model.model!r} is quantized; name its unquantized model with --reference-model")
     cache = asked.cache_config.kv_cache_dtype
     changes = [

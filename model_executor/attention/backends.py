@@ -54,6 +54,7 @@ class AttentionBackend:
     check: Callable[[AttentionNeeds], str | None] | None = None
     # Whether it reads int8 codes that their scale follows, as `compilation.ops.quantized` lays them out.
     reads_int8_cache: bool = False
+    reads_fp8_cache: bool = False
     # Whether it reads the exponents of `compilation.ops.cache`. If not, the default cache on CPU is fp32.
     reads_exponents: bool = False
     # Whether it never reads a block that lies behind a window. If not, windows keep all their blocks.
@@ -74,6 +75,8 @@ class AttentionBackend:
             )
         if needs.kv_cache_dtype == "int8" and not self.reads_int8_cache:
             return "it cannot read a cache of kv_cache_dtype int8"
+        if needs.kv_cache_dtype == "fp8" and not self.reads_fp8_cache:
+            return "it cannot read a cache of kv_cache_dtype fp8"
         if lacking := [feature for feature in needs.features if feature not in self.features]:
             return f"this model's attention has {lacking[0]}"
         return self.check(needs) if self.check else None
@@ -147,6 +150,7 @@ register_attention_backend(
         "reference",
         None,
         reads_int8_cache=True,
+        reads_fp8_cache=True,
         reads_exponents=True,
         skips_hidden_blocks=True,
         features=ATTENTION_FEATURES,
@@ -163,6 +167,7 @@ register_attention_backend(
         reads_exponents=True,
         features=ATTENTION_FEATURES,
         reads_int8_cache=True,
+        reads_fp8_cache=True,
     )
 )
 register_attention_backend(
@@ -177,6 +182,7 @@ register_attention_backend(
         package="triton",
         install_hint="install the version that matches torch",
         reads_int8_cache=True,
+        reads_fp8_cache=True,
     )
 )
 register_attention_backend(

@@ -2,7 +2,15 @@
 
 from compilation.errors import ConfigError, suggest
 
-_BUILT_IN = ("int8", "int4", "compressed-tensors")
+# What a checkpoint may be said to have, and our name for that.
+STORED_METHODS = {
+    **{method: method for method in ("fp8", "compressed-tensors", "gguf", "gptq", "awq", "mxfp4")},
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "modelopt": "fp8",
+    "fbgemm_fp8": "fp8",
+}
+_BUILT_IN = ("int8", "int4", *STORED_METHODS)
 # The import path of each `Matrix` class that a plugin has added.
 ADDED_FORMATS: dict[str, str] = {}
 

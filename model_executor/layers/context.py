@@ -14,6 +14,7 @@ from model_executor.config import ShardConfig
 from model_executor.distributed.collectives import ALL_REDUCE
 from model_executor.formats.base import FormatOf, Matrix, MatrixShape, Storage
 from model_executor.formats.floats import float_matrix
+from model_executor.formats.merged import MergedMatrix
 from model_executor.layers.rope_spec import RopeSpec
 
 
@@ -22,6 +23,10 @@ class BuildContext(Storage):
     max_model_len: int
     kv_format: KeyValueFormat
     format_of: FormatOf | None = None
+    # Whether `format_of` speaks of embeddings too.
+    has_table_formats: bool = False
+    # For each attention layer, whether 8 bits are too few for its keys.
+    key_outliers: tuple[bool, ...] = ()
     shard: ShardConfig = field(default_factory=ShardConfig)
     rope_tables: dict[RopeSpec, Tensor] = field(default_factory=dict)
 
@@ -30,16 +35,19 @@ class BuildContext(Storage):
         """Sums a tensor over the ranks."""
         return _unchanged if self.shard.size == 1 else ALL_REDUCE
 
-    def matrix(self, shape: MatrixShape, names: Sequence[str]) -> Matrix:
-        """Room for the checkpoint's matrices of these names, in their format."""
-        formats = {self.format_of(name) if self.format_of else None: name for name in names}
+    def matrix(self, shape: MatrixShape, names: Sequence[str], sizes: Sequence[int] = ()) -> Matrix:
+        """Room for the checkpoint's matrices of these names. Given their `sizes`, formats may differ."""
+        chosen = [(self.format_of(name) if self.format_of else None) or float_matrix for name in names]
+        formats = dict(zip(chosen, names, strict=True))
+        if len(formats) > 1 and len(sizes) == len(names):
+            return MergedMatrix(shape, self, list(zip(chosen, sizes, strict=True)))
         if len(formats) > 1:
             raise CheckpointError(
                 f"{' and '.join(formats.values())} run as one op, so they must be quantized alike"
             )
         # Rounding the output projection's rows too would add half to the error.
         storage = replace(self, multiplies_in_bfloat=False) if "lm_head" in names else self
-        return (next(iter(formats)) or float_matrix)(shape, storage)
+        return chosen[0](shape, storage)
 
 
 def _unchanged(x: Tensor) -> Tensor:

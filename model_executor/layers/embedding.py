@@ -1,11 +1,13 @@
 """Token embeddings and the output projection, which may share their weights."""
 
 from collections.abc import Container, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model_executor.formats.base import Matrix, MatrixShape
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.linear import Linear
 
@@ -42,14 +44,35 @@ class Embedding(_Lookup, WeightedLayer):
         super().__init__(context, count if sharded else None)
         self.whole_shape = (count, size)
         self.span = context.shard.vocabulary_span(count) if sharded else range(count)
-        self.weight = context.parameter((len(self.span), size), context.weight_dtype)
+        self.matrix: Matrix | None = None
+        if not context.has_table_formats:
+            self.weight = context.parameter((len(self.span), size), context.weight_dtype)
+
+    def stored_name(self, name: str) -> str:
+        return name
+
+    def allocate(self, name: str, context: BuildContext) -> None:
+        if context.has_table_formats:
+            shape = MatrixShape(len(self.span), range(self.whole_shape[1]))
+            self.matrix = context.matrix(shape, [self.stored_name(name)])
+
+    @property
+    def largest(self) -> float | None:
+        return None if self.matrix is None else self.matrix.weight_limit
 
     def rows(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight).to(self.dtype)
+        return (F.embedding(ids, self.weight) if self.matrix is None else self.matrix.rows(ids)).to(
+            self.dtype
+        )
 
     def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
-        kept = slice(self.span.start, self.span.stop)
-        yield Target(f"{name}.weight", self.whole_shape, lambda table: self.weight.copy_(table[kept]))
+        yield Target(f"{name}.weight", self.whole_shape, self._store, self.largest)
+
+    def _store(self, table: Any) -> None:
+        if self.matrix is None:
+            self.weight.copy_(table[self.span.start : self.span.stop])
+        else:
+            self.matrix.store(table, [(self.span, 0)])
 
 
 class TiedEmbedding(_Lookup):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from model_executor.checkpoint import CheckpointError
 from model_executor.formats.base import MatrixShape
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.linear import Linear
@@ -25,11 +26,15 @@ class Experts(WeightedLayer):
     def allocate(self, name: str, context: BuildContext) -> None:
         count, hidden, inner = self.sizes
         self.inner = context.shard.span(inner)
-        names = [f"{name}.{index}.{projection}" for index in range(count) for projection in _PROJECTIONS]
+        gates, ups, downs = ([f"{name}.{index}.{each}" for index in range(count)] for each in _PROJECTIONS)
         self.gate_up = context.matrix(
-            MatrixShape(2 * len(self.inner), range(hidden), 2, stack=(count,)), names
+            MatrixShape(2 * len(self.inner), range(hidden), 2, stack=(count,)), gates + ups
         )
-        self.down = context.matrix(MatrixShape(hidden, self.inner, stack=(count,)), names)
+        self.down = context.matrix(MatrixShape(hidden, self.inner, stack=(count,)), downs)
+        if type(self.down) is not type(self.gate_up):
+            raise CheckpointError(
+                f"{gates[0]} and {downs[0]} run as one op, so both or neither must be quantized"
+            )
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
         return self.gate_up.mix(x, router_logits, self.down, *self.routing)

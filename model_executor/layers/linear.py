@@ -59,7 +59,8 @@ class Linear(WeightedLayer):
 
     def allocate(self, name: str, context: BuildContext) -> None:
         shape = MatrixShape(self.out_features, self.columns, self.parts, self.balanced_parts)
-        self.matrix = context.matrix(shape, self.stored_names(name))
+        sizes = [sum(len(rows) for rows, _ in source.spans) for source in self.sources(name)]
+        self.matrix = context.matrix(shape, self.stored_names(name), sizes)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.matrix(x, self.bias)

@@ -16,11 +16,12 @@ from compilation.progress import progress
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.formats.bfloats import BFloatMatrix
+from model_executor.formats.integers import IntegerMatrix
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.layers.recurrent import CausalConv, Scan
-from model_executor.loader.compressed import CompressedLayers, compressed_layers
 from model_executor.loader.memory import HugePageAllocator
+from model_executor.loader.outliers import key_outliers, largest_key_bias, widen_keys
 from model_executor.loader.plain import find_plain_tensors, place_plain_tensors
 from model_executor.loader.precision import (
     bfloat_bits,
@@ -30,8 +31,9 @@ from model_executor.loader.precision import (
     multiplies_in_bfloat,
 )
 from model_executor.loader.schemes import choose_formats
+from model_executor.loader.stored import StoredLayers, StoredWeights
 from model_executor.loader.targets import targets_of, tie_of
-from model_executor.loader.weights import RandomWeights, SafetensorsWeights, Source
+from model_executor.loader.weights import RandomWeights, Source, open_weights, stored_layers
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import model_class
 from model_executor.models.selection import spec_for
@@ -61,14 +63,14 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     options = config.model
     checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
     spec = spec_for(checkpoint, config)
-    compressed = compressed_layers(checkpoint, options.hf_overrides, spec)
+    layers = stored_layers(checkpoint, config, spec)
     source: Source
     if config.load.load_format == "dummy":
-        source, key_bias = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device), 0.0
+        source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device)
+        context = build_context(config, device, source.dtype, layers)
     else:
-        source = SafetensorsWeights(checkpoint, compressed)
-        key_bias = source.largest_key_bias()
-    context = build_context(config, device, source.dtype, compressed, key_bias)
+        source = open_weights(checkpoint, layers)
+        context = build_context(config, device, source.dtype, layers, source)
     if context.ops.panel_width and context.weight_dtype == torch.bfloat16:
         cpu.load_bfloat_packing(cache)
     model = _build_for(source, spec, context)
@@ -76,7 +78,7 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     with ThreadPoolExecutor() as background:
         kernels = None
         if "cpu" in (context.ops.backend, context.ops.attention_backend):
-            kernels = background.submit(_load_cpu_kernels, cache, model, context.format_of is not None)
+            kernels = background.submit(_load_cpu_kernels, cache, model)
         weights = background.submit(load_weights, model, source, abandoned)
         try:
             yield LoadingModel(model, context, weights, kernels)
@@ -88,12 +90,20 @@ def build_context(
     config: RunnerConfig,
     device: torch.device,
     stored: torch.dtype,
-    compressed: CompressedLayers | None,
-    key_bias: float = 0.0,
+    layers: StoredLayers | None,
+    weights: StoredWeights | None = None,
 ) -> BuildContext:
     assert config.model.max_model_len is not None
-    format_of = choose_formats(config, compressed.scheme_of if compressed else None)
+    method = layers.method if layers else None
+    format_of = choose_formats(config, method, (weights or layers).format_of if layers else None)
     ops, precision = choose_ops(config), choose_precision(config, stored)
+    outliers = key_outliers(weights) if weights and precision.cache.itemsize == 1 else ()
+    if any(outliers):
+        logger.info(
+            "Keys have outliers in %d of %d layers, which cache them in 16 bits.",
+            sum(outliers),
+            len(outliers),
+        )
     return BuildContext(
         ops=ops,
         device=device,
@@ -103,13 +113,15 @@ def build_context(
         multiplies_in_bfloat=multiplies_in_bfloat(config),
         allocate=HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device),
         max_model_len=config.model.max_model_len,
-        kv_format=choose_kv_format(config, precision.cache, key_bias),
+        kv_format=choose_kv_format(config, precision.cache, largest_key_bias(weights) if weights else 0),
+        key_outliers=outliers,
         format_of=format_of,
+        has_table_formats=method == "gguf",
         shard=config.shard,
     )
 
 
-def _load_cpu_kernels(cache: CompileCache, model: CausalLM, quantized: bool) -> None:
+def _load_cpu_kernels(cache: CompileCache, model: CausalLM) -> None:
     cpu.load(cache)
     if any(isinstance(each, CausalConv | Scan) for each in model.modules()):
         cpu.load_recurrent(cache)
@@ -117,8 +129,8 @@ def _load_cpu_kernels(cache: CompileCache, model: CausalLM, quantized: bool) -> 
         (each.bits, each.group) for each in model.modules() if isinstance(each, BFloatMatrix)
     }:
         cpu.load_bfloat(cache, bits, group)
-    if quantized:
-        cpu.load_quantized(cache)
+    for bits in {each.bits for each in model.modules() if isinstance(each, IntegerMatrix)}:
+        cpu.load_quantized(cache, bits)
 
 
 def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> CausalLM:
@@ -146,6 +158,7 @@ def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildCon
     for name, layer in weighted_layers(model):
         layer.allocate(name, context)
     place_plain_tensors(model, context)
+    widen_keys(model, context)
     return model.eval()
 
 

@@ -2,23 +2,22 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from compilation.ops.quantized import BLOCK
-from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.checkpoint import QUANTIZED, Checkpoint
+from model_executor.checkpoint.quantization import unsupported
 from model_executor.formats.integers import Scheme
+from model_executor.loader.published import FP8
+from model_executor.loader.stored import StoredLayers
 from model_executor.models.hf_config import HFConfig, malformed
-from model_executor.models.registry import model_class
 from model_executor.models.spec import ModelSpec
 
-SchemeOf = Callable[[str], Scheme | None]
-
-_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized")
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _EMBEDDINGS = ("embed_tokens", "wte", "wpe")
 _REFUSED_SECTIONS = {
-    "kv_cache_scheme": "a calibrated KV cache (kv_cache_scheme)",
     "transform_config": "transforms (transform_config)",
     "moe_sparsity_config": "sparsity (moe_sparsity_config)",
 }
@@ -28,20 +27,30 @@ class _UnsupportedError(Exception):
     """Holds the name of a feature."""
 
 
-@dataclass(frozen=True)
-class CompressedLayers:
-    targets: Mapping[str, Scheme]
+class Group(NamedTuple):
+    scheme: Scheme
+    # Those that share a scale.
+    features: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedLayers(StoredLayers):
+    targets: Mapping[str, Group]
     ignore: list[str]
-    # What may stand before our layers' names, which targets spell out in full.
-    prefixes: tuple[str, ...]
-    # The checkpoint's name for the layer that we call lm_head.
-    head: str = "lm_head"
     # The layers that have scales. Nothing else tells which of an imported model's are of the class Linear.
     only: frozenset[str] | None = None
 
-    def scheme_of(self, name: str) -> Scheme | None:
+    def format_of(self, name: str) -> Scheme | None:
+        group = self._group_of(name)
+        return None if group is None else group.scheme
+
+    def block_features_of(self, weight: str) -> int:
+        group = self._group_of(self.without_prefix(weight.removesuffix(".weight")))
+        return group.features if group else 1
+
+    def _group_of(self, name: str) -> Group | None:
         """An exact name wins over a pattern, and a pattern over a class."""
-        names = [prefix + name for prefix in self.prefixes] + [self.head] * (name == "lm_head")
+        names = self.spellings(name)
         if self.only is not None and self.only.isdisjoint(names):
             return None
         kind = "Embedding" if name in _EMBEDDINGS else "Linear"
@@ -56,65 +65,40 @@ class CompressedLayers:
         ranked = sorted(filter(matches, self.targets), key=lambda t: (t == kind, t.startswith("re:"), t))
         return self.targets[ranked[0]] if ranked else None
 
-    def scheme_of_stored(self, name: str) -> Scheme | None:
-        """`name` has the checkpoint's prefix."""
-        return self.scheme_of(min((name.removeprefix(prefix) for prefix in self.prefixes), key=len))
-
 
 def compressed_layers(
-    checkpoint: Checkpoint, hf_overrides: Mapping[str, Any], spec: ModelSpec
-) -> CompressedLayers | None:
-    """None for a checkpoint that is not quantized."""
-    config = quantization_config(checkpoint, hf_overrides)
-    if not config.values:
-        return None
+    checkpoint: Checkpoint, config: HFConfig, spec: ModelSpec, prefixes: tuple[str, ...], head: str
+) -> CompressedLayers:
     try:
-        targets = _targets(config)
-        layers = CompressedLayers(targets, config.items("ignore", str), model_class(spec).checkpoint_prefixes)
-        if (recipe := spec.recipe) is not None:
-            (head,), scales = (
-                recipe.head["weights"],
-                (name.rpartition(".") for name in checkpoint.tensor_headers()),
+        layers = CompressedLayers(
+            "compressed-tensors", prefixes, head, targets=_targets(config), ignore=config.items("ignore", str)
+        )
+        if spec.recipe is not None:
+            scaled = (
+                name for name, header in checkpoint.tensor_headers().items() if header.dtype == QUANTIZED
             )
-            scaled = frozenset(layer for layer, _, key in scales if key == "weight_scale")
-            layers = replace(layers, head=recipe.renamed.get(head, head).removesuffix(".weight"), only=scaled)
-        if layers.scheme_of("embed_tokens"):
+            layers = replace(layers, only=frozenset(name.removesuffix(".weight") for name in scaled))
+        if layers.format_of("embed_tokens"):
             raise _UnsupportedError("a quantized embedding")
-        if spec.tie_embeddings and layers.scheme_of("lm_head"):
+        if spec.tie_embeddings and layers.format_of("lm_head"):
             raise _UnsupportedError("a quantized lm_head that is tied to the embedding")
     except _UnsupportedError as feature:
-        raise CheckpointError(
-            f"{checkpoint.name!r} is quantized with {feature}, which is not supported. Use a compressed-"
-            "tensors W8A16, W8A8 or W4A16 checkpoint, or an unquantized one with quantization int8 or int4"
-        ) from None
+        raise unsupported(checkpoint.name, feature) from None
     return layers
 
 
-def quantization_config(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> HFConfig:
-    values = checkpoint.read_json("config.json") or {}
-    # The library's early releases wrote the second key.
-    key = "quantization_config" if values.get("quantization_config") else "compression_config"
-    config = HFConfig(values, checkpoint.name).section(key)
-    if "quantization_config" not in overrides:
-        return config
-    changes = HFConfig(overrides, checkpoint.name).section("quantization_config")
-    return config.with_values(**changes.values) if changes.values else changes
-
-
-def _targets(config: HFConfig) -> dict[str, Scheme]:
-    if (method := config.get("quant_method", "an unnamed method")) != "compressed-tensors":
-        raise _UnsupportedError(method)
+def _targets(config: HFConfig) -> dict[str, Group]:
     for key, feature in _REFUSED_SECTIONS.items():
         if config.get(key):
             raise _UnsupportedError(feature)
     # Zeros that are stored as any other weight is need nothing from us.
     if (sparsity := config.section("sparsity_config").get("format", "dense")) != "dense":
         raise _UnsupportedError(f"sparsity ({sparsity})")
-    targets: dict[str, Scheme] = {}
+    targets: dict[str, Group] = {}
     groups = config.section("config_groups")
     for name in groups.values:
         group = groups.section(name)
-        targets |= dict.fromkeys(group.items("targets", str), _scheme(group))
+        targets |= dict.fromkeys(group.items("targets", str), _group(group))
         if (stored_as := group.get("format", config.get("format"))) not in _FORMATS:
             raise _UnsupportedError(f"the format {stored_as}")
     if not targets:
@@ -125,37 +109,37 @@ def _targets(config: HFConfig) -> dict[str, Scheme]:
     return targets
 
 
-def _scheme(group: HFConfig) -> Scheme:
+def _group(group: HFConfig) -> Group:
     weights, inputs = group.section("weights"), group.section("input_activations")
     if not weights.values:
         raise _UnsupportedError("a group that quantizes activations alone")
     if group.get("output_activations"):
         raise _UnsupportedError("output activations")
-    bits = _symmetric_bits(weights, "weights")
-    if bits not in (4, 8):
-        raise _UnsupportedError(f"{bits}-bit weights")
-    # The other orders change only how the codes were found.
-    if weights.get("actorder", False) not in (False, "weight", "static"):
-        raise _UnsupportedError(f"activation order (actorder {weights.get('actorder')})")
     if weights.get("dynamic"):
         raise _UnsupportedError("dynamic weights")
-    if inputs.values:
-        if (pair := (bits, _symmetric_bits(inputs, "activations"))) != (8, 8):
-            raise _UnsupportedError("W{}A{}".format(*pair))
-        if inputs.get("dynamic") is not True:
-            raise _UnsupportedError("static activation scales")
-        if (strategy := inputs.get("strategy")) != "token":
-            raise _UnsupportedError(f"activation scales by {strategy}")
-    return Scheme(4 if bits == 4 else 8, _group_size(weights), "float32", bool(inputs.values))
+    kind, is_symmetric = _kind(weights), weights.flag("symmetric", True)
+    if kind not in ("int4", "int8", "fp8") or (kind == "fp8" and not is_symmetric):
+        raise _UnsupportedError(f"{'' if is_symmetric else 'asymmetric '}{kind} weights")
+    if inputs.values and (kind == "int4" or _kind(inputs) != kind):
+        raise _UnsupportedError(
+            f"W{weights.size('num_bits', 8)}A{inputs.size('num_bits', 8)} ({_kind(inputs)} activations)"
+        )
+    # However a checkpoint would scale its activations, we scale each block of them as we go, which is finer.
+    rounds = bool(inputs.values)
+    if kind != "fp8":
+        scaling = "plain" if is_symmetric else "zero"
+        return Group(Scheme(int(kind[3]), _group_size(weights), "float32", rounds, scaling=scaling))
+    if weights.get("strategy") != "block":
+        return Group(replace(FP8, group=_group_size(weights), rounds_inputs=rounds))
+    block = weights.items("block_structure", int)
+    if len(block) != 2 or min(block) < 1 or block[1] % BLOCK:
+        raise _UnsupportedError(f"blocks of {block}")
+    return Group(replace(FP8, group=block[1], rounds_inputs=rounds), block[0])
 
 
-def _symmetric_bits(arguments: HFConfig, what: str) -> int:
-    bits, kind = arguments.size("num_bits", 8), arguments.get("type", "int")
-    if kind != "int":
-        raise _UnsupportedError(f"{'fp' if kind == 'float' else kind}{bits} {what}")
-    if not arguments.flag("symmetric", True):
-        raise _UnsupportedError(f"asymmetric {what}")
-    return bits
+def _kind(arguments: HFConfig) -> str:
+    kind = arguments.get("type", "int")
+    return f"{'fp' if kind == 'float' else kind}{arguments.size('num_bits', 8)}"
 
 
 def _group_size(weights: HFConfig) -> int:

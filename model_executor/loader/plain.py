@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from model_executor.formats.base import Matrix
-from model_executor.formats.rounding import QuantizedMatrix
+from model_executor.formats.codes import Quantized, in_floats
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.linear import Linear
 from model_executor.models.base import CausalLM
@@ -49,8 +49,8 @@ def plain_targets(model: CausalLM, stored: Container[str]) -> Iterator[Target]:
             yield Target(offered[0], tuple(tensor.shape), store, dtype=tensor.dtype, largest=math.inf)
 
 
-def _store(tensor: Tensor, values: Tensor | QuantizedMatrix) -> None:
-    tensor.copy_(values if isinstance(values, Tensor) else values.dequantized())
+def _store(tensor: Tensor, values: Tensor | Quantized) -> None:
+    tensor.copy_(in_floats(values))
 
 
 def _undeclared(model: CausalLM) -> Iterator[tuple[Tensor, list[str], list[str]]]:

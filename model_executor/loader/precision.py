@@ -43,7 +43,9 @@ def choose_precision(config: RunnerConfig, stored: torch.dtype) -> Precision:
             f'weight_dtype="float32" does not go with a model that runs in {precision.weights}; '
             'set dtype="float32" too'
         )
-    return precision if cache == "auto" else replace(precision, cache=getattr(torch, cache))
+    if cache == "auto":
+        return precision
+    return replace(precision, cache=torch.uint8 if cache == "fp8" else getattr(torch, cache))
 
 
 def follows_checkpoint(config: RunnerConfig) -> bool:
@@ -114,7 +116,7 @@ def choose_kv_format(config: RunnerConfig, dtype: torch.dtype, key_bias: float) 
             "writes; set kernel_backend to reference."
         )
     assert config.cache.block_size is not None
-    scale_features = (SCALE_BYTES, SCALE_BYTES) if dtype == torch.int8 else (0, 0)
+    scale_features = (SCALE_BYTES, SCALE_BYTES) if dtype.itemsize == 1 else (0, 0)
     if dtype == torch.float16 and _widens(config):  # fp32 activations may lie outside its range
         is_default = config.model.dtype == config.cache.kv_cache_dtype == "auto"
         if is_default and key_bias > _LARGEST_FLOAT16_KEY_BIAS:

@@ -4,65 +4,96 @@ import pkgutil
 import re
 from dataclasses import replace
 
+import torch
+
 from compilation.errors import ConfigError
-from compilation.ops.quantized import BLOCK
+from compilation.ops.quantized import BLOCK, FP8_BLOCK
 from model_executor.config import RunnerConfig
-from model_executor.formats.base import FormatOf
+from model_executor.formats.base import Format, FormatOf
 from model_executor.formats.integers import Scheme
-from model_executor.formats.registry import ADDED_FORMATS
+from model_executor.formats.registry import ADDED_FORMATS, STORED_METHODS
 from model_executor.kernels.cpu.processor import has_integer_dots
-from model_executor.loader.compressed import SchemeOf
+from model_executor.loader.published import FP8
 
-_SCHEMES = {"int8": Scheme(8, 128, "float16", True), "int4": Scheme(4, BLOCK, "float16", True, balanced=True)}
+_INT8 = Scheme(8, 128, "float16", True)
+_INT4 = Scheme(4, BLOCK, "int16", True, balanced=True, scaling="nested")
+_INT4_HEAD = Scheme(6, BLOCK // 2, "int16", True, scaling="nested_halves")
+# The first matmul of an MLP has half of a model's weights, and loses the least for each bit that it lacks.
+_MLP_INPUT = re.compile(r"\.(gate_proj|up_proj|gate_up_proj|w1|w3|fc1|c_fc|fc_in|dense_h_to_4h)$")
+_FP8_CAPABILITY = (8, 9)
 
 
-def choose_formats(config: RunnerConfig, stored: SchemeOf | None) -> FormatOf | None:
-    """`stored` has the checkpoint's own, if it comes quantized. None means that nothing is quantized."""
-    options = config.model
-    if options.quantization in _SCHEMES and stored is None:
-        return _with_activations(
-            config, _while_loading(options.quantization, options.quantization_group_size)
-        )
+def choose_formats(config: RunnerConfig, method: str | None, stored: FormatOf | None) -> FormatOf | None:
+    """`method` and `stored` are the checkpoint's own. None means that nothing is quantized."""
+    options, asked = config.model, config.model.quantization
+    if asked in ("int8", "int4") and stored is None:
+        return _with_activations(config, _while_loading(asked, options.quantization_group_size))
     if options.quantization_group_size is not None:
         raise ConfigError("quantization_group_size is for quantization int8 or int4, of unquantized weights")
-    if stored is None:
-        if options.quantization in ADDED_FORMATS:
-            added = pkgutil.resolve_name(ADDED_FORMATS[options.quantization])
-            return lambda layer: None if _is_router(layer) else added
-        if options.quantization is not None:
+    if asked is not None and STORED_METHODS.get(asked, "") != method:
+        if stored is not None:
             raise ConfigError(
-                f"{options.model!r} is no compressed-tensors checkpoint; to quantize it, choose int8 or int4"
+                f"{options.model!r} is quantized already, with {method}; leave quantization out"
             )
-        if options.quantize_activations:
-            raise ConfigError("quantize_activations needs quantized weights; set quantization too")
-        return None
-    if options.quantization not in (None, "compressed-tensors"):
-        raise ConfigError(f"{options.model!r} is quantized already; leave quantization out")
-    return _with_activations(config, stored)
+        if asked == "fp8":
+            return _with_activations(
+                config, lambda layer: None if is_router(layer) or layer == "lm_head" else FP8
+            )
+        if asked in ADDED_FORMATS:
+            added = pkgutil.resolve_name(ADDED_FORMATS[asked])
+            return lambda layer: None if is_router(layer) else added
+        raise ConfigError(
+            f"{options.model!r} is no {asked} checkpoint; to quantize it, choose int8, int4 or fp8"
+        )
+    if stored is None and options.quantize_activations:
+        raise ConfigError("quantize_activations needs quantized weights; set quantization too")
+    return stored and _with_activations(config, stored)
 
 
-def _while_loading(name: str, group: int | None) -> SchemeOf:
+def _while_loading(name: str, group: int | None) -> FormatOf:
     if group is not None and group % BLOCK:
         raise ConfigError(f"quantization_group_size must be a multiple of {BLOCK}; got {group}")
-    usual = replace(_SCHEMES[name], group=group or _SCHEMES[name].group)
-    # Its errors reach the logits undamped, and a tied one is the embedding too.
-    head = usual if usual.bits == 8 else _SCHEMES["int8"]
-    return lambda layer: None if _is_router(layer) else head if layer == "lm_head" else usual
+    if name == "int8":
+        return lambda layer: None if is_router(layer) else replace(_INT8, group=group or _INT8.group)
+    usual = (
+        _INT4
+        if group in (None, BLOCK)
+        else replace(_INT4, group=group, scale_dtype="float16", scaling="plain")
+    )
+
+    def format_of(layer: str) -> Scheme | None:
+        if layer == "lm_head":  # Its errors reach the logits undamped, and a tied one is the embedding too.
+            return _INT4_HEAD
+        return None if is_router(layer) else usual if _MLP_INPUT.search(layer) else replace(usual, bits=5)
+
+    return format_of
 
 
-def _is_router(layer: str) -> bool:
+def is_router(layer: str) -> bool:
     """It stays in floating point: it is tiny, and a near tie there changes which experts run."""
     return bool(re.search(r"\.(gate|router)(\.\w+)?$", layer))
 
 
-def _with_activations(config: RunnerConfig, allowed: SchemeOf) -> SchemeOf:
-    """Unless the user decides, inputs are rounded where the scheme allows it and this processor gains."""
-    asked = config.model.quantize_activations
+def _with_activations(config: RunnerConfig, allowed: FormatOf) -> FormatOf:
+    """Unless the user decides, inputs are rounded where the scheme allows it and this device gains."""
+    asked, is_cuda = config.model.quantize_activations, config.device.device == "cuda"
 
-    def scheme_of(layer: str) -> Scheme | None:
-        if (scheme := allowed(layer)) is None:
-            return None
-        gains = config.device.device == "cpu" and has_integer_dots()
-        return replace(scheme, int8_activations=scheme.int8_activations and gains if asked is None else asked)
+    def format_of(layer: str) -> Format | None:
+        if not isinstance(scheme := allowed(layer), Scheme):
+            return scheme
+        if scheme.levels != "e4m3":
+            gains = scheme.rounds_inputs and not is_cuda and has_integer_dots()
+            return replace(scheme, rounds_inputs=gains if asked is None else asked)
+        has_cores = is_cuda and torch.cuda.get_device_capability() >= _FP8_CAPABILITY
+        is_possible = (
+            has_cores if is_cuda else config.kernel.kernel_backend != "cpu"
+        ) and not scheme.group % FP8_BLOCK
+        if asked and not is_possible:
+            raise ConfigError(
+                "quantize_activations with FP8 weights takes a GPU of sm_89 or later, and scales for "
+                f"{FP8_BLOCK} inputs or more; leave it out"
+            )
+        gains = scheme.rounds_inputs and has_cores and is_possible and config.model.dtype != "float32"
+        return replace(scheme, rounds_inputs=gains if asked is None else asked)
 
-    return scheme_of
+    return format_of

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 
 from kv.layout import StateLayout
-from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.checkpoint import QUANTIZED, Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.layers.context import BuildContext, state_layout
 from model_executor.loader.build import build_context, build_model
-from model_executor.loader.compressed import compressed_layers
 from model_executor.loader.plain import find_plain_tensors
+from model_executor.loader.stored import ListedLayers
 from model_executor.loader.targets import targets_of
-from model_executor.loader.weights import matrix_dtype, quantized_weights
+from model_executor.loader.weights import matrix_dtype, stored_layers
 from model_executor.models.registry import model_class
 from model_executor.models.selection import spec_for
 from model_executor.models.spec import ModelSpec
@@ -37,15 +37,15 @@ def survey(config: RunnerConfig) -> Survey:
     options = config.model
     checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
     spec, is_dummy = spec_for(checkpoint, config), config.load.load_format == "dummy"
+    layers = stored_layers(checkpoint, config, spec)
     headers = {} if is_dummy else checkpoint.tensor_headers()
     dtype = getattr(torch, spec.checkpoint_dtype or "float32") if is_dummy else matrix_dtype(headers)
-    compressed = compressed_layers(checkpoint, options.hf_overrides, spec)
-    context = build_context(config, torch.device("meta"), dtype, compressed)
+    dtype = (isinstance(layers, ListedLayers) and layers.dtype) or dtype
+    context = build_context(config, torch.device("meta"), dtype, layers)
     model = build_model(model_class(spec), spec, context)
     model.plain_tensors = find_plain_tensors(model)
-    quantized = quantized_weights(headers)
-    for name, target in targets_of(model, headers.keys() | quantized).items():
-        if is_dummy or name in quantized:
+    for name, target in targets_of(model, headers).items():
+        if is_dummy or (name in headers and headers[name].dtype == QUANTIZED):
             continue
         if name not in headers:
             raise CheckpointError(f"the weights of {checkpoint.name!r} lack the tensor {name}")

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from compilation.ops.quantized import Coding, group_scales
 from model_executor.checkpoint import CheckpointError
+from model_executor.formats.codes import QuantizedMatrix
 from model_executor.layers.context import Target, WeightedLayer, weighted_layers
 from model_executor.loader.plain import plain_targets
 from model_executor.models.base import CausalLM
@@ -70,6 +72,12 @@ def tie_of(model: CausalLM, names: Collection[str]) -> Tie | None:
     target = next(model.lm_head.targets("lm_head", ()))
     embedding, head = (model.checkpoint_name(name, names) for name in (target.name, "lm_head.weight"))
     return Tie(embedding, head, target)
+
+
+def check_scales(name: str, matrix: QuantizedMatrix) -> None:
+    for factors in group_scales(matrix.scales, Coding.of(matrix.bits)):
+        if factors is not None and not factors.sum(1).isfinite().all():
+            raise CheckpointError(f"a scale of {name} holds NaN or infinity")
 
 
 def check_values(name: str, tensor: Tensor, target: Target) -> None:

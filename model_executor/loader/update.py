@@ -17,10 +17,10 @@ from model_executor.formats.integers import Scheme
 from model_executor.layers.context import BuildContext, Target
 from model_executor.layers.embedding import Embedding
 from model_executor.loader.build import contradicts_tie, load_weights, stored_targets
-from model_executor.loader.compressed import compressed_layers
 from model_executor.loader.precision import follows_checkpoint
+from model_executor.loader.stored import StoredWeights
 from model_executor.loader.targets import check_values, targets_of, tie_of
-from model_executor.loader.weights import RandomWeights, SafetensorsWeights, Source
+from model_executor.loader.weights import RandomWeights, Source, open_weights, stored_layers
 from model_executor.models.base import CausalLM
 from model_executor.models.selection import spec_for
 
@@ -87,8 +87,11 @@ class WeightUpdater:
                     f"{name!r} is another kind of model than this engine's: they differ in {field}. "
                     "Start a new engine on it"
                 )
-        compressed = compressed_layers(checkpoint, options.hf_overrides, spec)
-        source = SafetensorsWeights(checkpoint, compressed)
+        # load_format speaks of the first checkpoint only.
+        config = dataclasses.replace(
+            self._config, load=dataclasses.replace(self._config.load, load_format="auto")
+        )
+        source = open_weights(checkpoint, stored_layers(checkpoint, config, spec))
         if contradicts_tie(self._model, source):
             raise CheckpointError(
                 f"{name!r} stores an lm_head that differs from its embedding, but this engine ties them. "
@@ -96,12 +99,13 @@ class WeightUpdater:
             )
         if spec.tie_embeddings and not ours.tie_embeddings:
             self._fill_both_tables(source)
-        scheme_of = compressed.scheme_of if compressed else None
+        tie = tie_of(self._model, source.names)
         for stored, target in stored_targets(self._model, source).items():
             weight, layer = source.get(stored, target), target.name.removesuffix(".weight")
+            layer = "lm_head" if tie and target.name == tie.target.name else layer
             if isinstance(weight, Tensor):
                 self._check_precision(stored, weight, target)
-            elif _storage(scheme_of, layer) != _storage(self._context.format_of, layer):
+            elif _storage(source.format_of, layer) != _storage(self._context.format_of, layer):
                 raise CheckpointError(
                     f"{name!r} quantizes {stored} unlike this engine. Start a new engine on it"
                 )
@@ -141,7 +145,7 @@ class WeightUpdater:
         targets = targets_of(self._model, set(given.values()))
         return [name for name, target in targets.items() if target.name not in given]
 
-    def _fill_both_tables(self, source: SafetensorsWeights) -> None:
+    def _fill_both_tables(self, source: StoredWeights) -> None:
         model = self._model
         for path, layer in model.named_modules():
             if isinstance(layer, Embedding) and layer.whole_shape == model.lm_head.whole_shape:
@@ -171,7 +175,7 @@ class WeightUpdater:
 
 def _storage(format_of: FormatOf | None, layer: str) -> Format | None:
     found = format_of(layer) if format_of else None
-    return dataclasses.replace(found, int8_activations=False) if isinstance(found, Scheme) else found
+    return dataclasses.replace(found, rounds_inputs=False) if isinstance(found, Scheme) else found
 
 
 def _check_tensor(name: str, tensor: Any, target: Target) -> None:

@@ -1,157 +1,130 @@
-"""Where a model's weights come from: safetensors files, or a random generator."""
+"""Where a model's weights come from: a checkpoint's files, or a random generator."""
 
 import math
-import re
-from collections.abc import Collection, Iterable, Mapping
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from model_executor.checkpoint import Checkpoint, CheckpointError, TensorHeader
+from model_executor.checkpoint import QUANTIZED, Checkpoint, CheckpointError, TensorHeader
+from model_executor.checkpoint.pickles import is_pickle
+from model_executor.checkpoint.quantization import as_weights, declared_quantization, unsupported
+from model_executor.config import RunnerConfig
+from model_executor.formats.base import Format
+from model_executor.formats.codes import Quantized
 from model_executor.formats.integers import Scheme
-from model_executor.formats.rounding import QuantizedMatrix
 from model_executor.layers.context import Target
-from model_executor.loader.compressed import CompressedLayers
+from model_executor.loader.compressed import compressed_layers
+from model_executor.loader.decoders import decode, input_order
 from model_executor.loader.files import TensorFiles
+from model_executor.loader.published import declared_scheme, published_layers
+from model_executor.loader.schemes import is_router
+from model_executor.loader.stored import (
+    FLOAT_DTYPES,
+    ListedLayers,
+    StoredLayers,
+    StoredWeights,
+    UniformLayers,
+)
 from model_executor.loader.targets import check_values
-
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_SCALES = ".weight_scale"
-# What compressed-tensors adds to a weight's name.
-_QUANTIZED_PARTS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
-# Of a layer that makes keys, alone or with the queries and values.
-_KEY_BIAS = re.compile(r"\b(k_proj|key|W?qkv\w*|query_key_value|c_attn)\.bias$")
+from model_executor.models.hf_config import HFConfig
+from model_executor.models.registry import model_class
+from model_executor.models.spec import ModelSpec
 
 
-def quantized_weights(names: Iterable[str]) -> set[str]:
-    return {name.removesuffix("_scale") for name in names if name.endswith(_SCALES)}
+def stored_layers(checkpoint: Checkpoint, config: RunnerConfig, spec: ModelSpec) -> StoredLayers | None:
+    """None for a checkpoint that is not quantized. It fetches no more than headers."""
+    prefixes, head = model_class(spec).checkpoint_prefixes, "lm_head"
+    _require_load_format(checkpoint, config.load.load_format)
+    if checkpoint.gguf_files:
+        from model_executor.loader.gguf_weights import gguf_layers
+
+        return gguf_layers(checkpoint, prefixes, config.model.dtype == "float32")
+    declared = HFConfig(declared_quantization(checkpoint, config.model.hf_overrides), checkpoint.name)
+    if not declared.values:
+        return None
+    if (recipe := spec.recipe) is not None:
+        (head,) = recipe.head["weights"]
+        head = recipe.renamed.get(head, head).removesuffix(".weight")
+    if (method := declared.get("quant_method")) == "compressed-tensors":
+        return compressed_layers(checkpoint, declared, spec, prefixes, head)
+    if config.load.load_format != "dummy":
+        return published_layers(checkpoint, declared, prefixes, head)
+    usual = declared_scheme(checkpoint.name, declared)
+
+    def format_of(name: str) -> Scheme | None:
+        is_spared = name == "lm_head" or is_router(name) or (method == "mxfp4" and ".experts." not in name)
+        return None if is_spared else usual
+
+    return UniformLayers(method, prefixes, head, of=format_of)
 
 
-def _unquantized(headers: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
-    parts = {name + suffix for name in quantized_weights(headers) for suffix in _QUANTIZED_PARTS}
-    return {name: header for name, header in headers.items() if name not in parts}
+def _require_load_format(checkpoint: Checkpoint, asked: str) -> None:
+    if asked not in ("auto", "dummy"):
+        files = checkpoint.gguf_files or checkpoint.weight_files()[0]
+        found = "gguf" if checkpoint.gguf_files else "pt" if any(map(is_pickle, files)) else "safetensors"
+        if found != asked:
+            raise CheckpointError(
+                f"load_format is {asked}, but {checkpoint.name!r} has {files[0]}; leave it out"
+            )
+
+
+def open_weights(checkpoint: Checkpoint, layers: StoredLayers | None) -> StoredWeights:
+    if not checkpoint.gguf_files:
+        return TensorWeights(checkpoint, layers)
+    from model_executor.loader.gguf_weights import GGUFWeights
+
+    assert isinstance(layers, ListedLayers)
+    return GGUFWeights(checkpoint, layers)
 
 
 def matrix_dtype(headers: Mapping[str, TensorHeader]) -> torch.dtype:
     """The narrowest type that holds every matrix exactly; config.json can be wrong about it."""
     dtypes = {
-        _DTYPES.get(header.dtype, torch.float32)
-        for header in _unquantized(headers).values()
-        if len(header.shape) in (2, 3) and header.dtype not in ("BOOL", "U8", "I64")  # experts may be stacked
+        FLOAT_DTYPES.get(header.dtype, torch.float32)
+        for header in headers.values()
+        # Experts may be stacked.
+        if len(header.shape) in (2, 3) and header.dtype not in ("BOOL", "U8", "I64", QUANTIZED)
     }
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-class SafetensorsWeights:
-    """A quantized layer's codes and scales go by the one name that its weight would have."""
+class TensorWeights(StoredWeights):
+    """From safetensors or pickles."""
 
-    def __init__(self, checkpoint: Checkpoint, compressed: CompressedLayers | None = None) -> None:
-        self._model = checkpoint.name
-        self._compressed = compressed
+    def __init__(self, checkpoint: Checkpoint, layers: StoredLayers | None = None) -> None:
         self._files = TensorFiles(checkpoint)
-        self._entries = self._files.entries
-        self._quantized = quantized_weights(self._entries)
-        headers = {name: entry.header for name, entry in self._entries.items()}
-        self.names, self.dtype = _unquantized(headers).keys() | self._quantized, matrix_dtype(headers)
+        headers = as_weights(self._files.headers, checkpoint.packed_bits)
+        super().__init__(checkpoint, layers, headers, matrix_dtype(headers))
 
-    def get(self, name: str, target: Target) -> Tensor | QuantizedMatrix:
+    def format_of(self, layer: str) -> Format | None:
+        """Only the tensors tell whether a layer's inputs are reordered."""
+        if self.layers and isinstance(scheme := self.layers.format_of(layer), Scheme):
+            for name in self.layers.spellings(layer):
+                if (order := input_order(self._files, f"{name}.weight", scheme.group)) is not None:
+                    if ".experts." in name:
+                        raise unsupported(self._checkpoint_name, "activation order in its experts")
+                    return replace(scheme, order=zlib.crc32(order.numpy().tobytes()) + 1)
+        return super().format_of(layer)
+
+    def _get(self, name: str, target: Target) -> Tensor | Quantized:
         scheme, shape = None, target.shape
-        if self._compressed is not None and name in self.names and len(shape) > 1:
-            scheme = self._compressed.scheme_of_stored(name.removesuffix(".weight"))
-        if (scheme is not None) != (name in self._quantized):
+        if self.layers is not None and name in self.names and len(shape) > 1:
+            scheme = self.layers.format_of_stored(name.removesuffix(".weight"))
+        if (scheme is not None) != (name in self.headers and self.headers[name].dtype == QUANTIZED):
             unlisted = "is not. If it was left out on purpose, add it to quantization_config's ignore list"
             said, stored = ("quantized", unlisted) if scheme else ("not quantized", "is")
             raise CheckpointError(
-                f"config.json of {self._model!r} says that {name} is {said}, but in the weights it {stored}"
+                f"config.json of {self._checkpoint_name!r} says that {name} is {said}, "
+                f"but in the weights it {stored}"
             )
-        if scheme is None:
-            tensor = self._read(name, None, shape)
-            check_values(self._place_of(name), tensor, target)
-            return tensor
-        scales, group = self._scales(name, shape, scheme)
-        check_values(self._place_of(f"{name}_scale"), scales, target)
-        self._require_plain_groups(name, shape[1], group)
-        return QuantizedMatrix(self._codes(name, shape, scheme.bits), scales, group)
-
-    def tie(self, first: str, second: str) -> None:
-        """If only one of the two is stored, it stands for both."""
-        for stored, other in ((first, second), (second, first)):
-            if stored in self._entries and other not in self.names:
-                self._entries[other] = self._entries[stored]
-                self.names.add(other)
-
-    def differ(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
-        """Whether both tensors are stored, with other values."""
-        if first not in self.names or second not in self.names:
-            return False
-        one, other = (self._read(name, None, shape).flatten() for name in (first, second))
-        if one.dtype == other.dtype and one.nbytes % 8 == 0:  # whole words compare several times faster
-            one, other = one.view(torch.int64), other.view(torch.int64)
-        return not torch.equal(one, other)
-
-    def largest_key_bias(self) -> float:
-        biases = (self._files.read(name) for name in self._entries if _KEY_BIAS.search(name))
-        return max((float(bias.float().abs().max()) for bias in biases if bias.numel()), default=0.0)
-
-    def _require_plain_groups(self, name: str, depth: int, group: int) -> None:
-        """These two tensors would change what the codes mean."""
-        zeros, order = f"{name}_zero_point", f"{name}_g_idx"
-        if zeros in self._entries and self._files.read(zeros).float().any():
-            raise CheckpointError(
-                f"{self._place_of(zeros)} is not zero, but config.json says that the weights are symmetric"
-            )
-        if order in self._entries:
-            groups = self._read(order, None, (depth,))
-            # The library writes -1 for no order.
-            if not groups.eq(-1).all() and not groups.eq(torch.arange(depth) // group).all():
-                raise CheckpointError(
-                    f"{self._place_of(order)} reorders the inputs (activation order), which is not supported"
-                )
-
-    def _codes(self, name: str, shape: tuple[int, ...], bits: int) -> Tensor:
-        if f"{name}_packed" not in self._entries:
-            codes = self._read(name, [torch.int8, *_DTYPES.values()], shape)
-            if codes.is_floating_point():
-                raise CheckpointError(
-                    f"{self._place_of(name)} has scales but is still {codes.dtype}; save the model compressed"
-                )
-            if bits == 4 and not -8 <= codes.min() <= codes.max() < 8:
-                raise CheckpointError(f"{self._place_of(name)} has codes that do not fit 4 bits")
-            return codes
-        if name in self._entries:
-            raise CheckpointError(f"{self._place_of(name)} is stored twice: also as {name}_packed")
-        # Each word holds codes from its lowest bits up, offset so that none is negative.
-        features, depth = shape
-        words = self._read(f"{name}_packed", [torch.int32], (features, -(-depth * bits // 32)))
-        fields = words.view(torch.uint8)
-        if bits == 4:
-            fields = torch.stack([fields & 15, fields >> 4], dim=-1).flatten(1)
-        return (fields[:, :depth] - 2 ** (bits - 1)).view(torch.int8)
-
-    def _scales(self, name: str, shape: tuple[int, ...], scheme: Scheme) -> tuple[Tensor, int]:
-        features, depth = shape
-        group = scheme.group or depth
-        whole_tensor = [] if scheme.group else [(), (1,)]
-        scales = self._read(f"{name}_scale", _DTYPES.values(), (features, -(-depth // group)), *whole_tensor)
-        return scales.float().expand(features, -(-depth // group)), group
-
-    def _read(self, name: str, dtypes: Collection[torch.dtype] | None, *shapes: tuple[int, ...]) -> Tensor:
-        if name not in self._entries:
-            raise CheckpointError(f"the weights of {self._model!r} lack the tensor {name}")
-        tensor = self._files.read(name)
-        if tensor.shape not in shapes:
-            raise CheckpointError(
-                f"{self._place_of(name)} has the shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shapes[0])}"
-            )
-        if dtypes and tensor.dtype not in dtypes:
-            raise CheckpointError(
-                f"{self._place_of(name)} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}"
-            )
+        if self.layers is not None and isinstance(scheme, Scheme):
+            return decode(self._files, self.layers, name, shape, scheme)
+        tensor = self._files.checked(name, None, shape)
+        check_values(self._files.place_of(name), tensor, target)
         return tensor
-
-    def _place_of(self, name: str) -> str:
-        return f"{name} in {self._entries[name].path}"
 
 
 class RandomWeights:
@@ -174,4 +147,4 @@ class RandomWeights:
         return stretch.repeat(-(-count // len(stretch)))[:count].view(shape)
 
 
-Source = SafetensorsWeights | RandomWeights
+Source = StoredWeights | RandomWeights

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.checkpoint.quantization import declared_quantization
 from model_executor.models.hf_config import HFConfig, UnsupportedError
 from model_executor.models.rope_config import without_overridden_rope
 from model_executor.models.spec import ModelSpec
@@ -46,14 +47,8 @@ def read_config(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None =
     values = checkpoint.read_json("config.json")
     if values is None:
         raise CheckpointError(f"{checkpoint.name!r} has no config.json")
-    values = _overridden(values, hf_overrides or {})
-    quantization = HFConfig(values, checkpoint.name).section("quantization_config").values
-    if quantization and quantization.get("quant_method") != "compressed-tensors":
-        raise CheckpointError(
-            f"{checkpoint.name!r} is quantized ({quantization.get('quant_method', 'unknown method')}), "
-            "which is not supported; use a compressed-tensors checkpoint, or an unquantized one"
-        )
-    return values
+    declared_quantization(checkpoint, hf_overrides or {})  # refuses a method that we lack
+    return _overridden(values, hf_overrides or {})
 
 
 def read_spec(checkpoint: Checkpoint, hf_overrides: Mapping[str, Any] | None = None) -> ModelSpec:

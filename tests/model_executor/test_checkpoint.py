@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -12,7 +13,8 @@ from compiled_llm.cli.main import main
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.tokenizer import load_tokenizer
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from tests.support.checkpoints import CHAT_TEMPLATE, TINY
+from tests.support import engines, gguf_files, oracle
+from tests.support.checkpoints import CHAT_TEMPLATE, TINY, save_tiny
 from tests.support.hub import ADVICE, NAME, MockHub
 
 WEIGHTS, TOOLS = "model.safetensors", "additional_chat_templates/tool_use.jinja"
@@ -170,3 +172,26 @@ def test_check_imports_a_model_without_fetching_its_weights(hub, capsys):
     assert main(["check", NAME, "--model-impl", "transformers", "--device", "cpu"]) == 0
     assert "yes: LlamaForCausalLM, imported from Transformers" in capsys.readouterr().out
     assert "config.json" in hub.sent and WEIGHTS not in hub.sent
+
+
+def test_a_gguf_file_on_the_hub_is_chosen_by_its_tag_and_fetched_only_to_run(hub, tmp_path, capsys):
+    source = save_tiny(tmp_path / "source", num_hidden_layers=1, **gguf_files.SIZES)
+    file, plain = gguf_files.save_gguf(source, tmp_path / "m.gguf", lambda _: "Q8_0")
+    (tmp_path / "empty").mkdir()
+    hub.push(tmp_path / "empty", {"q8/tiny-Q8_0.gguf": Path(file).read_bytes(), "tiny-Q4_0.gguf": b"other"})
+    for name in (f"{NAME}:q8_0", f"{NAME}/q8/tiny-Q8_0.gguf"):
+        assert main(["check", name, "-O0"]) == 0
+    assert main(["check", NAME, "-O0"]) == 1 and f"as in {NAME}:Q8_0" in capsys.readouterr().out
+    assert hub.sent == []
+    for _ in range(2):
+        hub.requests.clear()
+        with engines.start(f"{NAME}:Q8_0", optimization_level=0, quantize_activations=False) as llm:
+            oracle.assert_float32_promise(plain, oracle.generate(llm, oracle.random_prompts([5]), 2))
+    assert hub.sent == ["q8/tiny-Q8_0.gguf"] and hub.requests == []
+
+
+def test_a_scheme_in_a_file_of_its_own_is_refused_before_any_download(hub, tiny_llama):
+    hub.push(tiny_llama, {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'})
+    with pytest.raises(CheckpointError, match="NVFP4"):
+        engines.start(NAME, optimization_level=0)
+    assert "model.safetensors" not in hub.sent

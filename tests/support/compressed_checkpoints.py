@@ -19,7 +19,10 @@ def compress(model, groups, ignore=("lm_head",), stored_as=None):
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)))
     for layer in model.modules():
         if scheme := getattr(layer, "quantization_scheme", None):
-            shared = layer.weight.reshape(*layer.weight_scale.shape, -1)
+            if block := scheme.weights.block_structure:
+                shared = layer.weight.unfold(0, block[0], block[0]).unfold(1, block[1], block[1]).flatten(2)
+            else:
+                shared = layer.weight.reshape(*layer.weight_scale.shape, -1)
             scales, zeros = calculate_qparams(shared.amin(-1), shared.amax(-1), scheme.weights)
             layer.weight_scale.copy_(scales)
             if hasattr(layer, "weight_zero_point"):

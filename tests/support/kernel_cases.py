@@ -218,7 +218,7 @@ def real_rows(query, query_starts, seq_lens):
 def run_attention(kernel, inputs, window=0, softcap=0.0, **more):
     """`more` are the op's chunk, sinks and slopes."""
     query, _, values, *_ = inputs
-    value_size = values.shape[-1] - (SCALE_BYTES if values.dtype == torch.int8 else 0)
+    value_size = values.shape[-1] - SCALE_BYTES * (values.element_size() == 1)
     out = query.new_full((*query.shape[:2], value_size), torch.nan)
     kernel(*inputs, out, query.shape[-1] ** -0.5, window, softcap, **more)
     return out

@@ -4,7 +4,15 @@ import torch
 
 from compilation.ops import reference
 from compilation.ops.packing import packed_shape
-from compilation.ops.quantized import SCALE_BYTES, from_scaled_int8, to_scaled_int8, to_words
+from compilation.ops.quantized import (
+    SCALE_BYTES,
+    from_scaled_fp8,
+    from_scaled_int8,
+    to_scaled_fp8,
+    to_scaled_int8,
+    to_words,
+)
+from tests.support.codings import CODINGS, packed_codes, random_codes
 from tests.support.kernel_cases import (
     DECODE,
     EPS,
@@ -56,6 +64,22 @@ def check_quantized_linear(target, balanced=False, **shape):
     assert_result_matches(target.kernel("quantized_linear")(*inputs), reference.quantized_linear(*inputs))
 
 
+def check_coding(target, key, tokens=3, fp8_rows=False):
+    coding = CODINGS[key]._replace(fp8_rows=fp8_rows)
+    matrix = random_codes(coding._replace(fp8_rows=False), 40, 300, 128 if fp8_rows else None)
+    stored = packed_codes(matrix, PANEL_WIDTH)
+    weight = [stored[key].to(target.device) for key in ("weight", "scales")]
+    x = target.randn(tokens, 300)
+    if fp8_rows:
+        x[:, ::128] = 8  # The scales are then exact, so both sides round a tie alike.
+    for rows in [x] if coding.levels == "e4m3" else [x, reference.quantize_activations(x)]:
+        inputs = rows, *weight, None, 40, coding.number, matrix.group
+        assert_result_matches(target.kernel("quantized_linear")(*inputs), reference.quantized_linear(*inputs))
+    ids = target.tensor([0, 39, 1], torch.int64)
+    actual = target.kernel("quantized_rows")(*weight, ids, 300, matrix.bits, matrix.group)
+    torch.testing.assert_close(actual.cpu(), matrix.dequantized()[ids.cpu()], rtol=0, atol=1e-7)
+
+
 def check_quantized_rows(target, depth, bits, group):
     ids = target.tensor([0, 69, 31, 32, 31], torch.int64)
     inputs = *random_weight(target, 1, 70, depth, bits, group), ids, depth, bits, group
@@ -95,7 +119,7 @@ def check_quantize_activations(target, tokens, depth):
 
 def check_cache_write(target, cache_dtype, rotate, head_size, value_size=None):
     query, key, value = merged_projection(target, 5, 6, 3, head_size, value_size)
-    sizes = [x.shape[2] + SCALE_BYTES * (cache_dtype == torch.int8) for x in (key, value)]
+    sizes = [x.shape[2] + SCALE_BYTES * (cache_dtype.itemsize == 1) for x in (key, value)]
     caches = [torch.ones(3, 4, 3, size, dtype=cache_dtype, device=target.device) for size in sizes]
     slots = target.tensor([7, 1, -1, 10, 4], torch.int64)
     if rotate:
@@ -109,6 +133,10 @@ def check_cache_write(target, cache_dtype, rotate, head_size, value_size=None):
         actual, expected = by_slot[slots[real]], written[real]
         if cache_dtype == torch.int8:
             assert_rounded(actual, expected, TOLERANCES[target.dtype] if rotate else 1e-5)
+        elif cache_dtype == torch.uint8:
+            # Half a step of E4M3 is at most a sixteenth of the value.
+            slack = float(expected.abs().max()) * (TOLERANCES[target.dtype] if rotate else 1e-5)
+            torch.testing.assert_close(from_scaled_fp8(actual), expected.float(), rtol=1 / 16, atol=slack)
         else:
             tolerance = max(TOLERANCES[target.dtype], TOLERANCES[cache_dtype])
             torch.testing.assert_close(actual.float(), expected.float(), rtol=tolerance, atol=tolerance)
@@ -119,9 +147,10 @@ def check_cache_write(target, cache_dtype, rotate, head_size, value_size=None):
 def check_cache_read(target, cache_dtype, sequences, window=0, softcap=0.0, **shape):
     query, *caches, tables, starts, lengths = attention_inputs(target, sequences, **shape)
     # Unused slots keep their NaN, in int8 as a scale.
-    caches = [
-        to_scaled_int8(cache) if cache_dtype == torch.int8 else cache.to(cache_dtype) for cache in caches
-    ]
+    encode = {torch.int8: to_scaled_int8, torch.uint8: to_scaled_fp8}.get(
+        cache_dtype, lambda x: x.to(cache_dtype)
+    )
+    caches = [encode(cache) for cache in caches]
     inputs = query, *caches, tables, starts, lengths
     out = run_attention(target.kernel("paged_attention"), inputs, window, softcap)
     assert_attention_matches(out, inputs, window, softcap)
@@ -154,9 +183,16 @@ WEIGHT_CASES = [
     case(check_quantize_activations, "odd_depth", tokens=3, depth=1100),
 ]
 
+CODING_CASES = [case(check_coding, name, key=name) for name in CODINGS]
+# They take sm_89 or later.
+FP8_CASES = [
+    case(check_coding, f"fp8_rows_{tokens}", key="8-e4m3-plain", tokens=tokens, fp8_rows=True)
+    for tokens in (2, 70)
+]
+
 CACHE_CASES = [
     each
-    for name in ("int8", "float32", "float16", "bfloat16")
+    for name in ("int8", "uint8", "float32", "float16", "bfloat16")
     for dtype in [getattr(torch, name)]
     for each in (
         case(check_cache_write, name, cache_dtype=dtype, rotate=False, head_size=24),

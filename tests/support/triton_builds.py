@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from compilation.ops.packing import packed_shape
-from compilation.ops.quantized import SCALE_BYTES, count_words
+from compilation.ops.quantized import SCALE_BYTES, Coding, count_words
 from model_executor.kernels.triton import attention, linear, quantized, sampling
 from tests.support.kernel_cases import EPS, Target, merged_projection, norm_weight, rotary_inputs
 from tests.support.recurrent_cases import FULL_SIZE_SCANS, conv_inputs, scan_inputs
@@ -31,7 +31,7 @@ WARM_UP_STEPS = [(1, 1), (2, 1), (64, 1)]
 LATER_STEPS = [(2, 2), (16, 16), (17, 17), (256, 256), (8, 5), (33, 16), (512, 256)]
 HEADS, KV_HEADS = 32, 8
 # Of a multiprocessor. sm_86 has the least of any supported GPU.
-SHARED_BYTES = {80: 164 << 10, 86: 100 << 10, 90: 228 << 10}
+SHARED_BYTES = {80: 164 << 10, 86: 100 << 10, 89: 100 << 10, 90: 228 << 10}
 
 
 class AbsentGpu:
@@ -83,7 +83,7 @@ def launch_every_kernel(target, tokens, sequences, head_size, window=0, softcap=
 
 def launch_on_another_cache(target, tokens, sequences, head_size, cache_dtype):
     query, key, value = merged_projection(target, tokens, HEADS, KV_HEADS, head_size)
-    stored = head_size + SCALE_BYTES * (cache_dtype == "int8")
+    stored = head_size + SCALE_BYTES * cache_dtype.endswith("int8")
     caches = torch.zeros(2, 4, 16, KV_HEADS, stored, dtype=getattr(torch, cache_dtype)).unbind()
     slots = integers(torch.int64, tokens, tokens)
     _, cos_sin = rotary_inputs(target, tokens, head_size)
@@ -94,7 +94,7 @@ def launch_on_another_cache(target, tokens, sequences, head_size, cache_dtype):
 
 def quantized_matrix(parts, features, depth, *stack, bits, group, scale_dtype):
     words = packed_shape(parts, features, count_words(depth, bits), 32)
-    scales = packed_shape(parts, features, -(-depth // group), 32)
+    scales = packed_shape(parts, features, Coding.of(bits).count_scales(depth, group), 32)
     return (
         torch.empty(*stack, *words, dtype=torch.int32),
         torch.empty(*stack, *scales, dtype=getattr(torch, scale_dtype)),
@@ -104,13 +104,20 @@ def quantized_matrix(parts, features, depth, *stack, bits, group, scale_dtype):
 def launch_quantized(target, tokens, sequences, bits, group, scale_dtype):
     matrix = functools.partial(quantized_matrix, bits=bits, group=group, scale_dtype=scale_dtype)
     x, weight = target.randn(tokens, 2048), matrix(1, 2048, 2048)
-    for rows in x, target.kernel("quantize_activations")(x):
+    # FP8 weights take no int8 rows.
+    for rows in [x, target.kernel("quantize_activations")(x)][: 1 if Coding.of(bits).levels == "e4m3" else 2]:
         target.kernel("quantized_linear")(rows, *weight, target.randn(2048), 2048, bits, group)
     target.kernel("quantized_rows")(*weight, integers(torch.int64, tokens, tokens), 2048, bits, group)
     experts = *matrix(2, 768, 2048, 128), *matrix(1, 2048, 768, 128)
     target.kernel("quantized_experts")(
         x, target.randn(tokens, 128), *experts, 768, bits, group, 8, True, "silu"
     )
+
+
+def launch_fp8(target, tokens, sequences):
+    bits = Coding(8, "e4m3", fp8_rows=True).number
+    weight = quantized_matrix(1, 2048, 2048, bits=bits, group=128, scale_dtype="float32")
+    target.kernel("quantized_linear")(target.randn(tokens, 2048), *weight, None, 2048, bits, 128)
 
 
 def launch_imported_attention(target, tokens, sequences, head_size, value_size, cache_dtype):
@@ -175,7 +182,7 @@ def attend(target, query, caches, sequences, window=0, softcap=0.0, *more):
     tokens = len(query)
     shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
     metadata = [integers(torch.int32, tokens, *shape) for shape in shapes]
-    out = query.new_empty(tokens, HEADS, caches[1].shape[3] - SCALE_BYTES * (caches[1].dtype == torch.int8))
+    out = query.new_empty(tokens, HEADS, caches[1].shape[3] - SCALE_BYTES * (caches[1].element_size() == 1))
     target.kernel("paged_attention")(query, *caches, *metadata, out, 0.1, window, softcap, *more)
 
 
@@ -197,6 +204,7 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "has_int8_input": ".s8.s8" in ptx,
+        "multiplies_fp8": ".e4m3.e4m3" in ptx,
         "uses_tensor_cores": "mma." in ptx,
         "waits_for_the_last_kernel": "griddepcontrol.wait" in ptx,
         "starts_early": kernel.metadata.launch_pdl,
@@ -210,6 +218,7 @@ LAUNCHERS = {
     "sampler": launch_sampler,
     "cache": launch_on_another_cache,
     "quantized": launch_quantized,
+    "fp8": launch_fp8,
     "imported_attention": launch_imported_attention,
     "imported_experts": launch_imported_experts,
     "recurrent": launch_recurrent,

@@ -10,12 +10,12 @@ from torch import Tensor
 from compilation.native.launch import empty_strided
 from compilation.ops.bfloat import BFLOAT_BITS, bfloat_shapes
 from compilation.ops.packing import packed_shape
-from compilation.ops.quantized import BLOCK, count_words
+from compilation.ops.quantized import Coding, count_words
 from model_executor.kernels.cpu.processor import panel_width
 
 # The codes of vec.h.
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
-SCALED_FLOAT16 = 4
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 5}
+SCALED_FLOAT16, DOUBLE_INT8 = 4, 6
 ACTIVATIONS = {"": 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "relu": 4, "relu2": 5}
 
 
@@ -59,9 +59,11 @@ def require_packed(
         fits = weight.dtype in (torch.float16, torch.float32) and bits == 0
         shapes = [packed_shape(parts, features, depth, width)]
     else:
-        fits = weight.dtype == torch.int32 and scales.dtype in (torch.float16, torch.float32)
-        fits = fits and bits in (4, 8) and group > 0 and group % BLOCK == 0
-        depths = count_words(depth, bits), -(-depth // max(group, 1))
+        coding = Coding.of(bits)
+        fits = (
+            weight.dtype == torch.int32 and scales.dtype in coding.scale_dtypes and coding.takes_group(group)
+        )
+        depths = count_words(depth, bits), coding.count_scales(depth, max(group, 1))
         shapes = [packed_shape(parts, features, stored, width) for stored in depths]
     actual = [tensor.shape for tensor in tensors if tensor.is_contiguous()]
     if not fits or actual != [(*stacked, *each) for each in shapes]:

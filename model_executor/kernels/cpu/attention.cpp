@@ -25,7 +25,8 @@ struct Problem {
   i64 table_stride;
   const float *sinks, *slopes;
   float* out;
-  i64 heads, kv_heads, head_dim, value_dim, block_size, window, chunk, exponents;
+  // With DOUBLE_INT8, `head_dim` counts both codes of a feature, and the query is repeated to match.
+  i64 heads, kv_heads, head_dim, query_dim, value_dim, block_size, window, chunk, exponents;
   float scale, softcap;
 
   i64 group() const { return heads / kv_heads; }
@@ -46,7 +47,7 @@ struct Task {
 template <class T> struct Runs {
   const T *keys[RUNS + MOST_VECTORS], *values[RUNS + MOST_VECTORS];
   i64 first_key, count, key_stride, value_stride;
-  // Of int8 codes, and of float16 where any exponent is not 0.
+  // Of 8-bit codes, and of float16 where any exponent is not 0.
   bool scaled;
   // The keys that this thread will probably read next, run by run.
   const T* later_keys[RUNS];
@@ -183,9 +184,11 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
   if constexpr (SCALE_BYTES<T> > 0)
     for (i64 run = 0; run < used; run++) {
       Words bits = {};
-      for (int i = 0; i < SCALE_BYTES<T>; i++) bits |= ((Words)widen(runs.keys[run] + (p.head_dim + i) * runs.key_stride) & 255) << 8 * i;
+      for (int i = 0; i < SCALE_BYTES<T>; i++)
+        bits |= ((Words)widen(reinterpret_cast<const int8_t*>(runs.keys[run]) + (p.head_dim + i) * runs.key_stride) & 255) << 8 * i;
       runs.key_scales[run] = (Floats)bits;
       for (int i = 0; i < LANES; i++) runs.value_scales[run][i] = read<float>(runs.values[run] + i * runs.value_stride + p.value_dim);
+      if (std::is_same_v<T, Fp8>) runs.key_scales[run] *= 256.f, runs.value_scales[run] *= 256.f;
     }
   // A tile that overhangs the last run reads it again; softmax never looks at those scores.
   std::fill_n(runs.keys + used, MOST_VECTORS, runs.keys[used - 1]);
@@ -296,7 +299,8 @@ template <class T> void run_task(const Problem& p, const Task& task, const Task&
   for (i64 token = task.first_token; token < task.first_token + task.tokens; token++)
     for (i64 head = task.kv_head * group; head < (task.kv_head + 1) * group; head++, scaled += dim) {
       const float* row = p.query + token * p.token_stride + head * p.head_stride;
-      for (i64 d = 0; d < dim; d += LANES) store(scaled + d, load(row + d, p.head_dim - d) * p.scale);
+      for (i64 d = 0; d < p.query_dim; d += LANES) store(scaled + d, load(row + d, p.query_dim - d) * p.scale);
+      for (i64 d = p.query_dim; d < p.head_dim; d++) scaled[d] = scaled[d - p.query_dim] / FINE_STEPS;
     }
   for (i64 i = 0; i < task.partitions; i++) {
     const i64 partition = task.first_partition + i;
@@ -315,7 +319,8 @@ extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_s
                                 float* out, i64 tokens, i64 sequences, i64 heads, i64 kv_heads, i64 head_dim, i64 value_dim,
                                 i64 block_size, i64 window, i64 chunk, i64 threads, float scale, float softcap) {
   const Problem p{query, token_stride, head_stride, keys, values, block_tables, table_stride, sinks, slopes, out, heads,
-                  kv_heads, head_dim, value_dim, block_size, window, chunk, exponent_features(dtype), scale, softcap};
+                  kv_heads, head_dim * (dtype == DOUBLE_INT8 ? 2 : 1), head_dim, value_dim, block_size, window, chunk,
+                  exponent_features(dtype), scale, softcap};
   // Padding rows are zeroed: stale bytes there could be denormals, which slow every later matmul.
   auto zero_rows = [&](i64 first, i64 end) { std::fill(out + first * heads * value_dim, out + end * heads * value_dim, 0.f); };
   zero_rows(query_starts[sequences], tokens);

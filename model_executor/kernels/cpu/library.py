@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
 _SOURCES = ("attention.cpp", "linear.cpp", "moe.cpp", "rows.cpp")
-_HEADS, _CACHE, _TUNING = "pii", "ppiiiii", 8 * "i"
+_HEADS, _CACHE, _STACK, _TUNING = "pii", "ppiiiii", "ipipiiii", 8 * "i"
 _MATMUL = "piipipiiipppppippp" + "iiiii" + _TUNING + "if"
 _SIGNATURES = {
     "packed_linear": _MATMUL,
@@ -31,14 +31,10 @@ _SIGNATURES = {
     "write_kv_cache": 2 * _HEADS + _CACHE + "pii",
     "rope_and_cache": 3 * _HEADS + _CACHE + "ppppppiiiiiif",
     "top_k": "piiippiiiii",
-    "routed_linear": "ipiipii" + 2 * "pi" + "iiip" + 6 * "i" + _TUNING,
-    "mixture_of_experts": "ipipi" + 4 * "pi" + "iiip" + 8 * "i" + _TUNING,
+    "routed_linear": "piipii" + _STACK + "ip" + 6 * "i" + _TUNING,
+    "mixture_of_experts": "pipi" + 2 * _STACK + "ip" + 8 * "i" + _TUNING,
 }
-_QUANTIZED_SIGNATURES = {
-    "quantized_linear": _MATMUL,
-    "quantize_activations": "pipiii",
-    "quantized_rows": "pipiippiii",
-}
+_QUANTIZED_SIGNATURES = {"quantized_linear": _MATMUL, "quantized_rows": "pipippiii"}
 _PACKING_SIGNATURES = {"pack_bfloat": "pipp" + 6 * "i", "bfloat_rows": "ppippiii"}
 _ADAPTERS = "pppp" + 7 * "i"
 _LORA_SIGNATURES = {"adapted_linear": "i" + _ADAPTERS + _MATMUL, "add_lora": _ADAPTERS + "pipipiii"}
@@ -56,9 +52,12 @@ def load(cache: CompileCache, target: str = "native") -> None:
     _bind(cache, _library(cache, _SOURCES, target), _SIGNATURES)
 
 
-def load_quantized(cache: CompileCache, target: str = "native") -> None:
-    library = _best_library(cache, "quantized.cpp", target, processor.quantized_variants())
-    _bind(cache, library, _QUANTIZED_SIGNATURES)
+def load_quantized(cache: CompileCache, bits: int, target: str = "native") -> None:
+    """`bits` is the number of a `Coding`."""
+    variants = [Variant(name, (f"-DCODING={bits}", *own)) for name, own in processor.quantized_variants()]
+    library = _best_library(cache, "quantized.cpp", target, variants)
+    _bind(cache, library, _QUANTIZED_SIGNATURES, f"_{bits}")
+    _bind(cache, library, {"quantize_activations": "pipiii"})
 
 
 def load_recurrent(cache: CompileCache, target: str = "native") -> None:
@@ -84,7 +83,7 @@ def load_bfloat(cache: CompileCache, bits: int, group: int, target: str = "nativ
 def matmul_kernel(bits: int, group: int) -> NativeKernel:
     if bits in BFLOAT_BITS:
         return kernels[f"bfloat_linear_{bits}_{group}"]
-    return kernels["quantized_linear" if bits else "packed_linear"]
+    return kernels[f"quantized_linear_{bits}" if bits else "packed_linear"]
 
 
 def _best_library(cache: CompileCache, source: str, target: str, variants: Sequence[Variant]) -> ctypes.CDLL:

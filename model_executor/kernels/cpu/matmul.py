@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compilation.ops import register_kernel
 from compilation.ops.bfloat import BFLOAT_BITS
-from compilation.ops.quantized import BLOCK, SCALE_BYTES, count_blocks
+from compilation.ops.quantized import BLOCK, SCALE_BYTES, Coding, count_blocks
 from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, dense, require_packed, result, strided
 from model_executor.kernels.cpu.library import kernels, matmul_kernel
 from model_executor.kernels.cpu.lora import adapter_arguments
@@ -44,7 +44,19 @@ def _tuning_for(rows: int, table: Sequence[int]) -> Sequence[int]:
 
 
 def _dtype_code(weight: Tensor, scales: Tensor | None, bits: int) -> int:
-    return DTYPES[torch.bfloat16 if bits in BFLOAT_BITS else (weight if scales is None else scales).dtype]
+    """Scales that are no floats have the one type that their coding allows."""
+    dtype = torch.bfloat16 if bits in BFLOAT_BITS else (weight if scales is None else scales).dtype
+    return DTYPES[dtype if dtype.is_floating_point else torch.float16]
+
+
+def _takes_int8(bits: int) -> bool:
+    return bits not in (0, *BFLOAT_BITS) and Coding.of(bits).levels != "e4m3"
+
+
+def _float_input(quantize: bool, bits: int) -> int:
+    if quantize and not _takes_int8(bits):
+        raise ValueError("only weights with integer levels can be multiplied by int8 rows")
+    return _ROUND_INPUT if quantize else _FLOAT_INPUT
 
 
 @register_kernel("fused_linear", "cpu", recordable=True)
@@ -74,12 +86,12 @@ def fused_linear(
 ) -> Tensor:
     gated = bool(activation) and weight.shape[0] > 1
     rows, parts = x.shape[0], 2 if gated else weight.shape[0]
-    if x.dtype == torch.int8 and bits in (4, 8) and norm is None and not centered and input_scales is None:
+    if x.dtype == torch.int8 and _takes_int8(bits) and norm is None and not centered and input_scales is None:
         depth = x.shape[1] * BLOCK
         source = dense(x, torch.int8), x.shape[1] * (BLOCK + SCALE_BYTES), _ROUNDED_INPUT
     else:
         (x, stride), depth = strided(x, 2), x.shape[1]
-        source = x, stride * 4, _ROUND_INPUT if quantize else _FLOAT_INPUT
+        source = x, stride * 4, _float_input(quantize, bits)
     require_packed(weight, scales, (parts, part_features, depth), bits, group)
     out = result(rows, part_features if gated else parts * part_features)
     if residual is not None and residual.shape != out.shape:
@@ -134,13 +146,15 @@ def quantized_rows(
     if bits in BFLOAT_BITS:
         kernels["bfloat_rows"](weight, scales, bits, *rest)
     else:
-        kernels["quantized_rows"](weight, _dtype_code(weight, scales, bits), scales, bits, group, *rest)
+        kernels[f"quantized_rows_{bits}"](weight, _dtype_code(weight, scales, bits), scales, group, *rest)
     return out
 
 
-def _stacks(*stacks: Tensor | None) -> list[Tensor | int | None]:
-    """Each with the bytes that one expert takes in it."""
-    return [word for stack in stacks for word in (stack, 0 if stack is None else stack.nbytes // len(stack))]
+def _stack(weight: Tensor, scales: Tensor | None, bits: int, group: int) -> tuple[Tensor | int | None, ...]:
+    """As a Stack of moe.cpp."""
+    weight_bytes, scale_bytes = (0 if each is None else each.nbytes // len(each) for each in (weight, scales))
+    coding = _dtype_code(weight, scales, bits), bits, group
+    return matmul_kernel(bits, group).address, weight, weight_bytes, scales, scale_bytes, *coding
 
 
 @register_kernel("routed_linear", "cpu", recordable=True)
@@ -152,6 +166,7 @@ def routed_linear(
     scales: Tensor | None = None,
     bits: int = 0,
     group: int = 0,
+    quantize: bool = False,
 ) -> Tensor:
     (tokens, top_k), depth, experts = ids.shape, x.shape[-1], len(weight)
     require_packed(weight, scales, (experts, 1, features, depth), bits, group)
@@ -159,9 +174,8 @@ def routed_linear(
         raise ValueError(f"{ids.dtype} ids {list(ids.shape)} cannot route rows {list(x.shape)}")
     out = result(tokens, top_k, features)
     kernels["routed_linear"](
-        matmul_kernel(bits, group).address,
-        *strided(x.expand(-1, top_k, -1), 3), ids, *ids.stride(), *_stacks(weight, scales),
-        _dtype_code(weight, scales, bits), bits, group, out, *out.shape, depth, experts,
+        *strided(x.expand(-1, top_k, -1), 3), ids, *ids.stride(), *_stack(weight, scales, bits, group),
+        _float_input(quantize, bits), out, *out.shape, depth, experts,
         *_DEFAULT_TUNING, torch.get_num_threads(),
     )  # fmt: skip
     return out
@@ -181,21 +195,21 @@ def quantized_experts(
     top_k: int,
     renormalize: bool,
     activation: str,
+    down_bits: int = 0,
+    down_group: int = 0,
+    quantize: bool = False,
 ) -> Tensor:
     (tokens, hidden), experts = x.shape, router_logits.shape[1]
+    down_coding = down_bits or bits, down_group or group
     require_packed(gate_up, gate_up_scales, (experts, 2, inner, hidden), bits, group)
-    require_packed(down, down_scales, (experts, 1, hidden, inner), bits, group)
+    require_packed(down, down_scales, (experts, 1, hidden, inner), *down_coding)
     if router_logits.shape[0] != tokens or not 0 < top_k <= experts:
         raise ValueError(f"logits {list(router_logits.shape)} cannot route {tokens} rows to {top_k} experts")
-    dense(
-        down if down_scales is None else down_scales,
-        (gate_up if gate_up_scales is None else gate_up_scales).dtype,
-    )
     out = result(tokens, hidden)
     kernels["mixture_of_experts"](
-        matmul_kernel(bits, group).address,
-        *strided(x, 2), *strided(router_logits, 2), *_stacks(gate_up, gate_up_scales, down, down_scales),
-        _dtype_code(gate_up, gate_up_scales, bits), bits, group, out, tokens, hidden, inner, experts, top_k,
+        *strided(x, 2), *strided(router_logits, 2),
+        *_stack(gate_up, gate_up_scales, bits, group), *_stack(down, down_scales, *down_coding),
+        _float_input(quantize, bits), out, tokens, hidden, inner, experts, top_k,
         renormalize, ACTIVATIONS[activation], *_DEFAULT_TUNING, torch.get_num_threads(),
     )  # fmt: skip
     return out

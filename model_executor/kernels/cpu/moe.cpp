@@ -45,25 +45,29 @@ void group_by_expert(const Choice* choices, i64 count, i64 experts, Choice* grou
   for (i64 i = count; i-- > 0;) grouped[--starts[choices[i].expert]] = choices[i];
 }
 
-// The experts' weights and scales, each with the bytes that one expert takes.
+// The experts' weights and scales, each with the bytes that one expert takes, and the matmul that reads them.
+#define STACK_PARAMETERS(name)                                                                                       \
+  void (*name##_matmul)(MATMUL_PARAMETERS), const char *name##_weights, i64 name##_bytes, const char *name##_scales, \
+      i64 name##_scale_bytes, i64 name##_dtype, i64 name##_bits, i64 name##_group
+#define STACK(name) {name##_matmul, name##_weights, name##_bytes, name##_scales, name##_scale_bytes, name##_dtype, name##_bits, name##_group}
+
 struct Stack {
+  void (*matmul)(MATMUL_PARAMETERS);
   const char* weights;
   i64 weight_bytes;
   const char* scales;
-  i64 scale_bytes;
+  i64 scale_bytes, dtype, bits, group;
 };
 
 struct Multiplier {
-  void (*matmul)(MATMUL_PARAMETERS);
-  i64 dtype, bits, group;
-  i64 threads;
+  i64 input, threads;
   Tuning tuning;
 
   void operator()(const float* x, const Stack& stack, i64 expert, float* out, i64 rows, i64 depth, i64 features, i64 gate) const {
     const auto [TUNING_ARGUMENTS] = tuning;
-    matmul(x, depth * sizeof(float), FLOAT_INPUT, stack.weights + expert * stack.weight_bytes, dtype,
-           stack.scales + expert * stack.scale_bytes, bits, group, false, nullptr, nullptr, nullptr, nullptr, nullptr, 0,
-           nullptr, nullptr, out, rows, depth, gate ? 2 : 1, features, gate, TUNING_ARGUMENTS, threads, 0);
+    stack.matmul(x, depth * sizeof(float), input, stack.weights + expert * stack.weight_bytes, stack.dtype,
+                 stack.scales + expert * stack.scale_bytes, stack.bits, stack.group, false, nullptr, nullptr, nullptr, nullptr,
+                 nullptr, 0, nullptr, nullptr, out, rows, depth, gate ? 2 : 1, features, gate, TUNING_ARGUMENTS, threads, 0);
   }
 };
 
@@ -79,11 +83,10 @@ extern "C" void top_k(const float* x, i64 token_stride, i64 group_stride, i64 st
 }
 
 // A pick is one of a token's `top_k` experts, and a row of `out`. One whose id names no expert gives zeros.
-extern "C" void routed_linear(void (*matmul)(MATMUL_PARAMETERS), const float* x, i64 token_stride, i64 pick_stride,
-                              const i64* ids, i64 id_token_stride, i64 id_pick_stride, const char* weights, i64 weight_bytes,
-                              const char* scales, i64 scale_bytes, i64 dtype, i64 bits, i64 scale_group, float* out,
+extern "C" void routed_linear(const float* x, i64 token_stride, i64 pick_stride, const i64* ids, i64 id_token_stride,
+                              i64 id_pick_stride, STACK_PARAMETERS(stack), i64 input, float* out,
                               i64 tokens, i64 top_k, i64 features, i64 depth, i64 experts, TUNING_PARAMETERS, i64 threads) {
-  const Multiplier multiply{matmul, dtype, bits, scale_group, threads, {TUNING_ARGUMENTS}};
+  const Multiplier multiply{input, threads, {TUNING_ARGUMENTS}};
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;
   Choice* choices = choice_scratch.get<Choice>(2 * tokens * top_k);
   Choice* grouped = choices + tokens * top_k;
@@ -104,18 +107,16 @@ extern "C" void routed_linear(void (*matmul)(MATMUL_PARAMETERS), const float* x,
     for_each_row(count, depth, threads, [&](i64 i) {
       std::copy_n(x + group[i].row / top_k * token_stride + group[i].row % top_k * pick_stride, depth, inputs + i * depth);
     });
-    multiply(inputs, {weights, weight_bytes, scales, scale_bytes}, expert, results, count, depth, features, NO_ACTIVATION);
+    multiply(inputs, STACK(stack), expert, results, count, depth, features, NO_ACTIVATION);
     for_each_row(count, features, threads, [&](i64 i) { std::copy_n(results + i * features, features, out + group[i].row * features); });
   }
 }
 
-extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const float* x, i64 x_stride, const float* logits,
-                                   i64 logits_stride, const char* gate_up, i64 gate_up_bytes, const char* gate_up_scales,
-                                   i64 gate_up_scale_bytes, const char* down, i64 down_bytes, const char* down_scales,
-                                   i64 down_scale_bytes, i64 dtype, i64 bits, i64 scale_group, float* out, i64 rows,
+extern "C" void mixture_of_experts(const float* x, i64 x_stride, const float* logits, i64 logits_stride,
+                                   STACK_PARAMETERS(gate_up), STACK_PARAMETERS(down), i64 input, float* out, i64 rows,
                                    i64 hidden, i64 inner, i64 experts, i64 top_k, i64 renormalize, i64 activation,
                                    TUNING_PARAMETERS, i64 threads) {
-  const Multiplier multiply{matmul, dtype, bits, scale_group, threads, {TUNING_ARGUMENTS}};
+  const Multiplier multiply{input, threads, {TUNING_ARGUMENTS}};
   static thread_local Scratch choice_scratch, start_scratch, row_scratch;
   Choice* choices = choice_scratch.get<Choice>(2 * rows * top_k);
   Choice* grouped = choices + rows * top_k;
@@ -134,10 +135,8 @@ extern "C" void mixture_of_experts(void (*matmul)(MATMUL_PARAMETERS), const floa
     const i64 count = starts[expert + 1] - starts[expert];
     if (count == 0) continue;
     for_each_row(count, hidden, threads, [&](i64 i) { std::copy_n(x + group[i].row * x_stride, hidden, outer_rows + i * hidden); });
-    multiply(outer_rows, {gate_up, gate_up_bytes, gate_up_scales, gate_up_scale_bytes}, expert, inner_rows, count, hidden,
-             inner, activation);
-    multiply(inner_rows, {down, down_bytes, down_scales, down_scale_bytes}, expert, outer_rows, count, inner, hidden,
-             NO_ACTIVATION);
+    multiply(outer_rows, STACK(gate_up), expert, inner_rows, count, hidden, inner, activation);
+    multiply(inner_rows, STACK(down), expert, outer_rows, count, inner, hidden, NO_ACTIVATION);
     for_each_row(count, hidden, threads, [&](i64 i) {
       const float* result = outer_rows + i * hidden;
       float* sum = out + group[i].row * hidden;

@@ -9,7 +9,15 @@ from torch import Tensor
 from compilation.ops import register_kernel
 from compilation.ops.cache import EXPONENT_FEATURES
 from compilation.ops.quantized import SCALE_BYTES
-from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, SCALED_FLOAT16, dense, result, strided
+from model_executor.kernels.cpu.arguments import (
+    ACTIVATIONS,
+    DOUBLE_INT8,
+    DTYPES,
+    SCALED_FLOAT16,
+    dense,
+    result,
+    strided,
+)
 from model_executor.kernels.cpu.library import kernels
 
 
@@ -19,14 +27,15 @@ def _cache(keys: Tensor, values: Tensor, head_dim: int, value_dim: int) -> tuple
     if block_size > 1 and (keys.stride(1), keys.stride(3), values.stride(1)) != (1, block_size, dim):
         raise ValueError("the CPU kernels need a cache in the heads-first layout")
     is_scaled = keys.dtype == torch.float16 and keys.shape[3] == head_dim + EXPONENT_FEATURES
-    extra = SCALE_BYTES if keys.dtype == torch.int8 else 0
-    key_shape = (*values.shape[:3], head_dim + extra + is_scaled * EXPONENT_FEATURES)
+    is_double = keys.dtype == torch.int8 and keys.shape[3] == 2 * head_dim + SCALE_BYTES
+    extra = SCALE_BYTES if keys.element_size() == 1 else 0
+    key_shape = (*values.shape[:3], head_dim * (1 + is_double) + extra + is_scaled * EXPONENT_FEATURES)
     if keys.dtype != values.dtype or keys.shape != key_shape or dim != value_dim + extra:
         raise ValueError(
             f"keys {list(keys.shape)} do not go with values {list(values.shape)} "
             f"for heads of {head_dim} and {value_dim}"
         )
-    dtype = SCALED_FLOAT16 if is_scaled else DTYPES[keys.dtype]
+    dtype = SCALED_FLOAT16 if is_scaled else DOUBLE_INT8 if is_double else DTYPES[keys.dtype]
     return keys, values, dtype, kv_heads, head_dim, value_dim, block_size
 
 

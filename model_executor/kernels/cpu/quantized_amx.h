@@ -2,13 +2,11 @@
 #pragma once
 
 #include "amx.h"
+#include "quantized_integers.h"
 
 namespace {
 
-// `Vectors` is the IntegerProduct that it stands in for.
-template <int BITS, class Vectors> struct AmxIntegerProduct : Vectors {
-  using Rounded = typename Vectors::Rounded;
-  using Walk = typename Vectors::Walk;
+struct AmxIntegerProduct : IntegerProduct {
   static constexpr int TILE_ROWS = amx::ROWS, INPUTS = sizeof(Rounded::codes);
 
   // Tiles 0 to 3 hold the sums of two blocks, 4 the rows, and 6 and 7 the weights.
@@ -29,32 +27,30 @@ template <int BITS, class Vectors> struct AmxIntegerProduct : Vectors {
     amx::store<FIRST>(totals[0], 64), amx::store<FIRST + 1>(totals[1], 64);
   }
 
-  INLINE static void load_weights(const Walk& walk) {
+  INLINE static void load_weights(const Walk::Here& here) {
     Words unpacked[INPUTS / 4][2];
     UNROLL for (int index = 0; index < INPUTS / 4; index++)
-      UNROLL for (int c = 0; c < 2; c++) {
-        const Words word = walk.word(c, index * BITS / 8);
-        // Takes 8 off each byte, without a borrow from the next.
-        unpacked[index][c] = BITS == 8 ? word : ((word >> index % 2 * 4 & 0x0f0f0f0f) + 0x78787878) ^ 0x80808080;
-      }
+      // Takes the lift off each byte, without a borrow from the next.
+      UNROLL for (int c = 0; c < 2; c++) unpacked[index][c] = (here.quad(c, index) + (128 - LIFT) * EACH_BYTE) ^ 0x80 * EACH_BYTE;
     amx::load<6>(unpacked[0], 128), amx::load<7>(unpacked[0] + 1, 128);
   }
 
   static void compute(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
-    Vectors::clear_sums(block, visits);
+    clear_sums(block, visits);
     for_each_stretch(p, block, visits, 1, [&](i64 start, i64 depth, i64 visit, i64, i64, i64) {
       Walk walk(p, first_visit + visit, 1, start);
-      for (i64 k = start; k < start + depth; k += INPUTS, walk.template next_block<1>()) {
-        load_weights(walk);
-        const Floats scales[2] = {walk.scale(0), walk.scale(1)};
-        auto x_of = [&](i64 t) { return reinterpret_cast<const Rounded*>(block.tile_x(t)) + k / INPUTS * block.tile_rows(t); };
+      for (i64 k = start; k < start + depth; k += INPUTS, walk.next_block()) {
+        const Walk::Here here = walk.here(0);
+        load_weights(here);
+        const Finish finishes[2] = {Finish(here.factors(0)), Finish(here.factors(1))};
+        auto x_of = [&](i64 t) { return x_at(block, t, k); };
         // A tile's sums are scaled while the next tile's are computed.
         Ints totals[2][2][amx::ROWS];
         for (i64 t = -1; t < block.tiles; t++) {
           if (t + 1 < block.tiles) t % 2 ? multiply<0>(x_of(t + 1), totals[0]) : multiply<2>(x_of(t + 1), totals[1]);
           for (i64 r = 0; t >= 0 && r < block.tile_rows(t); r++)
             UNROLL for (int c = 0; c < 2; c++)
-              Vectors::add_block(block.tile_sums(t, visit) + r * SUMS_STRIDE + c * LANES, totals[t % 2][c][r], scales[c], x_of(t)[r]);
+              finishes[c].add(block.tile_sums(t, visit) + r * SUMS_STRIDE + c * LANES, totals[t % 2][c][r], x_of(t)[r]);
         }
       }
     });

@@ -46,6 +46,15 @@ INLINE float largest_magnitude(const float* x, i64 size) {
   return reduce((Floats)magnitudes, [](auto a, auto b) { return (a > b) | (a != a) ? a : b; });
 }
 
+INLINE Bytes low_bytes(Ints x) {
+#if VECTOR_LANES == 8 && defined(__AVX2__)  // GCC would move them one by one
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
 // Writes `size` codes, and returns their scale.
 INLINE float round_to_int8(const float* x, i64 size, int8_t* codes) {
   const float largest = largest_magnitude(x, size);
@@ -53,11 +62,24 @@ INLINE float round_to_int8(const float* x, i64 size, int8_t* codes) {
   for (i64 i = 0; i < size; i += LANES) {
     constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     // The clamp keeps the product from being fused with the sum, which would round otherwise than the reference.
-    const Bytes rounded = __builtin_convertvector((Ints)(clamp(load(x + i, size - i) * factor, -127, 127) + ROUNDER), Bytes);
+    const Bytes rounded = low_bytes((Ints)(clamp(load(x + i, size - i) * factor, -127, 127) + ROUNDER));
     if (size - i >= LANES) std::memcpy(codes + i, &rounded, LANES);
     else std::memcpy(codes + i, &rounded, size - i);
   }
   return largest / 127;
+}
+
+INLINE float round_to_fp8(const float* x, i64 size, Fp8* codes) {
+  const float largest = largest_magnitude(x, size);
+  const float factor = largest > 1e-30f ? 1 / largest * 448 : 0;
+  for (i64 i = 0; i < size; i += LANES) {
+    const Words bits = (Words)clamp(load(x + i, size - i) * factor, -448, 448), magnitude = bits & 0x7fffffff;
+    const Words normal = (magnitude + 0x7ffff + (magnitude >> 20 & 1) - (120 << 23)) >> 20;
+    const Words subnormal = (Words)((Floats)magnitude + 0x1p14f);  // whose last bit is worth 2^-9
+    const Bytes rounded = low_bytes((Ints)((((Floats)magnitude < 0x1p-6f ? subnormal : normal) & 127) | (bits >> 24 & 128)));
+    std::memcpy(codes + i, &rounded, std::min<i64>(LANES, size - i));
+  }
+  return largest / 448;
 }
 
 }  // namespace

@@ -47,7 +47,8 @@ struct Cache {
   void write(i64 slot, i64 head, const float* key, const float* value) const {
     with_cache_dtype(dtype, [&](auto type) {
       using T = decltype(type);
-      const i64 dim = head_dim + SCALE_BYTES<T>, key_dim = dim + exponent_features(dtype), offset = slot % block_size;
+      const i64 dim = head_dim * (dtype == DOUBLE_INT8 ? 2 : 1) + SCALE_BYTES<T>;
+      const i64 key_dim = dim + exponent_features(dtype), offset = slot % block_size;
       const i64 start = (slot / block_size * kv_heads + head) * block_size;
       static thread_local Scratch scratch;
       T *narrow_key = scratch.get<T>(key_dim), *key_column = static_cast<T*>(keys) + start * key_dim + offset;
@@ -55,6 +56,8 @@ struct Cache {
       if (dtype == SCALED_FLOAT16) {
         Half *half_key = reinterpret_cast<Half*>(narrow_key), *half_value = reinterpret_cast<Half*>(narrow_value);
         store(half_key + dim, Floats{scale_down(key, head_dim, half_key), scale_down(value, value_dim, half_value)}, 2);
+      } else if (dtype == DOUBLE_INT8) {
+        narrow_twice(key, head_dim, reinterpret_cast<int8_t*>(narrow_key)), narrow(value, value_dim, narrow_value);
       } else {
         narrow(key, head_dim, narrow_key), narrow(value, value_dim, narrow_value);
       }
@@ -80,6 +83,17 @@ struct Cache {
   static void narrow(const float* x, i64 size, int8_t* to) {
     const float scale = round_to_int8(x, size, to);
     std::memcpy(to + size, &scale, sizeof scale);
+  }
+
+  static void narrow(const float* x, i64 size, Fp8* to) {
+    const float scale = round_to_fp8(x, size, to);
+    std::memcpy(to + size, &scale, sizeof scale);
+  }
+
+  static void narrow_twice(const float* x, i64 size, int8_t* to) {
+    const float scale = round_to_int8(x, size, to), factor = scale > 1e-32f ? 1 / scale : 0;
+    for (i64 d = 0; d < size; d++) to[size + d] = std::lrint(std::clamp((x[d] * factor - to[d]) * FINE_STEPS, -127.f, 127.f));
+    std::memcpy(to + 2 * size, &scale, sizeof scale);
   }
 };
 

@@ -29,9 +29,10 @@ typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+struct Fp8 { uint8_t bits; };  // E4M3
 
 // The codes that arguments.py has.
-enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16, INT8, SCALED_FLOAT16 };
+enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16, INT8, SCALED_FLOAT16, FP8, DOUBLE_INT8 };
 enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH, GELU, RELU, RELU2 };
 
 template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
@@ -41,14 +42,18 @@ template <class Body> INLINE void with_dtype(i64 dtype, Body body) {
 }
 
 template <class Body> INLINE void with_cache_dtype(i64 dtype, Body body) {
-  if (dtype == INT8) body(int8_t{});
+  if (dtype == INT8 || dtype == DOUBLE_INT8) body(int8_t{});
+  else if (dtype == FP8) body(Fp8{});
   else with_dtype(dtype == SCALED_FLOAT16 ? FLOAT16 : dtype, body);
 }
 
 // In a scaled cache, a key is followed by its exponent and its value's, as if they were more features.
 constexpr i64 exponent_features(i64 dtype) { return dtype == SCALED_FLOAT16 ? 2 : 0; }
 
-// An int8 key or value is followed by the bytes of its scale, as if they were more features.
+// With DOUBLE_INT8, a key's codes are followed by as many more, for what rounding left, in steps this much finer.
+constexpr float FINE_STEPS = 254;
+
+// An 8-bit key or value is followed by the bytes of its scale, as if they were more features.
 template <class T> constexpr i64 SCALE_BYTES = sizeof(T) == 1 ? sizeof(float) : 0;
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
@@ -100,6 +105,22 @@ INLINE Floats load(const Half* from) {
   Floats magnitude = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias from 15 to 127
   Words finite_or_not = (Words)magnitude | ((Words)(magnitude >= 65536.f) & 0x7f800000);
   return (Floats)(finite_or_not | (bits & 0x8000) << 16);
+#endif
+}
+
+// Of the top byte in each lane. It makes no subnormal fp32 on the way, since those are slow to multiply.
+INLINE Floats from_fp8(Words top) {
+  const Floats normal = (Floats)((top >> 4 & 0x07f00000) + (120 << 23)), subnormal = 2.f * normal - 0x1p-6f;
+  return (Floats)((Words)(subnormal < normal ? subnormal : normal) | (top & 0x80000000));
+}
+// Divided by 256, which is what the same bits mean in float16.
+INLINE Floats load(const Fp8* from) {
+#if VECTOR_LANES == 16 && defined(__AVX512F__)
+  return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7) & _mm256_set1_epi16(~0x4000));
+#elif VECTOR_LANES == 8 && defined(__F16C__)
+  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<i64>(from))), 7) & _mm_set1_epi16(~0x4000));
+#else
+  return from_fp8((Words)widen(reinterpret_cast<const int8_t*>(from)) << 24) * 0x1p-8f;
 #endif
 }
 

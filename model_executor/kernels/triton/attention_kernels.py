@@ -9,7 +9,7 @@ group, whatever its size. Scores are kept in base 2.
 import triton
 import triton.language as tl
 
-from model_executor.kernels.triton.scaled_int8 import scale_address
+from model_executor.kernels.triton.scaled_int8 import from_fp8_bits, scale_address
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The maximum and the log-sum of a row that has seen no key. Finite, as -inf minus -inf would be NaN.
@@ -52,8 +52,10 @@ def _first_seen(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 @triton.jit
 def _converted(stored, DTYPE: tl.constexpr):
-    """Loses nothing: a cache holds int8 codes, or what were activations of this type."""
-    if stored.dtype.is_bf16() and DTYPE.is_fp16():  # the largest fp16 values round up out of its range
+    """Loses nothing: a cache holds 8-bit codes, or what were activations of this type."""
+    if stored.dtype.is_uint8():
+        stored = from_fp8_bits(stored)
+    elif stored.dtype.is_bf16() and DTYPE.is_fp16():  # the largest fp16 values round up out of its range
         stored = tl.clamp(stored.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX)
     elif stored.dtype != DTYPE:
         stored = stored.to(tl.float32)
@@ -109,6 +111,8 @@ def _attend(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if head_keys.dtype.element_ty.is_int():
             scores *= tl.load(scale_address(head_keys + key_starts, D), cached, 0.0)[None, :]
+            if values.dtype.is_uint8():
+                values = from_fp8_bits(values)
             # Not folded into the weights, which would then underflow in fp16.
             values = (
                 values * tl.load(scale_address(head_values + value_starts, VALUE_D), cached, 0.0)[:, None]

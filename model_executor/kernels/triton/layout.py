@@ -59,8 +59,8 @@ def require_readable_caches(key_cache: Tensor, value_cache: Tensor) -> None:
             f"not strides {key_cache.stride()} and {value_cache.stride()}"
         )
     for cache in key_cache, value_cache:
-        if cache.dtype == torch.int8 and cache.shape[3] % SCALE_BYTES:  # its scales would be misaligned
+        if cache.element_size() == 1 and cache.shape[3] % SCALE_BYTES:  # its scales would be misaligned
             raise ValueError(
-                f"the Triton kernels need a head size that {SCALE_BYTES} divides for kv_cache_dtype int8, "
+                f"the Triton kernels need a head size that {SCALE_BYTES} divides for an 8-bit cache, "
                 f"not {cache.shape[3] - SCALE_BYTES}"
             )

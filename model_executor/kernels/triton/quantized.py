@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from compilation.ops import register_kernel
-from compilation.ops.quantized import BLOCK
+from compilation.ops.quantized import BLOCK, FP8_BLOCK, Coding
 from model_executor.kernels.triton.layout import ELEMENTS_PER_PROGRAM, ceil_div, count_processors, has_wgmma
 from model_executor.kernels.triton.moe import Routing, route
 from model_executor.kernels.triton.quantized_kernels import (
@@ -15,6 +15,7 @@ from model_executor.kernels.triton.quantized_kernels import (
     quantized_rows_kernel,
     sum_splits_kernel,
 )
+from model_executor.kernels.triton.scaled_int8 import round_to_fp8
 
 # Up to here a step waits for its weights, not for arithmetic.
 FEW_TOKENS = 48
@@ -45,6 +46,10 @@ def _pipelined_tiling(dtype: torch.dtype, few: bool, experts: bool) -> Tiling:
         return Tiling(16 if few else 32, features=32, step=BLOCK, warps=4, stages=3, programs_per_processor=4)
     if dtype == torch.int8:  # each block has scales of its own
         return Tiling(16 if few else 64, features=64, step=BLOCK, warps=4, stages=5, programs_per_processor=4)
+    if dtype == torch.uint8:  # FP8
+        return Tiling(
+            16 if few else 128, 64, FP8_BLOCK, warps=4, stages=3, programs_per_processor=4 if few else 2
+        )
     if few:
         return Tiling(rows=16, features=64, step=128, warps=4, stages=4, programs_per_processor=4)
     if experts:  # each sees only some of the rows
@@ -61,7 +66,9 @@ def _constants(
         "DEPTH": depth,
         "PANELS": weight.shape[-3],
         "WIDTH": weight.shape[-1],
-        "BITS": bits,
+        "WORDS": weight.shape[-2],
+        "SCALES": scales.shape[-2],
+        "CODING": Coding.of(bits)._replace(fp8_rows=False).number,
         "GROUP": group,
         "STEP": tiling.step,
         "ROWS": tiling.rows,
@@ -89,6 +96,11 @@ def quantized_linear(
 ) -> Tensor:
     tokens, parts = x.shape[0], weight.shape[0]
     depth, dtype = (x.shape[1] * BLOCK, torch.float32) if x.dtype == torch.int8 else (x.shape[1], x.dtype)
+    row_scales = None
+    if Coding.of(bits).fp8_rows:
+        if group % FP8_BLOCK and group < depth:
+            raise ValueError(f"FP8 rows need weights whose groups are a multiple of {FP8_BLOCK}, not {group}")
+        x, row_scales = round_to_fp8(x)
     tiling = _tiling(x, few=tokens <= FEW_TOKENS)
     tiles = ceil_div(tokens, tiling.rows) * ceil_div(part_features, tiling.features)
     room = count_processors(x.device) * tiling.programs_per_processor // max(tiles * parts, 1)
@@ -100,7 +112,18 @@ def quantized_linear(
     partials = x.new_empty(splits if splits > 1 else 0, out.numel(), dtype=torch.float32)
     constants = _constants(tiling, weight, scales, part_features, depth, bits, group)
     quantized_linear_kernel[tiles, parts, splits](
-        x, weight, scales, input_scales, bias, out, partials, x.stride(0), tokens, PARTS=parts, **constants
+        x,
+        row_scales,
+        weight,
+        scales,
+        input_scales,
+        bias,
+        out,
+        partials,
+        x.stride(0),
+        tokens,
+        PARTS=parts,
+        **constants,
     )
     if splits > 1:
         tile = 4 * ELEMENTS_PER_PROGRAM // MAX_SPLITS
@@ -123,12 +146,18 @@ def quantized_rows(
         out,
         DEPTH=depth,
         WORDS=weight.shape[2],
+        SCALES=scales.shape[2],
         WIDTH=weight.shape[3],
-        BITS=bits,
+        CODING=bits,
         GROUP=group,
         TILE=ELEMENTS_PER_PROGRAM,
     )
     return out
+
+
+def require_unrounded(quantize: bool) -> None:
+    if quantize:
+        raise ValueError("the Triton kernels do not round the rows of experts")
 
 
 def quantized_grouped_matmul(
@@ -164,9 +193,15 @@ def quantized_experts(
     top_k: int,
     renormalize: bool,
     activation: str,
+    down_bits: int = 0,
+    down_group: int = 0,
+    quantize: bool = False,
 ) -> Tensor:
+    require_unrounded(quantize)
     tokens, hidden = x.shape
     routing = route(router_logits, top_k, renormalize)
     activated = quantized_grouped_matmul(x, routing, gate_up, gate_up_scales, inner, bits, group, activation)
-    results = quantized_grouped_matmul(activated, routing, down, down_scales, hidden, bits, group)
+    results = quantized_grouped_matmul(
+        activated, routing, down, down_scales, hidden, down_bits or bits, down_group or group
+    )
     return results.view(tokens, top_k, hidden).sum(1)

@@ -11,13 +11,10 @@ import triton.language as tl
 from compilation.ops import quantized
 from model_executor.kernels.triton.activation import activate
 from model_executor.kernels.triton.moe import find_choices
+from model_executor.kernels.triton.quantized_codes import BLOCK, has_offsets, load_factors, load_words, unpack
 from model_executor.kernels.triton.scaled_int8 import scale_address
 
-BLOCK = tl.constexpr(quantized.BLOCK)
 STORED_BLOCK = tl.constexpr(quantized.BLOCK + quantized.SCALE_BYTES)
-BYTE_SIGNS = tl.constexpr(0x80808080 - 2**32)
-# The bits of the fp32 2^23, whose lowest then count ones. Integer conversion would be slower than memory.
-TWO_TO_23 = tl.constexpr(0x4B000000)
 
 
 @triton.jit
@@ -27,42 +24,9 @@ def _columns(packed, matrix, features, LENGTH: tl.constexpr, PANELS: tl.constexp
 
 
 @triton.jit
-def _input(words, scales, INDEX: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """One input of each word: its code if DTYPE is int8, else its weight."""
-    field = (words >> (INDEX % 4 * 8 + INDEX // 4 * 4)) & ((1 << BITS) - 1)
-    if DTYPE.is_int():
-        value = field - (1 << (BITS - 1))
-    else:
-        code = (field | TWO_TO_23).to(tl.float32, bitcast=True) - (2.0**23 + (1 << (BITS - 1)))
-        value = code * scales
-    return value.to(DTYPE)
-
-
-@triton.jit
-def _four_inputs(
-    words, scales, FIRST: tl.constexpr, APART: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr
-):
-    a = _input(words, scales, FIRST, BITS, DTYPE)
-    b = _input(words, scales, FIRST + APART, BITS, DTYPE)
-    c = _input(words, scales, FIRST + 2 * APART, BITS, DTYPE)
-    d = _input(words, scales, FIRST + 3 * APART, BITS, DTYPE)
-    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
-
-
-@triton.jit
-def _unpack(words, scales, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """From [features, words] to [features, inputs]. Interleaving keeps a word's inputs in its thread."""
-    if BITS == 8:
-        inputs = _four_inputs(words ^ BYTE_SIGNS, scales, 0, 1, BITS, DTYPE)
-    else:
-        even = _four_inputs(words, scales, 0, 2, BITS, DTYPE)
-        inputs = tl.interleave(even, _four_inputs(words, scales, 1, 2, BITS, DTYPE))
-    return inputs
-
-
-@triton.jit
 def _multiply(
     row_starts,
+    row_scales,
     rows_inside,
     weight,
     scales,
@@ -74,49 +38,67 @@ def _multiply(
     DEPTH: tl.constexpr,
     PANELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
+    WORDS: tl.constexpr,
+    SCALES: tl.constexpr,
+    CODING: tl.constexpr,
     GROUP: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """The fp32 sums over the inputs start:end, which begin at a multiple of STEP."""
+    """The fp32 sums over the inputs start:end, from a multiple of STEP. Only FP8 rows have `row_scales`."""
     dtype: tl.constexpr = row_starts.dtype.element_ty
-    PER_WORD: tl.constexpr = 32 // BITS
-    WORDS: tl.constexpr = (DEPTH + BLOCK - 1) // BLOCK * BLOCK // PER_WORD
     # A run of inputs that no group's edge cuts: GROUP's largest factor that is a power of two.
     SPAN: tl.constexpr = min(GROUP & -GROUP, STEP)
-    FEATURES: tl.constexpr = features.shape[0]
     word_columns = _columns(weight, matrix, features, WORDS, PANELS, WIDTH)[:, None]
-    scale_columns = _columns(scales, matrix, features, (DEPTH + GROUP - 1) // GROUP, PANELS, WIDTH)[:, None]
+    scale_columns = _columns(scales, matrix, features, SCALES, PANELS, WIDTH)[:, None]
     stored = (features < PANELS * WIDTH)[:, None]
     steps = tl.arange(0, STEP)[:, None]
-    sums = tl.zeros([FEATURES, row_starts.shape[0]], tl.float32)
+    sums = tl.zeros([features.shape[0], row_starts.shape[0]], tl.float32)
     for first in range(start, end, STEP):
-        indices = first // PER_WORD + tl.arange(0, STEP // PER_WORD)[None, :]
-        words = tl.load(word_columns + indices * WIDTH, stored & (indices < WORDS), 0)
-        spans = first + tl.arange(0, STEP // SPAN)[None, :] * SPAN
-        factors = tl.load(scale_columns + spans // GROUP * WIDTH, stored & (spans < DEPTH), 0.0).to(
-            tl.float32
-        )
-        if dtype.is_int():  # a step is one block
+        words = load_words(word_columns, stored, first, DEPTH, WIDTH, CODING, STEP)
+        if row_scales is not None:  # a step is one block of the rows, and within one group
+            factors, _ = load_factors(scale_columns, stored, first, WIDTH, CODING, GROUP)
+            codes = tl.load(row_starts[None, :] + first + steps, rows_inside[None, :], 0)
+            weights = unpack(words, None, None, CODING, tl.int8).to(tl.float8e4nv, bitcast=True)
+            products = tl.dot(weights, codes.to(tl.float8e4nv, bitcast=True))
+            sums += products * factors * tl.load(row_scales + first // STEP, rows_inside, 0.0)[None, :]
+        elif dtype.is_int():  # a step is one block
             blocks = row_starts[None, :] + first // BLOCK * STORED_BLOCK
             codes = tl.load(blocks + steps, rows_inside[None, :], 0)
-            products = tl.dot(_unpack(words, None, BITS, dtype), codes, out_dtype=tl.int32).to(tl.float32)
-            sums += products * factors * tl.load(scale_address(blocks, BLOCK), rows_inside[None, :], 0.0)
+            levels = unpack(words, None, None, CODING, dtype)
+            factors, offsets = load_factors(scale_columns, stored, first, WIDTH, CODING, GROUP)
+            products = tl.dot(levels, codes, out_dtype=tl.int32).to(tl.float32) * factors
+            if GROUP < BLOCK:  # the second half has a scale of its own
+                others, _ = load_factors(scale_columns, stored, first + GROUP, WIDTH, CODING, GROUP)
+                second = tl.where(steps < GROUP, 0, codes).to(tl.int8)
+                products += tl.dot(levels, second, out_dtype=tl.int32).to(tl.float32) * (others - factors)
+            if has_offsets(CODING):
+                products += offsets * tl.sum(codes.to(tl.float32), axis=0)[None, :]
+            sums += products * tl.load(scale_address(blocks, BLOCK), rows_inside[None, :], 0.0)
         else:
             inside = rows_inside[None, :] & (first + steps < DEPTH)
             inputs = tl.load(row_starts[None, :] + first + steps, inside, 0.0)
             if input_scales is not None:
                 by_input = tl.load(input_scales + matrix * DEPTH + first + steps, first + steps < DEPTH, 0.0)
                 inputs = (inputs.to(tl.float32) * by_input).to(dtype)
-            by_word = tl.broadcast_to(factors[:, :, None], [FEATURES, STEP // SPAN, SPAN // PER_WORD])
-            weights = _unpack(words, tl.reshape(by_word, words.shape), BITS, dtype)
+            spans = first + tl.arange(0, STEP // SPAN)[None, :] * SPAN
+            factors, offsets = load_factors(
+                scale_columns, stored & (spans < DEPTH), spans, WIDTH, CODING, GROUP
+            )
+            weights = unpack(words, _by_word(factors, words), _by_word(offsets, words), CODING, dtype)
             sums = tl.dot(weights, inputs, sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def _by_word(by_span, words):
+    shape: tl.constexpr = [words.shape[0], by_span.shape[1], words.shape[1] // by_span.shape[1]]
+    return tl.reshape(tl.broadcast_to(by_span[:, :, None], shape), words.shape)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def quantized_linear_kernel(
     x,
+    row_scales,
     weight,
     scales,
     input_scales,
@@ -130,7 +112,9 @@ def quantized_linear_kernel(
     DEPTH: tl.constexpr,
     PANELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
+    WORDS: tl.constexpr,
+    SCALES: tl.constexpr,
+    CODING: tl.constexpr,
     GROUP: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -144,9 +128,11 @@ def quantized_linear_kernel(
     part, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     share = tl.cdiv(DEPTH, splits * STEP) * STEP
     start, end = split * share, tl.minimum((split + 1) * share, DEPTH)
+    if row_scales is not None:
+        row_scales += rows * tl.cdiv(DEPTH, STEP)
     sums = _multiply(
-        x + rows * token_stride, rows < tokens, weight, scales, input_scales, part, features, start, end,
-        DEPTH, PANELS, WIDTH, BITS, GROUP, STEP,
+        x + rows * token_stride, row_scales, rows < tokens, weight, scales, input_scales, part, features,
+        start, end, DEPTH, PANELS, WIDTH, WORDS, SCALES, CODING, GROUP, STEP,
     )  # fmt: skip
 
     outputs = (part * PART_FEATURES + features)[:, None]
@@ -187,7 +173,9 @@ def quantized_expert_kernel(
     DEPTH: tl.constexpr,
     PANELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
+    WORDS: tl.constexpr,
+    SCALES: tl.constexpr,
+    CODING: tl.constexpr,
     GROUP: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -204,26 +192,13 @@ def quantized_expert_kernel(
     rows = x + choices // CHOICES_PER_ROW * row_stride
     matrix = 2 * expert if GATED else expert
     sums = _multiply(
-        rows,
-        listed,
-        weight,
-        scales,
-        None,
-        matrix,
-        features,
-        0,
-        DEPTH,
-        DEPTH,
-        PANELS,
-        WIDTH,
-        BITS,
-        GROUP,
-        STEP,
-    )
+        rows, None, listed, weight, scales, None, matrix, features, 0, DEPTH,
+        DEPTH, PANELS, WIDTH, WORDS, SCALES, CODING, GROUP, STEP,
+    )  # fmt: skip
     if GATED:
         sums = activate(sums, ACTIVATION) * _multiply(
-            rows, listed, weight, scales, None, matrix + 1, features, 0, DEPTH,
-            DEPTH, PANELS, WIDTH, BITS, GROUP, STEP,
+            rows, None, listed, weight, scales, None, matrix + 1, features, 0, DEPTH,
+            DEPTH, PANELS, WIDTH, WORDS, SCALES, CODING, GROUP, STEP,
         )  # fmt: skip
     elif choice_weights is not None:
         sums *= tl.load(choice_weights + choices, listed, 0.0)[None, :]
@@ -240,19 +215,21 @@ def quantized_rows_kernel(
     out,
     DEPTH: tl.constexpr,
     WORDS: tl.constexpr,
+    SCALES: tl.constexpr,
     WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
+    CODING: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    PER_WORD: tl.constexpr = 32 // BITS
-    token = tl.program_id(0).to(tl.int64)
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
     feature = tl.load(features + token)
     panel, column = feature // WIDTH, feature % WIDTH
-    indices = tl.program_id(1) * (TILE // PER_WORD) + tl.arange(0, TILE // PER_WORD)[None, :]
-    inside = indices * PER_WORD < DEPTH
-    words = tl.load(weight + (panel * WORDS + indices) * WIDTH + column, inside, 0)
-    groups = panel * tl.cdiv(DEPTH, GROUP) + indices * PER_WORD // GROUP
-    factors = tl.load(scales + groups * WIDTH + column, inside, 0.0).to(tl.float32)
-    inputs = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    tl.store(out + token * DEPTH + inputs, _unpack(words, factors, BITS, tl.float32), inputs < DEPTH)
+    words = load_words(weight + panel * WORDS * WIDTH + column, True, first, DEPTH, WIDTH, CODING, TILE)
+    starts = first + tl.arange(0, words.shape[1])[None, :] * (TILE // words.shape[1])
+    factors, offsets = load_factors(
+        scales + panel * SCALES * WIDTH + column, starts < DEPTH, starts, WIDTH, CODING, GROUP
+    )
+    inputs = first + tl.arange(0, TILE)[None, :]
+    tl.store(
+        out + token * DEPTH + inputs, unpack(words, factors, offsets, CODING, tl.float32), inputs < DEPTH
+    )

@@ -49,7 +49,7 @@ def _load_rotated(
 
 @triton.jit
 def _store_heads(head_starts, x, features, written, D: tl.constexpr, LIMIT: tl.constexpr):
-    """An int8 cache gets a scale for each head. Any other saturates at LIMIT."""
+    """An 8-bit cache gets a scale for each head. Any other saturates at LIMIT."""
     if head_starts.dtype.element_ty.is_int():
         store_scaled_int8(head_starts, x.to(tl.float32), written, D)
     else:

@@ -9,7 +9,7 @@ from torch import Tensor
 from compilation.ops import register_kernel
 from model_executor.kernels.triton.layout import ceil_div
 from model_executor.kernels.triton.moe import Routing, grouped_matmul
-from model_executor.kernels.triton.quantized import quantized_grouped_matmul
+from model_executor.kernels.triton.quantized import quantized_grouped_matmul, require_unrounded
 
 # One for each thread of four warps.
 CHOICES_PER_PROGRAM = 128
@@ -40,7 +40,9 @@ def routed_linear(
     scales: Tensor | None = None,
     bits: int = 0,
     group: int = 0,
+    quantize: bool = False,
 ) -> Tensor:
+    require_unrounded(quantize)
     choices, experts = ids.numel(), len(weight)
     counts = ids.new_zeros(experts, dtype=torch.int32)
     lists = counts.new_empty(choices, experts)  # a token may name one expert several times

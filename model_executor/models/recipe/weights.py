@@ -11,7 +11,7 @@ from torch import Tensor
 from model_executor.checkpoint import CheckpointError
 from model_executor.config import ShardConfig
 from model_executor.formats.base import MatrixShape
-from model_executor.formats.rounding import QuantizedMatrix
+from model_executor.formats.codes import in_floats
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.layers.embedding import Embedding
 from model_executor.layers.linear import Linear, Source
@@ -84,10 +84,6 @@ def _spans(kept: Sequence[range], start: int, count: int, first: int = 0) -> lis
     return spans
 
 
-def _in_floats(box: Tensor | QuantizedMatrix) -> Tensor:
-    return box if isinstance(box, Tensor) else box.dequantized()
-
-
 def _whole_rows(box: Any, depth: int, name: str) -> Any:
     if box.shape[-1] != depth:
         raise CheckpointError(
@@ -113,7 +109,7 @@ class Weight(WeightedLayer):
         return self.named.targets(stored, self._write, dtype=self.value.dtype)
 
     def _write(self, box: Tensor, start: Sequence[int]) -> None:
-        box = _in_floats(box)
+        box = in_floats(box)
         places = [(self.forward(), box.to(self.value.dtype) + self.offset if self.offset else box)]
         for dim, kept in enumerate(self.kept):
             places = [
@@ -132,10 +128,17 @@ class ImportedEmbedding(Embedding):
         self.named = Named(part["name"], recipe)
 
     def targets(self, name: str, stored: Container[str]) -> Iterator[Target]:
-        return self.named.targets(stored, self._write)
+        return self.named.targets(stored, self._write, largest=self.largest)
+
+    def stored_name(self, name: str) -> str:
+        return self.named.layers_in_checkpoint()[0]
 
     def _write(self, box: Tensor, start: Sequence[int]) -> None:
-        box = _in_floats(box)
+        if self.matrix is not None:
+            box = _whole_rows(box, self.whole_shape[1], self.named.name)
+            self.matrix.store(box, _spans([self.span], start[0], box.shape[0]))
+            return
+        box = in_floats(box)
         for rows, first in _spans([self.span], start[0], len(box)):
             self.weight[first : first + len(rows), start[1] : start[1] + box.shape[1]] = box[
                 rows.start : rows.stop

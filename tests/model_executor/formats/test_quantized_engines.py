@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compilation.ops.quantized import scaled
+from compilation.ops.quantized import Coding
 from model_executor.formats.rounding import input_scales, quantize
 from model_executor.layers.context import state_layout
 from tests.support import oracle
@@ -24,12 +24,18 @@ def rounded_copy(model, folder, bits):
         is_head = tied or name == "lm_head.weight"
         if not is_head and (tensor.ndim == 1 or not any(part in name for part in ("_proj", ".c_"))):
             return tensor.float()
-        width, group = (8, 128) if is_head or bits == 8 else (4, 32)
+        if bits == 8:
+            stored = 8, 128, torch.float16
+        elif is_head:
+            stored = Coding(6, scaling="nested_halves").number, 16, torch.int16
+        else:
+            width = 4 if any(part in name for part in ("gate_proj", "up_proj", "c_fc")) else 5
+            stored = Coding(width, scaling="nested").number, 32, torch.int16
         matrix = tensor.mT if ".c_" in name else tensor
         balanced = bits == 4 and any(part in name for part in (".q_proj", ".k_proj", "v_proj", "c_attn"))
         factors = input_scales(matrix) if balanced else 1
-        result = quantize((matrix / factors).flatten(0, -2), width, group, torch.float16)
-        matrix = scaled(result.codes, result.scales, matrix.shape[-1], group).view(matrix.shape) * factors
+        result = quantize((matrix / factors).flatten(0, -2), *stored)
+        matrix = result.dequantized().view(matrix.shape) * factors
         return (matrix.mT if ".c_" in name else matrix).contiguous()
 
     def edit(tensors):
@@ -101,7 +107,8 @@ def test_no_wide_copy_of_a_matrix_stays(tmp_path, quantization, share):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("dtype", "limit"), [slow("float32", 1e-9), ("float16", 1e-5), slow("bfloat16", 1e-3), ("int8", 3e-3)]
+    ("dtype", "limit"),
+    [slow("float32", 1e-9), ("float16", 1e-5), slow("bfloat16", 1e-3), ("int8", 3e-3), ("fp8", 3e-2)],
 )
 def test_each_cache_type(tiny_llama, dtype, limit):
     for options in ({"optimization_level": 0}, {"compilation": EAGER}):
@@ -109,7 +116,7 @@ def test_each_cache_type(tiny_llama, dtype, limit):
             tiny_llama, kv_cache_dtype=dtype, dtype="auto", quantize_activations=False, **options
         ) as llm:
             runner, results = runner_of(llm), oracle.generate(llm, PROMPTS)
-            assert runner.caches[0].dtype == getattr(torch, dtype)
+            assert runner.caches[0].dtype == getattr(torch, dtype.replace("fp8", "uint8"))
             assert (
                 sum(cache[0].nbytes for cache in runner.caches) == state_layout(runner.model).block_bytes[0]
             )
@@ -120,12 +127,12 @@ def test_each_cache_type(tiny_llama, dtype, limit):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization": "awq"}, "must be one of int8, int4, compressed-tensors"),
+        ({"quantization": "hqq"}, "must be one of int8, int4, fp8, compressed-tensors"),
         ({"quantization": "compressed-tensors"}, "no compressed-tensors checkpoint"),
         ({"quantization": "int4", "quantization_group_size": 48}, "multiple of 32"),
         ({"quantization_group_size": 64}, "is for quantization int8 or int4"),
         ({"quantize_activations": True}, "needs quantized weights"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype must be one of"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype must be one of"),
     ],
 )
 def test_bad_options(tiny_llama, options, message):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from compilation.ops import find_kernel, reference
+from compilation.ops.cache import from_cache, to_cache
 from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import from_scaled_int8, to_scaled_int8, to_words
 from model_executor.kernels import cpu
@@ -29,7 +30,8 @@ ROWS = [*range(1, 11), 13, 25, 130]
 def library(request, cache_root):
     with in_use(request.param, cache_root) as load:
         load(cpu.load)
-        load(cpu.load_quantized)
+        load(cpu.load_quantized, 4)
+        load(cpu.load_quantized, 8)
         yield
 
 
@@ -258,3 +260,36 @@ def test_writing_an_int8_cache(head_size, value_size, block_size):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     stored = from_scaled_int8(actual[0][slots[0] // block_size, slots[0] % block_size])
     torch.testing.assert_close(stored, key[0], rtol=0, atol=key[0].abs().max() / 253)
+
+
+def encoded(kind, keys, values):
+    like = torch.empty(2 * keys.shape[-1] + 4, dtype=torch.uint8 if kind == "fp8" else torch.int8)
+    return to_cache(keys, values, like)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "double int8"])
+@pytest.mark.parametrize("case", (ATTENTION_CASES + IMPORTED_ATTENTION_CASES)[::3], ids=str)
+def test_attention_over_the_other_8_bit_caches(case, kind):
+    (query, keys, values, *metadata), options = kernel_cases.attention_case_inputs(
+        Target("cpu"), **case.arguments
+    )
+    stored = encoded(kind, keys, values)
+    inputs = (query, *Target("cpu", cache_dtype=stored[0].dtype, heads_first=True).caches(*stored), *metadata)
+    out = kernel_cases.run_attention(find_kernel("paged_attention", "cpu"), inputs, **options)
+    kernel_cases.assert_attention_matches(out, inputs, **options)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "double int8"])
+def test_writing_the_other_8_bit_caches(kind):
+    key, value = torch.randn(2, 16, 3, 20) * torch.logspace(-6, 0, 20)
+    expected = encoded(kind, key, value)
+    target = Target("cpu", cache_dtype=expected[0].dtype, heads_first=True)
+    caches = target.caches(*(torch.zeros_like(each[None]) for each in expected))
+    find_kernel("write_kv_cache", "cpu")(key, value, *caches, torch.arange(16))
+    assert torch.equal(caches[1][0], expected[1])
+    if kind == "fp8":
+        assert torch.equal(caches[0][0], expected[0])
+    else:
+        assert (
+            (from_cache(*caches, 20)[0][0] - key).abs() <= key.abs().amax(-1, keepdim=True) / 60_000
+        ).all()

@@ -24,6 +24,8 @@ from tests.support.kernel_cases import (
 from tests.support.marks import slow
 from tests.support.quantized_triton_cases import (
     CACHE_CASES,
+    CODING_CASES,
+    FP8_CASES,
     WEIGHT_CASES,
     check_cache_write,
     check_quantized_linear,
@@ -58,7 +60,7 @@ def test_kernel_equals_reference(case, target):
 
 
 @pytest.mark.parametrize("target", [FP16, slow(FP32)], ids=["fp16", "fp32"])
-@pytest.mark.parametrize("case", WEIGHT_CASES + CACHE_CASES, ids=str)
+@pytest.mark.parametrize("case", WEIGHT_CASES + CODING_CASES + FP8_CASES + CACHE_CASES, ids=str)
 def test_quantized_kernel_equals_reference(case, target):
     case.check(target)
 

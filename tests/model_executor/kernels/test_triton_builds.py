@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from compilation.ops.quantized import Coding
+
 pytest.importorskip("triton")
 
 # What a block may have on sm_86 and sm_89, the least of any supported GPU.
@@ -47,6 +49,7 @@ KERNELS_BY_KIND = {
         "_list_choices_kernel",
         "quantized_expert_kernel",
     },
+    "fp8": {"_round_to_fp8_kernel", "quantized_linear_kernel", "sum_splits_kernel"},
     "quantized": {
         "_quantize_activations_kernel",
         "_route_kernel",
@@ -89,6 +92,7 @@ def check_builds(tmp_path, pytestconfig):
                 # Their weights are operands in registers, which the next step overwrites.
                 if kernel["name"].startswith(("quantized_", "linear_")):
                     assert not kernel["leaves_matmuls_pending"], context
+                assert kernel["multiplies_fp8"] == (kind == "fp8" and kernel["name"] in MATMULS), context
                 # In fp32, tensor cores would mean tf32, which keeps only 10 bits.
                 is_matmul = kernel["name"] in MATMULS or (
                     kind == "linear" and kernel["constants"]["ROWS"] > 1
@@ -206,3 +210,23 @@ def test_kernels_build_at_every_head_size(check_builds, arch, dtype):
 @pytest.mark.slow
 def test_the_recurrent_kernels_build(check_builds):
     check_builds([{"arch": arch, "dtype": "bfloat16", "kind": "recurrent"} for arch in (80, 90)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_codings_of_checkpoints_build(check_builds, arch):
+    codings = [
+        (Coding(4, scaling="nested_minimum"), 32, "int16"),
+        (Coding(5, scaling="nested"), 32, "int16"),
+        (Coding(6, scaling="nested_halves"), 16, "int16"),
+        (Coding(4, scaling="zero"), 128, "float16"),
+        (Coding(4, "e2m1", "exponent"), 32, "uint8"),
+        (Coding(8, "e4m3"), 128, "float32"),
+    ]
+    check_builds(
+        [
+            {"kind": "fp8", "arch": max(arch, 89), "dtype": "bfloat16"},
+            cache(arch, "bfloat16", "uint8"),
+            *(quantized(arch, "bfloat16", coding.number, *scales) for coding, *scales in codings),
+        ]
+    )

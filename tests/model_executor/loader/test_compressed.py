@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from compiled_llm.config.engine_args import EngineArgs
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.formats.integers import Scheme
 from model_executor.layers.context import Target
-from model_executor.loader.compressed import compressed_layers
-from model_executor.loader.weights import SafetensorsWeights
+from model_executor.loader.weights import TensorWeights, stored_layers
 from model_executor.models.registry import read_spec
 from tests.support import oracle
 from tests.support.checkpoints import edited_copy, save_tiny
@@ -41,7 +41,8 @@ def w4a16(wide_llama, tmp_path_factory):
 
 
 def layers_of(model):
-    return compressed_layers(Checkpoint(model), {}, read_spec(Checkpoint(model)))
+    config = EngineArgs(model=model).create_engine_config().runner_config()
+    return stored_layers(Checkpoint(model), config, read_spec(Checkpoint(model)))
 
 
 def generate(model, max_tokens=4, **options):
@@ -54,6 +55,19 @@ def generate(model, max_tokens=4, **options):
     [
         pytest.param(False, {"W4A16": ["Linear"]}, {}, id="W4A16"),
         pytest.param(False, {"W8A16": ["Linear"]}, {"ignore": []}, id="W8A16_with_head"),
+        pytest.param(False, {"W4A16_ASYM": ["Linear"]}, {}, id="W4A16_ASYM"),
+        pytest.param(
+            True, {"a": group(num_bits=8, strategy="channel", symmetric=False)}, {}, id="8_bits_asymmetric"
+        ),
+        pytest.param(
+            False,
+            {
+                "a": group([r"re:.*\.(v|up)_proj$"], num_bits=4, group_size=32),
+                "b": group([r"re:.*\.q_proj$"], num_bits=8, group_size=64),
+            },
+            {},
+            id="merged_layers_differ",
+        ),
         pytest.param(False, MIXED, {"ignore": ["lm_head", r"re:model\.layers\.0\.self_attn"]}, id="mixed"),
         pytest.param(True, {"a": group(num_bits=4, strategy="channel")}, {}, id="4_bits_by_channel"),
         pytest.param(True, {"a": group(num_bits=8, strategy="tensor")}, {}, id="8_bits_by_tensor"),
@@ -95,7 +109,7 @@ def test_w8a8_is_no_further_from_its_exact_weights_than_transformers_is(tiny_lla
     """We round activations by blocks, and Transformers by whole rows, so the two differ in their errors."""
     model = save_compressed(tiny_llama, tmp_path / "w8a8", {"W8A8": ["Linear"]})
     exact = save_compressed(tiny_llama, tmp_path / "w8a16", {"a": group(num_bits=8, strategy="channel")})
-    assert layers_of(model).scheme_of("layers.0.mlp.up_proj") == Scheme(8, 0, "float32", True)
+    assert layers_of(model).format_of("layers.0.mlp.up_proj") == Scheme(8, 0, "float32", True)
     # The two errors are independent, so it takes many positions to compare them.
     results = generate(model, max_tokens=100, quantize_activations=True, **options)
     theirs, expected = ([oracle.expected_logprobs(name, each) for each in results] for name in (model, exact))
@@ -113,8 +127,8 @@ def test_codes_and_scales_go_by_the_name_of_their_weight(wide_llama, w4a16, tmp_
     def narrow(tensors):
         return {name: x.bfloat16() if name.endswith(".weight") else x for name, x in tensors.items()}
 
-    weights = SafetensorsWeights(Checkpoint(edited_copy(w4a16, tmp_path, tensors=narrow)), layers_of(w4a16))
-    assert set(weights.names) == set(SafetensorsWeights(Checkpoint(wide_llama)).names)
+    weights = TensorWeights(Checkpoint(edited_copy(w4a16, tmp_path, tensors=narrow)), layers_of(w4a16))
+    assert set(weights.names) == set(TensorWeights(Checkpoint(wide_llama)).names)
     assert weights.dtype == torch.bfloat16
     matrix = weights.get(f"{UP}.weight", Target("up_proj.weight", (256, 128), print))
     assert (matrix.shape, matrix.scales.shape, matrix.group) == ((256, 128), (256, 1), 128)
@@ -126,8 +140,8 @@ def test_codes_and_scales_go_by_the_name_of_their_weight(wide_llama, w4a16, tmp_
     ("part", "values", "message"),
     [
         ("_zero_point", torch.ones(256, 1, dtype=torch.int8), "zero_point .* is not zero"),
-        ("_g_idx", torch.arange(128) % 2, "g_idx .* reorders the inputs"),
-        ("_scale", torch.full((256, 1), torch.nan), "weight_scale .* holds NaN"),
+        ("_g_idx", torch.arange(128) % 2, "g_idx .* does not put 128 inputs in each group"),
+        ("_scale", torch.full((256, 1), torch.nan), "scale of .*up_proj.weight holds NaN"),
         ("", torch.zeros(256, 128), "stored twice"),
     ],
 )
@@ -148,22 +162,16 @@ def changed_group(weights=(), **entries):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        *(({"quant_method": method}, method) for method in ("gptq", "awq", "bitsandbytes", "fp8")),
-        (changed_group({"symmetric": False}), "asymmetric weights"),
-        (changed_group({"actorder": "group"}), "activation order"),
-        (changed_group({"actorder": True}), "activation order"),
-        (changed_group({"type": "float"}), "fp8 weights"),
-        (changed_group({"num_bits": 3}), "3-bit weights"),
+        *(({"quant_method": method}, method) for method in ("bitsandbytes", "hqq", "quark")),
+        (changed_group({"type": "float", "num_bits": 4}), "fp4 weights"),
+        (changed_group({"num_bits": 3}), "int3 weights"),
         (changed_group({"strategy": "block"}), "scales by block"),
         (changed_group({"group_size": 48}), "group_size of 48"),
         (changed_group({"num_bits": 4}, input_activations=PER_TOKEN), "W4A8"),
-        (changed_group(input_activations=PER_TOKEN | {"dynamic": False}), "static activation"),
-        (changed_group(input_activations=PER_TOKEN | {"symmetric": False}), "asymmetric activations"),
         (changed_group(output_activations=PER_TOKEN), "output activations"),
         (changed_group(format="marlin-24"), "marlin-24"),
         (changed_group(targets=["Linear", "Embedding"]), "quantized embedding"),
         (changed_group(targets=["re:("]), "regular expression"),
-        ({"kv_cache_scheme": {"num_bits": 8}}, "KV cache"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
         ({"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
         ({"config_groups": {"a": 3}}, "must be an object"),
@@ -176,11 +184,6 @@ def test_another_scheme_is_refused_by_name_before_any_weight_is_read(w4a16, tmp_
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(CheckpointError, match=named):
         start(str(tmp_path), optimization_level=0, skip_tokenizer_init=True)
-
-
-def test_an_asymmetric_checkpoint_from_the_library_is_refused(wide_llama, tmp_path):
-    with pytest.raises(CheckpointError, match="asymmetric"):
-        generate(save_compressed(wide_llama, tmp_path, {"W4A16_ASYM": ["Linear"]}))
 
 
 @pytest.mark.parametrize(

@@ -111,13 +111,6 @@ def test_weights_that_disagree_with_the_config_are_refused(checkpoint, variant, 
         start(checkpoint(variant), hf_overrides=overrides)
 
 
-def test_pickled_weights_are_refused(checkpoint, tmp_path):
-    model = edited_copy(checkpoint("llama"), tmp_path)
-    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(CheckpointError, match="Pickled weights"):
-        start(model)
-
-
 @pytest.mark.parametrize("variant", ["qwen3_moe", "gemma3_multimodal", "gpt2"])
 def test_dummy_weights(checkpoint, variant):
     assert all(result.logprobs.isfinite().all() for result in run(checkpoint(variant), load_format="dummy"))

@@ -97,7 +97,7 @@ def test_added_rope_scaling_keeps_the_checkpoints_theta(checkpoint):
         ("gpt2", {"n_head": 7}, "n_head"),
         ("llama", {"num_key_value_heads": 4}, "key/value heads"),
         ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         (
             "llama",
             {"architectures": ["MambaForCausalLM"], "auto_map": {}},

@@ -1,0 +1,16 @@
+"""Runs llama.cpp's converter on tiny checkpoints, whose vocabulary it would not know: SOURCE FOLDER..."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    source, *folders = sys.argv[1:]
+    sys.path[:0] = [source, f"{source}/gguf-py"]
+    import conversion
+    import gguf
+
+    for folder in map(Path, folders):
+        settings = conversion.ModelBase.load_hparams(folder, False)
+        kind = conversion.get_model_class(settings["architectures"][0])
+        kind.set_vocab = lambda self: None
+        kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf")).write()
