@@ -148,9 +148,17 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
 
 
 def _with_tools_described(messages: list[Json], tools: list[Json], format: Format) -> list[Json]:
-    functions = "\n".join(as_json(tool.get("function", tool)) for tool in tools)
-    example = format.write([("NAME", {"KEY": "VALUE"})])
-    text = f"You may call these functions:\n{functions}\nTo call one, write:\n{example}"
+    functions = [tool.get("function", tool) for tool in tools]
+    # Small models copy the example, so it has real names.
+    match functions[0]:
+        case {"parameters": {"properties": dict(properties)}}:
+            arguments = dict.fromkeys(list(properties)[:1], "...")
+        case _:
+            arguments = {}
+    example = format.write([(str(functions[0].get("name")), arguments)])
+    listing = "\n".join(map(as_json, functions))
+    text = f"You can call these functions:\n{listing}\n\n"
+    text += f"When a function helps to answer, reply only with a call in this form:\n{example}"
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]

@@ -42,6 +42,10 @@ class Format:
         """Reads what follows an opener. If it begins no call, the opener was plain text."""
         raise NotImplementedError
 
+    def read_untagged(self, scanner: Scanner, tools: Tools, is_held: bool) -> Reader[None]:
+        """Reads any calls that begin the answer with no opener."""
+        yield from ()
+
     def write(self, calls: list[Call]) -> str:
         """As the model would write them."""
         raise NotImplementedError
@@ -108,9 +112,14 @@ class Format:
                 scanner.stage = None
                 yield from scanner.skip_space()
             scanner.stage = None
-        yield from self.read_answer(scanner, tools, self.openers[: 1 if is_held else None] if tools else ())
-
-    def read_answer(self, scanner: Scanner, tools: Tools, openers: tuple[str, ...]) -> Reader[None]:
+        if tools:
+            start = scanner.at
+            yield from self.read_untagged(scanner, tools, is_held)
+            if scanner.num_calls:
+                yield from scanner.skip_space()
+            else:
+                scanner.at = start
+        openers = self.openers[: 1 if is_held else None] if tools else ()
         while opener := (yield from scanner.prose("text", *openers)):
             start, num_calls = scanner.at, scanner.num_calls
             yield from self.read_calls(scanner, opener, tools)

@@ -18,9 +18,18 @@ class Hermes(Format):
     openers, tags = (_OPEN,), (_CLOSE,)
 
     def read_calls(self, scanner: Scanner, opener: str, tools: Tools) -> Reader[None]:
-        if (yield from read_json_call(scanner)):
-            while (yield from scanner.take("}")):  # Small models close one too many.
-                pass
+        # SmolLM2 puts a list between the tags.
+        is_list = yield from scanner.take("[")
+        while (yield from read_json_call(scanner)) and is_list and (yield from scanner.take(",")):
+            pass
+        # Small models close one brace too many.
+        while (yield from scanner.take("}", "]")):
+            pass
+        yield from scanner.take(_CLOSE)
+
+    def read_untagged(self, scanner: Scanner, tools: Tools, is_held: bool) -> Reader[None]:
+        """Small models leave out the first tag. A grammar would not have held such a call."""
+        if not is_held and (yield from read_json_call(scanner, only=tools)):
             yield from scanner.take(_CLOSE)
 
     def write(self, calls: list[Call]) -> str:

@@ -18,15 +18,8 @@ class Llama(Format):
     sign = r'(?s)\A(?!.*"arguments\\?").*\{\\?"name\\?":[^{}]{0,60}"parameters\\?"'
     openers, stop_tags = (_TAG,), ("<|eom_id|>",)
 
-    def read_answer(self, scanner: Scanner, tools: Tools, openers: tuple[str, ...]) -> Reader[None]:
-        start = scanner.at
-        if tools:
-            yield from self.read_calls(scanner, "", tools)
-        if scanner.num_calls:
-            yield from scanner.skip_space()
-        else:
-            scanner.at = start
-        yield from super().read_answer(scanner, tools, openers)
+    def read_untagged(self, scanner: Scanner, tools: Tools, is_held: bool) -> Reader[None]:
+        yield from self.read_calls(scanner, "", tools)
 
     def read_calls(self, scanner: Scanner, opener: str, tools: Tools) -> Reader[None]:
         # With no tag to go by, only a tool's name tells a call from an answer in JSON.
