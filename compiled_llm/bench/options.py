@@ -202,6 +202,15 @@ class HostOptions:
 
 
 @config
+class GpuHostOptions:
+    """What to time."""
+
+    sequences: int = option(256, "Sequences that decode together.", minimum=1)
+    contexts: list[int] = option([1024, 4096], "Tokens that each sequence starts with.", minimum=2)
+    decode_steps: int = option(32, "Steps to time in each round.", minimum=1)
+
+
+@config
 class ReplicaBenchOptions:
     """The load: copies of the mixed workload, all streamed at once. --data-parallel-size defaults to 2."""
 
@@ -234,6 +243,7 @@ _CONFIGS = {
     "levels": (VariantOptions, WorkloadOptions, RoundOptions),
     "speculation": (SpeculationOptions, RoundOptions),
     "host": (HostOptions, RoundOptions),
+    "gpu_host": (GpuHostOptions, RoundOptions),
     "ranks": (WorkloadOptions, RoundOptions),
     "weights": (MeasurementOptions, RoundOptions),
 }

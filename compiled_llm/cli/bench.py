@@ -18,6 +18,7 @@ BENCHMARKS = {
     "serve": "Streaming clients on a server, against the offline engine.",
     "speculation": "Speculative decoding, against the same engine without it.",
     "host": "The share of a step that goes to scheduling, inputs, sampling and detokenizing.",
+    "gpu_host": "The host's time for a decode step of the CUDA path. It needs no GPU.",
     "ranks": "One model split over several ranks, against a single rank.",
     "replicas": "Several replicas of a model, against one.",
     "weights": "Changing the weights of a running engine.",
