@@ -1,5 +1,6 @@
 """What becomes of a step's hidden states."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -36,8 +37,9 @@ class Head(Protocol):
 class SamplingHead:
     def __init__(self, model: CausalLM, config: RunnerConfig, sampler: Sampler) -> None:
         self._model, self._sampler, self._overlaps = model, sampler, config.async_scheduling
-        # The previous step's tokens, and each sequence's index among them.
-        self._in_flight: tuple[Tensor, dict[int, int]] | None = None
+        self._in_flight: InFlight | None = None
+        # Of the last step's sequences that sampled. Most steps have the same ones as the step before.
+        self._ids: list[int] = []
 
     def project(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)
@@ -51,11 +53,12 @@ class SamplingHead:
         self._sampler.stage(step)
 
     def feed(self, step: Step, inputs: InputBuffers) -> None:
-        inputs.in_flight = self._in_flight and InFlight(*self._in_flight)
+        inputs.in_flight = self._in_flight
 
     def run(self, step: Step, rows_of: RowsOf) -> SubmittedStep:
         sampled = self._sampler.run(step, rows_of)
         if self._overlaps:
-            sampling = (sequence.sequence_id for sequence in step.sequences if sequence.samples)
-            self._in_flight = sampled.token_ids, {each: index for index, each in enumerate(sampling)}
+            ids, last = [each.sequence_id for each in step.sequences if each.samples], self._in_flight
+            order = last.order if last and ids == self._ids else dict(zip(ids, itertools.count()))
+            self._in_flight, self._ids = InFlight(sampled.token_ids, order), ids
         return sampled

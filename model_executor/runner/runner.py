@@ -88,18 +88,18 @@ class ModelRunner:
 
         `samples` promises that the head will run next, so that a decode graph may do its work.
         """
-        buffers = self.graphs.inputs
+        buffers, is_decode = self.graphs.inputs, bucket is not None and bucket.kind == "full_decode"
         self.head.feed(step, buffers)
         with label("inputs"):
-            buffers.mark_needed_rows(step.sequences, all_rows)
+            buffers.mark_needed_rows(step.sequences, all_rows or is_decode)
             inputs = buffers.fill(step.sequences, bucket)
-        self.head.stage(step if samples and bucket and bucket.kind == "full_decode" else None)
+        self.head.stage(step if samples and is_decode else None)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))
         output = self.graphs.run(inputs, bucket, _count_tokens(step), one_off)
 
         def rows_of(rows: Sequence[int]) -> Tensor:
-            if bucket and bucket.kind == "full_decode":
+            if bucket and is_decode:
                 return output if len(rows) == bucket.size else _rows(output, rows)
             with label("logits"):
                 return self.head.project(_rows(output, rows))
@@ -149,7 +149,8 @@ class ModelRunner:
 
 
 def _count_tokens(step: Step) -> int:
-    return sum(sequence.num_tokens for sequence in step.sequences)
+    """The sum of `num_tokens`, without a call for each sequence whose token is in flight."""
+    return len(step.sequences) + sum([len(each.token_ids) - 1 for each in step.sequences if each.token_ids])
 
 
 def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:

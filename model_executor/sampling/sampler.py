@@ -68,12 +68,11 @@ class Sampled:
     def result(self) -> StepResult:
         """Waits for this step, but not for a later one."""
         read = self._read_token_ids()
-        token_ids = iter(read)
-        result = StepResult(
-            [[next(token_ids)] if sequence.samples else [] for sequence in self._step.sequences],
-            _by_sequence(self._logprobs),
-            _by_sequence(self._prompt_logprobs),
-        )
+        token_ids = [[each] for each in read]
+        if len(read) < len(self._step.sequences):
+            sampled = iter(token_ids)
+            token_ids = [next(sampled) if sequence.samples else [] for sequence in self._step.sequences]
+        result = StepResult(token_ids, _by_sequence(self._logprobs), _by_sequence(self._prompt_logprobs))
         unscored = {sequence_id for rows in self._prompt_logprobs for sequence_id in rows.not_finite()}
         if not unscored and RULED_OUT not in read:
             return result
@@ -130,7 +129,7 @@ class Sampler:
         if self._fused is None:
             return
         self._planned = None
-        if step and all(each.samples and each.prompt_logprobs is None for each in step.sequences):
+        if step and not [each for each in step.sequences if each.prompt_logprobs or not each.samples]:
             scored = _scored_rows(step.sequences)
             # The graph would adjust the logits before their raw values had been copied.
             adjusts_scored = any(step.sequences[row].sampling.adjusts_logits for row in scored)
