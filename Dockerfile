@@ -15,7 +15,8 @@ WORKDIR /home/llm
 ARG MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 ARG FLAGS=""
 ENV MODEL=$MODEL FLAGS=$FLAGS
-RUN compiled-llm compile "$MODEL" $FLAGS
+# The second command fetches the remaining small files, and shows that the model runs.
+RUN compiled-llm compile "$MODEL" $FLAGS && compiled-llm generate "$MODEL" $FLAGS --chat --prompt Hi --max-tokens 1
 ENV HF_HUB_OFFLINE=1
 
 EXPOSE 8000

@@ -11,7 +11,7 @@ from compilation.errors import CompilerNotFoundError
 from compiled_llm import CompiledLLM, RequestError, SamplingParams, TokensPrompt
 from compiled_llm.api import startup
 from compiled_llm.engine import metrics
-from tests.support.fake_engines import VOCAB, greedy, is_idle, metric, reference, tokens_of
+from tests.support.fake_engines import VOCAB, greedy, is_idle, metric, reference, script, tokens_of
 from tests.support.fake_runner import FakeRunner, logits_after
 
 CONVERSATION = [{"role": "user", "content": "Hi"}]
@@ -242,3 +242,16 @@ def test_only_prompts_with_the_same_cache_salt_share_a_prefix(make_llm):
     assert cached == [0, 0, 0, 8, 8]
     with pytest.raises(RequestError, match="cache_salt must be a string"):
         llm.generate(prompt | {"cache_salt": ""})
+
+
+def test_a_chat_reply_drops_the_space_before_its_first_word_and_a_completion_keeps_it(make_llm, tmp_path):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0, "\u2581At": 1, "\u2581dawn": 2}, "?"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ 'When' }}").save_pretrained(tmp_path)
+    llm = make_llm(tokenizer=str(tmp_path))
+    script(llm, [0], [1, 2])
+    assert llm.generate("When", greedy(2))[0].outputs[0].text == " At dawn"
+    assert llm.chat(CONVERSATION, greedy(2))[0].outputs[0].text == "At dawn"

@@ -1,5 +1,6 @@
 """The Responses and Messages APIs, and that all APIs give the same."""
 
+import asyncio
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+from compiled_llm.server.service import EngineService
 from tests.support.chat_formats import ARGUMENTS, BOTH, HERMES, KINDS, NOW, WEATHER
 from tests.support.puppets import CONTEXT
 from tests.support.servers import KEY, ROOT, eventually, user
@@ -295,6 +297,16 @@ def test_an_overflow_is_worded_as_clients_expect(puppet):
         assert status == 400
 
 
+def test_a_batch_line_may_use_either_api_but_continues_nothing(puppet):
+    def answer(path, **fields):
+        return asyncio.run(EngineService(puppet.frontend).answer(path, BODIES[path]("a") | fields))
+
+    puppet.says("b", "c")
+    assert answer("/v1/responses")["output"][0]["content"][0]["text"] == "b"
+    assert answer("/v1/messages")["content"] == [{"type": "text", "text": "c"}]
+    assert answer("/v1/responses", previous_response_id="resp_a").param == "previous_response_id"
+
+
 def test_truncation(puppet):
     server, turns = (
         puppet.server,
@@ -444,13 +456,17 @@ def test_no_damaged_body_is_the_servers_fault(puppet, kind):
     assert statuses == {200, 400}
 
 
-def test_clients_that_leave_are_aborted_and_logged(scripted):
+def test_a_full_queue_refuses_and_clients_that_leave_are_aborted_and_logged(scripted):
     paths = ("/v1/responses", "/v1/messages")
     running = [
         scripted.send(path, BODIES[path]("DAWDLE") | {"stream": path == paths[0], "temperature": 0})
         for path in paths
     ]
     eventually(lambda: scripted.metric("num_requests_running") == 2)
+    running.append(scripted.send(paths[0], BODIES[paths[0]]("DAWDLE")))
+    eventually(lambda: scripted.metric("num_requests_waiting") == 1)
+    status, refusal = scripted.ask(paths[1], BODIES[paths[1]]("one too many"))
+    assert (status, refusal["error"]["type"]) == (429, "rate_limit_error")
     for connection in running:
         connection.close()
     eventually(scripted.is_idle)
