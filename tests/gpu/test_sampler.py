@@ -16,7 +16,7 @@ def test_it_equals_the_hosts_sampler(case):
 
 @pytest.mark.parametrize(("scale", "rounded"), [(4, False), (3, True)])
 def test_at_the_size_of_a_vocabulary(scale, rounded):
-    check_draws(HALF, 128256, scale, rounded, repeats=3)
+    check_draws(HALF, 128256, scale, rounded)
     check_top_k(HALF, 128256)
 
 

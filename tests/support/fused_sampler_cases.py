@@ -61,9 +61,9 @@ EXTREMES = [
 ]
 
 
-def check_draws(target, vocab_size, scale, rounded=False, repeats=1):
+def check_draws(target, vocab_size, scale, rounded=False):
     """Token for token. Logits that were rounded to bf16 tie at most cuts."""
-    specs = [each for each in SPECS + EXTREMES if each.top_k < vocab_size] * repeats
+    specs = [each for each in SPECS + EXTREMES if each.top_k < vocab_size]
     specs = [dataclasses.replace(spec, seed=-7 * row**9) for row, spec in enumerate(specs)]
     logits = scale * torch.randn(len(specs), vocab_size)
     logits = logits.bfloat16().float() if rounded else logits

@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import SCALE_BYTES, Coding, count_words
-from model_executor.kernels.triton import attention, linear, quantized, sampling
+from model_executor.kernels.triton import attention, linear, quantized, sampling, tuning
 from tests.support.kernel_cases import EPS, Target, merged_projection, norm_weight, rotary_inputs
 from tests.support.recurrent_cases import FULL_SIZE_SCANS, conv_inputs, scan_inputs
 from tests.support.triton_linear_cases import linear_inputs
@@ -178,6 +178,23 @@ def launch_recurrent(target, tokens, sequences):
         target.kernel("scan")(query, key, value, *gates, states, *step, value.clone(), 0.1, "delta" in sizes)
 
 
+def launch_candidates(target, tokens, sequences):
+    """Every tile that tuning would try. They do not depend on the step."""
+    if (tokens, sequences) != WARM_UP_STEPS[0]:
+        return
+    matmuls = [linear.Matmul(rows, target.dtype, 64, 4096, gated=True) for rows in linear.ROW_TILES]
+    heads = [
+        attention.Heads(like_decode, target.dtype, target.dtype, 128, 4) for like_decode in (True, False)
+    ]
+    works = [tuning.LinearWork(each, False) for each in matmuls] + [
+        tuning.AttentionWork(each, 8, 16) for each in heads
+    ]
+    for work in works:
+        for tiling, run in work.trial(torch.device("cpu")).candidates.items():
+            if tiling is not None:
+                run(0)
+
+
 def attend(target, query, caches, sequences, window=0, softcap=0.0, *more):
     tokens = len(query)
     shapes = [(sequences, 512), (sequences + 1,), (sequences,)]
@@ -203,6 +220,7 @@ def describe(kernel):
         "arch": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
         "shared_bytes": kernel.metadata.shared,
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "has_int8_input": ".s8.s8" in ptx,
         "multiplies_fp8": ".e4m3.e4m3" in ptx,
         "uses_tensor_cores": "mma." in ptx,
@@ -215,6 +233,7 @@ def describe(kernel):
 LAUNCHERS = {
     "plain": launch_every_kernel,
     "linear": launch_linear,
+    "candidates": launch_candidates,
     "sampler": launch_sampler,
     "cache": launch_on_another_cache,
     "quantized": launch_quantized,

@@ -85,7 +85,7 @@ class LinearWork:
         if self.matmul.rows == 1:
             sizes = [(2, 1024, 4, 1), (4, 1024, 4, 1), (4, 1024, 4, 3), (8, 512, 4, 1), (16, 256, 4, 4)]
         else:
-            sizes = [(16, 256, 2, 4), (16, 512, 4, 3), (32, 128, 4, 6), (32, 256, 4, 4), (64, 128, 4, 4)]
+            sizes = [(16, 128, 2, 6), (16, 256, 4, 4), (32, 128, 4, 6), (32, 256, 4, 4), (64, 128, 4, 4)]
         return [] if self.matmul.dtype == torch.float32 else list(map(linear.Tiling._make, sizes))
 
 

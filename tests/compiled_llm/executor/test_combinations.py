@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from compiled_llm import SamplingParams
+from compiled_llm import SamplingParams, StructuredOutputsParams
 from compiled_llm.cli.main import main
 from compiled_llm.requests.lora_request import LoRARequest
 from kv import host_share
@@ -28,6 +28,19 @@ def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path):
         mix = [lora, None, lora]
         adapters.assert_promise(tiny_llama, adapters.generate(llm, PROMPTS, mix), mix)
         assert answers(llm)[0][1:] == one_rank[0][1:]
+
+
+@pytest.mark.slow
+def test_penalties_and_grammars_with_steps_in_flight(tiny_llama):
+    rules = [
+        {"frequency_penalty": -1.0},
+        {"structured_outputs": StructuredOutputsParams(regex="([0-9][a-z]){9}")},
+    ]
+    params, replies = [SamplingParams(temperature=0, max_tokens=8, **rule) for rule in rules], []
+    for options in {"ranks": 1}, {"async_scheduling": True}:
+        with start(tiny_llama, **options) as llm:
+            replies.append([output.outputs[0].token_ids for output in llm.generate(["a", "b"], params)])
+    assert replies[0] == replies[1]
 
 
 def test_the_ranks_of_all_replicas_on_a_machine_divide_its_memory(tiny_llama, monkeypatch):

@@ -64,8 +64,8 @@ CAPPED_WINDOW = {"window": 4096, "softcap": 50.0}
 
 
 @pytest.fixture
-def check_builds(tmp_path, pytestconfig):
-    def check(configurations):
+def build(tmp_path, pytestconfig):
+    def build(configurations):
         # This process has the interpreter on, and Triton cannot switch it off again.
         process = subprocess.run(
             [sys.executable, "-m", "tests.support.triton_builds", json.dumps(configurations)],
@@ -75,7 +75,15 @@ def check_builds(tmp_path, pytestconfig):
             text=True,
         )
         assert process.returncode == 0, process.stderr
-        for configuration, kernels in zip(configurations, json.loads(process.stdout), strict=True):
+        return json.loads(process.stdout)
+
+    return build
+
+
+@pytest.fixture
+def check_builds(build):
+    def check(configurations):
+        for configuration, kernels in zip(configurations, build(configurations), strict=True):
             kind = configuration.get("kind", "plain")
             if kind == "linear":  # around cuBLAS it calls kernels that are checked by themselves
                 kernels = [kernel for kernel in kernels if kernel["name"] not in KERNELS]
@@ -140,6 +148,13 @@ def test_the_sampler_builds(check_builds, arch):
     check_builds(
         [{"kind": "sampler", "arch": arch, "dtype": "float32", "vocab_size": size} for size in sizes]
     )
+
+
+@pytest.mark.slow
+def test_every_tile_that_tuning_tries_builds(build):
+    (kernels,) = build([{"kind": "candidates", "arch": 90, "dtype": "bfloat16"}])
+    names = [kernel["name"] for kernel in kernels]
+    assert (names.count("linear_kernel"), names.count("attention_kernel")) == (12, 12)
 
 
 def quantized(arch, dtype, bits, group=32, scale_dtype="float16"):
