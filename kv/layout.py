@@ -34,6 +34,8 @@ class StateLayout:
     """
 
     layers: tuple[StateSpec, ...]
+    # One of the same model in other types, whose tables and pools this one copies.
+    like: "StateLayout | None" = None
 
     def __post_init__(self) -> None:
         if len(sizes := {layer.block_size for layer in self.layers} - {None}) > 1:
@@ -59,6 +61,8 @@ class StateLayout:
 
     @cached_property
     def _pools(self) -> list[_Pool]:
+        if self.like is not None:
+            return self.like._pools
         kinds: dict[tuple[int | None, Reach], list[int]] = defaultdict(list)
         for number, layer in sorted(enumerate(self.layers), key=lambda each: each[1].block_size is None):
             kinds[layer.block_size, layer.reach].append(number)

@@ -59,7 +59,8 @@ def run_reference(runner: ModelRunner, texts: Sequence[Text], exact: bool) -> Re
             module.register_forward_hook(round_otherwise)
         if isinstance(module, PagedAttention):
             module.register_forward_hook(record)
-    layout, device = state_layout(model), runner.context.device
+    layout = dataclasses.replace(state_layout(model), like=state_layout(runner.model))
+    device = runner.context.device
     signature = Signature(layout, runner.context.max_model_len)
     inputs = InputBuffers(signature, len(whole.rows), len(texts), len(texts), device)
     pools = [

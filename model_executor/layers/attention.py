@@ -49,7 +49,7 @@ class CachedAttention(nn.Module):
         self.attention_op = context.ops.kernel("paged_attention")
 
     def attend(self, query: Tensor, batch: Batch, cache: LayerCache, *by_head: Tensor | None) -> Tensor:
-        """`by_head` are the op's sinks and slopes."""
+        """`by_head` are the op's sinks, slopes and latent query."""
         query = query.view(query.shape[0], *self.query_heads)
         # Allocated outside the op, so that its address is fixed for the graph that reads it.
         out = query.new_empty(*query.shape[:2], self.value_dim)

@@ -79,6 +79,8 @@ def sum_over_ranks(program: Program, splits: Mapping[str, Split]) -> None:
         split = splits.get(str(weight.args[0]))
         if split is not None and len(shape_of(weight)) > 1:
             for user in list(weight.users):
+                if user.target is raised.latent_attention and split == (0, 1):
+                    continue
                 if user.target not in (raised.linear, raised.routed_linear) or user.args[3]:
                     raise Refusal(
                         "uses a weight that is divided among ranks in a way that we cannot follow", user

@@ -91,6 +91,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, s
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(query)], value)
 
 
+def latent_attention(query: Tensor, shared: Tensor, latent: Tensor, weight: Tensor, scoring: Scoring) -> Tensor:
+    """The weight makes each head's value, and its key but for the `shared` features at the end."""
+    by_head, own = (latent @ weight.T).unflatten(1, (scoring.heads, -1)), query.shape[2] - shared.shape[1]
+    key = torch.cat([by_head[..., :own], shared[:, None].expand(-1, scoring.heads, -1)], dim=2)
+    return attention(query, key, by_head[..., own:], None, scoring)
+
+
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, dilation: int) -> Tensor:
     """The weight is [channels, taps]."""
     out, history = x.new_empty(x.shape), x.new_empty(1, weight.shape[1] * dilation, x.shape[1])
@@ -123,4 +130,4 @@ def _one_sequence(length: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return torch.tensor([[-1]]), torch.full([length], -1), torch.tensor([0, length]), torch.tensor([length])
 
 
-MIXERS = (attention, conv, scan)
+MIXERS = (attention, latent_attention, conv, scan)

@@ -16,6 +16,7 @@ from model_executor.models.importer import transformers_internals as hf
 from model_executor.models.importer.attention import mark_attention
 from model_executor.models.importer.comparison import require_same_logits
 from model_executor.models.importer.functions import raise_functions
+from model_executor.models.importer.latent import raise_latent_attention
 from model_executor.models.importer.matmuls import merge_linears, raise_linears
 from model_executor.models.importer.origins import Refusal
 from model_executor.models.importer.program import Program, size_of
@@ -130,6 +131,7 @@ def _raise(program: Program, context: int, splits: Mapping[str, Any]) -> None:
     raise_linears(program)
     raise_functions(program)
     raise_rotations(program, context)
+    raise_latent_attention(program)
     merge_linears(program, lambda names: len({splits.get(name) for name in names}) == 1)
     finishing.tidy_attention(program)
     finishing.sum_over_ranks(program, splits)

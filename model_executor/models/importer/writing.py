@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from model_executor.models.importer import raised
 from model_executor.models.importer.origins import Node, Refusal, origin_of
-from model_executor.models.importer.program import bare, has_rows, shape_of
+from model_executor.models.importer.program import bare, has_rows, shape_of, size_of
 from model_executor.models.recipe.data import Body, Json, Stage, Statement, encode
 
 
@@ -166,6 +166,8 @@ class Writer:
             return part(rotary, args[0], {"value": "positions"})
         if target is raised.attention:
             return self._attention(node, part, value)
+        if target is raised.latent_attention:
+            return self._latent_attention(node, part)
         if target in (raised.conv, raised.scan):
             return self._recurrence(node, part)
         name = (
@@ -198,6 +200,19 @@ class Writer:
         return part(
             description, query, *((None, None) if node.meta.get("shares") else (key, values)), sinks, slopes
         )
+
+    def _latent_attention(self, node: Node, part: Any) -> tuple[str, Any, Any]:
+        query, shared, latent, weight, scoring = node.args
+        options = scoring.scale, scoring.window, scoring.softcap, scoring.chunk
+        description = {
+            "kind": "latent",
+            "cache": self._caches.setdefault((node,), len(self._caches)),
+            "name": self._names([weight])[0],
+            "heads": [scoring.heads, 1, size_of(shared), *options, size_of(latent)],
+            "key_size": shape_of(query)[1] - size_of(shared),
+            "needs": ["a latent cache"],
+        }
+        return part(description, query, shared, latent)
 
     def _recurrence(self, node: Node, part: Any) -> tuple[str, Any, Any]:
         description = {

@@ -16,6 +16,7 @@ from model_executor.layers.context import BuildContext, StatefulLayer
 from model_executor.layers.embedding import TiedEmbedding
 from model_executor.models.base import CausalLM
 from model_executor.models.recipe.data import Json, Recipe, Stage
+from model_executor.models.recipe.latent import LatentAttention
 from model_executor.models.recipe.program import Functions, as_function
 from model_executor.models.recipe.recurrent import ImportedConv, ImportedScan
 from model_executor.models.recipe.weights import (
@@ -85,6 +86,7 @@ _PARTS = {
     "linear": ImportedLinear,
     "experts": RoutedLinear,
     "attention": Attention,
+    "latent": LatentAttention,
     "conv": ImportedConv,
     "scan": ImportedScan,
 }

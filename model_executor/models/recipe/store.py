@@ -71,7 +71,7 @@ def imported_spec(
 def _summary(
     recipe: Recipe, ranks: int, dtype: str | None, longest: int, default_length: int | None
 ) -> ModelSpec:
-    sites = list(recipe.parts("attention"))
+    sites = [*recipe.parts("attention"), *recipe.parts("latent")]
     heads = [Heads(*site["heads"]) for site in sites]
     features = {need for site in sites for need in site["needs"]}
     features |= {"chunks" for each in heads if each.chunk} | {
