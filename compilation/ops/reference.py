@@ -133,6 +133,7 @@ def paged_attention(
     chunk: int = 0,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    latent_query: Tensor | None = None,
 ) -> None:
     """Causal attention of query [T, heads, D] over the cache, into the contiguous `out` [T, heads, value D].
 
@@ -145,6 +146,8 @@ def paged_attention(
     With a `chunk`, a token sees only the keys of its own stretch of so many positions. `sinks` and `slopes`
     are fp32 [heads]. A sink is one more score, whose value is zero. A slope times a key's age is taken off
     its score.
+
+    A `latent_query` [T, heads, value D] meets the values as the query meets the keys, and both products count.
     """
     block_size, kv_heads = key_cache.shape[1:3]
     starts = query_starts.tolist()
@@ -163,6 +166,9 @@ def paged_attention(
         for rows in torch.arange(start, end, device=query.device).split(256):  # bounds the scores' memory
             grouped = query[rows].float().unflatten(1, (kv_heads, -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
+            if latent_query is not None:
+                grouped = latent_query[rows].float().unflatten(1, (kv_heads, -1))
+                scores += torch.einsum("qhgd,khd->hgqk", grouped, values) * scale
             if softcap:
                 scores = torch.tanh(scores / softcap) * softcap
             positions = (rows + length - end)[:, None]

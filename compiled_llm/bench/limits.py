@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -17,9 +18,11 @@ from compiled_llm.explain import machine
 from model_executor.formats.base import Matrix
 from model_executor.formats.bfloats import BFloatMatrix
 from model_executor.kernels.cpu import processor
+from model_executor.layers.attention import CachedAttention, PagedAttention
 from model_executor.layers.context import state_layout
 from model_executor.layers.experts import Experts
 from model_executor.layers.linear import Linear
+from model_executor.layers.recurrent import Scan
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.models.base import CausalLM
 
@@ -42,14 +45,42 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
+class _AttentionCost(NamedTuple):
+    span: int
+    of_one_key: Work
+
+    def work(self, positions: range) -> Work:
+        keys = sum(min(at + 1, self.span or positions.stop) for at in positions)
+        return Work(keys * self.of_one_key.bytes, keys * self.of_one_key.flops)
+
+
+def _attention_costs(model: nn.Module) -> list[_AttentionCost]:
+    costs, entry_bytes = [], 0.0
+    for layer in model.modules():
+        if isinstance(layer, PagedAttention):  # Another kind reads the cache of one before it.
+            entry_bytes = sum(part.nbytes for part in layer.state.tensors) / (layer.state.block_size or 1)
+        if isinstance(layer, CachedAttention):
+            (heads, size), (_, window, _, chunk) = layer.query_heads, layer.options
+            costs.append(
+                _AttentionCost(window or chunk, Work(entry_bytes, 2 * heads * (size + layer.value_dim)))
+            )
+    return costs
+
+
 class ModelCosts:
-    """Counts only what no engine could leave out: the matmuls, attention, and what they read."""
+    """Counts only what no engine could leave out: the matmuls, attention, scans, and what they read."""
 
     def __init__(self, model: CausalLM) -> None:
         self._spec = spec = model.spec
-        paged = next(layer for layer in state_layout(model).layers if layer.block_size)
-        self._entry_bytes = sum(part.nbytes for part in paged.tensors) / (paged.block_size or 1)
-        self.step_bytes = self._body_flops = 0.0
+        states = state_layout(model).layers
+        self._slot_bytes = sum(part.nbytes for each in states if not each.block_size for part in each.tensors)
+        self._attention = _attention_costs(model)
+        self._layers = len(model.layers) if spec.is_recurrent else len(spec.layers)  # type: ignore[arg-type]
+        self.step_bytes = 0.0
+        # A scan adds to each element of its state, and reads it for the query.
+        self._body_flops = float(
+            sum(part.state.tensors[0].nbytes for part in model.modules() if isinstance(part, Scan))
+        )
         matrices = [part for part in model.modules() if isinstance(part, Matrix) and part.rounds_inputs]
         # Of the narrowest rows that any matmul takes, which decide the fastest instruction that fits.
         self.input_bits = min((16 if isinstance(each, BFloatMatrix) else 8 for each in matrices), default=32)
@@ -67,22 +98,17 @@ class ModelCosts:
 
     def request(self, prompt: int, output: int) -> tuple[Work, Work]:
         """Its prefill and its decoding, without the reading of the weights."""
-        spec, layers = self._spec, len(self._spec.layers)
+        spec, layers = self._spec, self._layers
         # Of the last layer, a row that is not sampled needs only its keys and values.
         keys_and_values = 4 * spec.hidden_size * spec.num_kv_heads * spec.head_dim
         unsampled = self._body_flops * (layers - 1) / layers + keys_and_values
         sampled = self._body_flops + self._head_flops
-        prefill_pairs = self._keys_seen(range(prompt), layers - 1)
-        decode_pairs = self._keys_seen(range(prompt, prompt + output - 1), layers)
-        pair_flops = 4 * spec.num_heads * spec.head_dim
+        prefill = sum((each.work(range(prompt)) for each in self._attention[:-1]), Work())
+        decode = sum((each.work(range(prompt, prompt + output - 1)) for each in self._attention), Work())
         return (
-            Work(0, (prompt - 1) * unsampled + sampled + prefill_pairs * pair_flops),
-            Work(decode_pairs * self._entry_bytes, (output - 1) * sampled + decode_pairs * pair_flops),
+            Work(0, (prompt - 1) * unsampled + sampled + prefill.flops),
+            decode + Work((output - 1) * self._slot_bytes, (output - 1) * sampled),
         )
-
-    def _keys_seen(self, positions: range, layers: int) -> int:
-        windows = [layer.window or positions.stop for layer in self._spec.layers[:layers]]
-        return sum(windows.count(size) * sum(min(at + 1, size) for at in positions) for size in set(windows))
 
 
 def least_seconds(costs: ModelCosts, lengths: Sequence[tuple[int, int]], peak: Work) -> float:

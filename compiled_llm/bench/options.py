@@ -211,6 +211,15 @@ class GpuHostOptions:
 
 
 @config
+class PrefixOptions:
+    """The requests, which each want one token."""
+
+    num_prompts: int = option(16, "Requests that arrive together.", minimum=2)
+    prefix_len: int = option(1000, "Tokens that they have in common.", minimum=1)
+    input_len: int = option(4, "Tokens of its own that each has after those.", minimum=1)
+
+
+@config
 class ReplicaBenchOptions:
     """The load: copies of the mixed workload, all streamed at once. --data-parallel-size defaults to 2."""
 
@@ -244,6 +253,7 @@ _CONFIGS = {
     "speculation": (SpeculationOptions, RoundOptions),
     "host": (HostOptions, RoundOptions),
     "gpu_host": (GpuHostOptions, RoundOptions),
+    "prefix": (PrefixOptions, RoundOptions),
     "ranks": (WorkloadOptions, RoundOptions),
     "weights": (MeasurementOptions, RoundOptions),
 }

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "speculation": "Speculative decoding, against the same engine without it.",
     "host": "The share of a step that goes to scheduling, inputs, sampling and detokenizing.",
     "gpu_host": "The host's time for a decode step of the CUDA path. It needs no GPU.",
+    "prefix": "Requests that arrive together with a common prefix, against one of them.",
     "ranks": "One model split over several ranks, against a single rank.",
     "replicas": "Several replicas of a model, against one.",
     "weights": "Changing the weights of a running engine.",

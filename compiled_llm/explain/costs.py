@@ -35,6 +35,12 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
             return Cost(everything, 2 * left.numel() * right.shape[-1])
         case "paged_attention":
             return _attention_cost(args, step)
+        case (
+            "conv" | "scan"
+        ):  # One slot is read and written, and a scan adds to it and queries it for each token.
+            pool = args[3 if name.endswith("conv") else 6]
+            flops = 4 * step.tokens * pool[0].numel() * name.endswith("scan")
+            return Cost(everything - pool.nbytes + 2 * pool[0].nbytes, flops)
         case "mixture_of_experts":
             x, _, gate_up, down, top_k, *_ = args
             return _experts_cost(x, [gate_up, down], top_k, (gate_up.numel() + down.numel()) // len(down))

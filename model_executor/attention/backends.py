@@ -11,7 +11,7 @@ from compilation.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
 
-ATTENTION_FEATURES = ("ALiBi", "a value size of its own", "chunks", "sinks")
+ATTENTION_FEATURES = ("ALiBi", "a latent cache", "a value size of its own", "chunks", "sinks")
 
 
 @dataclass(frozen=True)

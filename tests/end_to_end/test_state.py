@@ -6,6 +6,7 @@ import torch
 from compiled_llm import SamplingParams
 from compiled_llm.speculation.ngram import NgramDrafter
 from compiled_llm.speculation.plan import Plan
+from model_executor.layers.context import state_layout
 from tests.support import adapters, oracle, zoo
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import metric, replayed, runner_of, start
@@ -164,3 +165,21 @@ def test_on_cpu_no_bit_depends_on_the_batch_or_on_a_snapshot(saved, model_type):
         batched = oracle.generate(llm, prompts)[1]
     assert on_a_hit.cached_tokens == 64
     assert torch.equal(alone.logprobs, on_a_hit.logprobs) and torch.equal(alone.logprobs, batched.logprobs)
+
+
+def test_the_cache_of_deepseek_takes_little_more_than_its_latent(saved):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 2}
+    with zoo.start(saved("deepseek_v3", **sizes), dtype="auto", load_format="dummy") as llm:
+        (block_bytes,) = state_layout(runner_of(llm).model).block_bytes
+    assert block_bytes <= 1.1 * 2 * 16 * (512 + 64) * torch.float16.itemsize
+
+
+@pytest.mark.parametrize(
+    "model_type", ["deepseek_v2", slow("minicpm3"), slow("glm4_moe_lite"), slow("kimi_linear")]
+)
+def test_latent_attention_is_recognized_and_takes_new_weights(saved, tmp_path, model_type):
+    new = zoo.save(tmp_path, model_type, seed=1)
+    with zoo.start(saved(model_type)) as llm:
+        assert "a latent cache" in runner_of(llm).model.spec.attention_features
+        llm.reload_weights(new)
+        oracle.assert_float32_promise(new, oracle.generate(llm, PROMPTS))

@@ -160,6 +160,13 @@ def launch_sampler(target, tokens, sequences, vocab_size):
     sampling.sample(torch.empty(sequences, vocab_size), plan, counts, *torch.zeros(2, 256, dtype=torch.int64))
 
 
+def launch_latent_attention(target, tokens, sequences):
+    """At DeepSeek's sizes."""
+    caches = target.randn(4, 16, 1, 64), target.randn(4, 16, 1, 512)
+    latent = target.randn(tokens, HEADS, 512)
+    attend(target, target.randn(tokens, HEADS, 64), caches, sequences, 0, 0.0, 0, None, None, latent)
+
+
 def launch_recurrent(target, tokens, sequences):
     shapes = [
         (torch.int32, sequences, 1),
@@ -240,6 +247,7 @@ LAUNCHERS = {
     "fp8": launch_fp8,
     "imported_attention": launch_imported_attention,
     "imported_experts": launch_imported_experts,
+    "latent": launch_latent_attention,
     "recurrent": launch_recurrent,
 }
 

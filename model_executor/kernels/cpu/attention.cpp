@@ -23,14 +23,16 @@ struct Problem {
   const void *keys, *values;
   const int32_t* block_tables;
   i64 table_stride;
-  const float *sinks, *slopes;
+  const float *sinks, *slopes, *latent_query;
+  i64 latent_token_stride, latent_head_stride;
   float* out;
   // With DOUBLE_INT8, `head_dim` counts both codes of a feature, and the query is repeated to match.
   i64 heads, kv_heads, head_dim, query_dim, value_dim, block_size, window, chunk, exponents;
   float scale, softcap;
 
   i64 group() const { return heads / kv_heads; }
-  i64 query_stride() const { return round_up(head_dim, LANES); }
+  // A latent query follows the other.
+  i64 query_stride() const { return round_up(head_dim, LANES) + (latent_query ? padded_dim() : 0); }
   i64 padded_dim() const { return round_up(value_dim, LANES); }
   // A row's state: the weighted sum of values, then the largest score and the sum of weights.
   i64 state_stride() const { return padded_dim() + LANES; }
@@ -116,6 +118,28 @@ void value_tile(const float* weights, i64 padded_dim, const Runs<T>& runs, float
     value_columns<T, ROWS, TILE_VECTORS<ROWS>>(weights, runs, d, states, state_stride);
   for (; d < padded_dim; d += LANES) value_columns<T, ROWS, 1>(weights, runs, d, states, state_stride);
 }
+
+// Adds the products of queries with the values, whose features lie along a vector.
+template <class T, int ROWS>
+void latent_tile(const float* query, i64 query_stride, i64 padded_dim, const Runs<T>& runs, float* scores) {
+  for (i64 key = 0; key < runs.count; key += 2) {
+    const T* values = runs.values[key / LANES] + key % LANES * runs.value_stride;
+    Floats sums[ROWS][2] = {};
+    for (i64 d = 0; d < padded_dim; d += LANES) {
+      const Floats pair[] = {load(values + d), load(values + runs.value_stride + d)};
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        const Floats own = load(query + r * query_stride + d);
+        UNROLL for (int i = 0; i < 2; i++) sums[r][i] = add_fused(sums[r][i], own, pair[i]);
+      }
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+      const float scale = runs.scaled ? runs.value_scales[key / LANES][key % LANES + i] : 1;
+      UNROLL for (int r = 0; r < ROWS; r++) scores[r * PARTITION + key + i] = std::fma(sum_of(sums[r][i]), scale, scores[r * PARTITION + key + i]);
+    }
+  }
+}
+
+template <class T, size_t... I> constexpr auto latent_tiles(std::index_sequence<I...>) { return std::array{&latent_tile<T, I + 1>...}; }
 
 template <class T, size_t... I> constexpr auto tile_table(std::index_sequence<I...>) {
   return std::array{std::pair{&score_tile<T, I + 1>, &value_tile<T, I + 1>}...};
@@ -239,6 +263,7 @@ INLINE float exponentiate(float* scores, i64 count, float largest) {
 template <class T>
 void attend_partition(const Problem& p, const Task& task, i64 partition, Later later, const float* query, float* states) {
   static constexpr auto tiles = tile_table<T>(std::make_index_sequence<TILE_ROWS>());
+  static constexpr auto latent = latent_tiles<T>(std::make_index_sequence<TILE_ROWS>());
   const i64 first_key = std::max(partition * PARTITION, p.first_visible(task.first_position) / LANES * LANES);
   const i64 end_key = std::min((partition + 1) * PARTITION, task.first_position + task.tokens);
   Runs<T> runs;
@@ -249,9 +274,10 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, Later l
   for (i64 row = 0; row < rows; row += TILE_ROWS) {
     const i64 tile_rows = std::min<i64>(TILE_ROWS, rows - row);
     tiles[tile_rows - 1].first(query + row * p.query_stride(), p.query_stride(), p.head_dim, runs, scores);
+    for (i64 r = 0; runs.scaled && r < tile_rows; r++) rescale(scores + r * PARTITION, runs.key_scales, runs.count);
+    if (p.latent_query) latent[tile_rows - 1](query + (row + 1) * p.query_stride() - dim, p.query_stride(), dim, runs, scores);
     for (i64 r = 0; r < tile_rows; r++) {
       float* own = scores + r * PARTITION;
-      if (runs.scaled) rescale(own, runs.key_scales, runs.count);
       if (p.softcap != 0) cap(own, runs.count, p.softcap);
       if (p.slopes) subtract_ages(own, runs.count, position - first_key, p.slopes[task.kv_head * group + head]);
       states[(row + r) * stride + dim] = mask(own, runs.count, p.first_visible(position) - first_key, std::min(position, end_key - 1) - first_key);
@@ -301,6 +327,9 @@ template <class T> void run_task(const Problem& p, const Task& task, const Task&
       const float* row = p.query + token * p.token_stride + head * p.head_stride;
       for (i64 d = 0; d < p.query_dim; d += LANES) store(scaled + d, load(row + d, p.query_dim - d) * p.scale);
       for (i64 d = p.query_dim; d < p.head_dim; d++) scaled[d] = scaled[d - p.query_dim] / FINE_STEPS;
+      if (!p.latent_query) continue;
+      row = p.latent_query + token * p.latent_token_stride + head * p.latent_head_stride;
+      for (i64 d = 0; d < p.value_dim; d += LANES) store(scaled + dim - p.padded_dim() + d, load(row + d, p.value_dim - d) * p.scale);
     }
   for (i64 i = 0; i < task.partitions; i++) {
     const i64 partition = task.first_partition + i;
@@ -316,9 +345,11 @@ template <class T> void run_task(const Problem& p, const Task& task, const Task&
 extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_stride, const void* keys,
                                 const void* values, i64 dtype, const int32_t* block_tables, i64 table_stride,
                                 const int32_t* query_starts, const int32_t* seq_lens, const float* sinks, const float* slopes,
+                                const float* latent_query, i64 latent_token_stride, i64 latent_head_stride,
                                 float* out, i64 tokens, i64 sequences, i64 heads, i64 kv_heads, i64 head_dim, i64 value_dim,
                                 i64 block_size, i64 window, i64 chunk, i64 threads, float scale, float softcap) {
-  const Problem p{query, token_stride, head_stride, keys, values, block_tables, table_stride, sinks, slopes, out, heads,
+  const Problem p{query, token_stride, head_stride, keys, values, block_tables, table_stride, sinks, slopes,
+                  latent_query, latent_token_stride, latent_head_stride, out, heads,
                   kv_heads, head_dim * (dtype == DOUBLE_INT8 ? 2 : 1), head_dim, value_dim, block_size, window, chunk,
                   exponent_features(dtype), scale, softcap};
   // Padding rows are zeroed: stale bytes there could be denormals, which slow every later matmul.

@@ -108,6 +108,7 @@ def paged_attention(
     chunk: int = 0,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    latent_query: Tensor | None = None,
 ) -> None:
     require_readable_caches(key_cache, value_cache)
     tokens, sequences = len(query), len(seq_lens)
@@ -117,7 +118,7 @@ def paged_attention(
 
     def run(like_decode: bool, takes: int) -> None:
         tiling = Heads(like_decode, query.dtype, key_cache.dtype, features, group).best_tiling(query.device)
-        launch(tiling, takes, *tensors, scale, window, softcap, chunk, sinks, slopes)
+        launch(tiling, takes, *tensors, scale, window, softcap, chunk, sinks, slopes, latent_query)
 
     # Either tiling is right for any batch; the guess only decides the speed.
     if tokens <= sequences or sequences == 1:
@@ -147,6 +148,7 @@ def launch(
     chunk: int = 0,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    latent_query: Tensor | None = None,
 ) -> None:
     tokens, heads, head_size = query.shape
     _, block_size, kv_heads, _ = key_cache.shape
@@ -178,6 +180,7 @@ def launch(
         seq_lens,
         sinks,
         slopes,
+        None if latent_query is None else latent_query.contiguous(),
         out,
         partials,
         log_sums,

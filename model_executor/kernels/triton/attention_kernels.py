@@ -65,6 +65,7 @@ def _converted(stored, DTYPE: tl.constexpr):
 @triton.jit
 def _attend(
     queries,
+    latent_queries,
     positions,
     peak,
     slopes,
@@ -118,6 +119,8 @@ def _attend(
                 values * tl.load(scale_address(head_values + value_starts, VALUE_D), cached, 0.0)[:, None]
             )
         values = _converted(values, queries.dtype)
+        if latent_queries is not None:
+            scores = tl.dot(latent_queries, tl.trans(values), scores, input_precision="ieee")
         if SOFTCAP > 0:
             tanh = 1 - 2 / (1 + tl.exp2(scores * (scale * (2 * LOG2_E / SOFTCAP))))
             scores = tanh * (SOFTCAP * LOG2_E)
@@ -156,6 +159,7 @@ def attention_kernel(
     seq_lens,
     sinks,
     slopes,
+    latent_query,
     out,
     partials,
     log_sums,
@@ -210,6 +214,14 @@ def attention_kernel(
     features = tl.arange(0, FEATURES)[None, :]
     inside = (rows <= last_row)[:, None] & (features < D)
     queries = tl.load(query + (tokens * token_stride + heads * head_stride)[:, None] + features, inside, 0.0)
+    if latent_query is not None:
+        latent = tl.arange(0, VALUE_FEATURES)[None, :]
+        offsets = ((tokens * (KV_HEADS * GROUP) + heads) * VALUE_D)[:, None] + latent
+        latent_queries = tl.load(
+            latent_query + offsets, (rows <= last_row)[:, None] & (latent < VALUE_D), 0.0
+        )
+    else:
+        latent_queries = None
     peak = tl.full([ROWS], NO_KEYS, tl.float32)
     if sinks is not None:  # only one split may count them
         peak = tl.maximum(peak, tl.load(sinks + heads, split == 0, NO_KEYS) * LOG2_E)
@@ -225,6 +237,7 @@ def attention_kernel(
     key_end = tl.minimum(key_start + keys_per_split, seen_end)
     result, log_sum = _attend(
         queries,
+        latent_queries,
         past_tokens + rows // GROUP,
         peak,
         slopes,

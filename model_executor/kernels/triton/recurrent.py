@@ -10,7 +10,9 @@ from model_executor.kernels.triton.recurrent_kernels import chunked_scan_kernel,
 _CONV_ROWS, _CONV_CHANNELS = 16, 128
 _CHUNK, _CHUNK_COLUMNS = 32, 32
 # Of a state, in the registers of one program.
-_STATE_ELEMENTS, _MOST_CHUNKED_KEYS = 4096, 128
+_STATE_ELEMENTS = 4096
+# Chunks multiply the state in the activations' type. It could overflow float16, and fp32 needs more registers.
+_MOST_CHUNKED_KEYS = {torch.bfloat16: 128, torch.float32: 16}
 
 
 def _rows(x: Tensor) -> tuple[Tensor | int, ...]:
@@ -77,7 +79,8 @@ def scan(
         "NORMALIZE": normalize,
     }
     # Matmuls can take a chunk of tokens at once only if a whole state decays alike.
-    if tokens > sequences and not (by_key or by_value or rates is not None) and keys <= _MOST_CHUNKED_KEYS:
+    decays_alike = not (by_key or by_value or rates is not None)
+    if tokens > sequences and decays_alike and keys <= _MOST_CHUNKED_KEYS.get(key.dtype, 0):
         chunked_scan_kernel[sequences, heads, ceil_div(value_size, _CHUNK_COLUMNS)](
             *inputs, **sizes, COLUMNS=_CHUNK_COLUMNS, CHUNK=_CHUNK, LEVELS=_CHUNK.bit_length() - 1,
             PRECISION="ieee" if out.dtype == torch.float32 else "tf32", num_warps=8, num_stages=1,

@@ -81,11 +81,9 @@ def conv_kernel(
 
 
 @triton.jit
-def _unit(x, NORMALIZE: tl.constexpr, AXIS: tl.constexpr):
-    x = x.to(tl.float32)
-    if NORMALIZE:
-        x *= tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + _NORM_EPS)
-    return x
+def _unit_factor(x, NORMALIZE: tl.constexpr, AXIS: tl.constexpr):
+    wide = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(wide * wide, AXIS, keep_dims=True) + _NORM_EPS) if NORMALIZE else 1.0
 
 
 @triton.jit(do_not_specialize=_STEP)
@@ -107,7 +105,10 @@ def scan_kernel(
     while row < end:
         q = tl.load(query + row * query_token_stride + group * query_head_stride + keys, keys < K, 0.0)
         k = tl.load(key + row * key_token_stride + group * key_head_stride + keys, keys < K, 0.0)
-        q, k = _unit(q, NORMALIZE, 0), _unit(k, NORMALIZE, 0)
+        q, k = (
+            q.to(tl.float32) * _unit_factor(q, NORMALIZE, 0),
+            k.to(tl.float32) * _unit_factor(k, NORMALIZE, 0),
+        )
         added = tl.load(
             value + row * value_token_stride + head * value_head_stride + columns, columns < V, 0.0
         )
@@ -136,7 +137,7 @@ def _invert(lower, CHUNK: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.cons
     """The inverse of the identity plus a strictly lower triangle, by doubling its blocks on the diagonal."""
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(rows == columns, 1.0, 0.0) - tl.where(rows ^ columns == 1, lower, 0.0)
-    for level in tl.static_range(1, LEVELS):
+    for level in range(1, LEVELS):
         corner = tl.where((rows ^ columns) >> level == 1, lower, 0.0)
         inverse -= tl.dot(
             tl.dot(inverse, corner, input_precision=PRECISION), inverse, input_precision=PRECISION
@@ -171,30 +172,34 @@ def chunked_scan_kernel(
         spans = tl.cumsum(tl.where(is_later, logs[:, None], 0.0), 0)
         between = tl.where(steps[:, None] >= steps[None, :], tl.exp(spans), 0.0)
 
+        # Queries and keys are multiplied as they are stored, and their lengths are divided out afterwards.
         at = key + rows[:, None] * key_token_stride + group * key_head_stride + keys[None, :]
-        k = _unit(tl.load(at, has_key, 0.0), NORMALIZE, 1)
+        k, narrow_state = tl.load(at, has_key, 0.0), state.to(key.dtype.element_ty)
+        key_factors, decays = _unit_factor(k, NORMALIZE, 1), tl.exp(since_start)[:, None]
         at_value = value + rows[:, None] * value_token_stride + head * value_head_stride + columns
         added = tl.load(at_value, has_value, 0.0).to(tl.float32)
         if beta is not None:
-            shares = tl.load(beta + rows * HEADS + head, real, 0.0)[:, None]
-            added -= tl.exp(since_start)[:, None] * tl.dot(k, state, input_precision=PRECISION)
-            lower = tl.where(
-                is_later, shares * between * tl.dot(k, tl.trans(k), input_precision=PRECISION), 0.0
+            shares = tl.load(beta + rows * HEADS + head, real, 0.0)[:, None] * key_factors
+            added -= decays * key_factors * tl.dot(k, narrow_state, input_precision=PRECISION)
+            overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION)
+            inverse = _invert(
+                tl.where(is_later, shares * key_factors * between * overlaps, 0.0), CHUNK, LEVELS, PRECISION
             )
-            added = tl.dot(
-                _invert(lower, CHUNK, LEVELS, PRECISION), shares * added, input_precision=PRECISION
-            )
+            added = tl.dot(inverse, shares * added, input_precision=PRECISION)
+        else:
+            added *= key_factors
 
         at = query + rows[:, None] * query_token_stride + group * query_head_stride + keys[None, :]
-        q = _unit(tl.load(at, has_key, 0.0), NORMALIZE, 1)
-        result = tl.exp(since_start)[:, None] * tl.dot(q, state, input_precision=PRECISION)
+        q = tl.load(at, has_key, 0.0)
+        result = decays * tl.dot(q, narrow_state, input_precision=PRECISION)
         scores = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
         result += tl.dot(scores, added, input_precision=PRECISION)
-        tl.store(out + (rows[:, None] * HEADS + head) * V + columns, result * scale, has_value)
+        result *= _unit_factor(q, NORMALIZE, 1) * scale
+        tl.store(out + (rows[:, None] * HEADS + head) * V + columns, result, has_value)
 
-        to_end = tl.sum(tl.where(steps[:, None] == CHUNK - 1, between, 0.0), 0)
+        to_end = tl.sum(tl.where(steps[:, None] == CHUNK - 1, between, 0.0), 0)[:, None]
         state *= tl.exp(tl.sum(logs))
-        state += tl.dot(tl.trans(k), added * to_end[:, None], input_precision=PRECISION)
+        state = tl.dot(tl.trans(k), (added * to_end).to(k.dtype), state, input_precision=PRECISION)
         first += count
         target = tl.load(write_slots + first - 1)
         if target >= 0:

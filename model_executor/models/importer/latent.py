@@ -69,7 +69,7 @@ def _shared_features(projection: Node, key: Node, value: Node, nodes: list[Node]
     if not 0 < own < keys.shape[1] or not torch.equal(by_head, torch.cat([keys[:, :own], values], 1)):
         return None
     for node in nodes:
-        if size_of(node) == keys.shape[1] - own and projection not in _sources(node):
-            if (evaluate(node, numbered).flatten() == keys[:, own:]).all():
-                return node
+        may_be_shared = size_of(node) == keys.shape[1] - own and projection not in _sources(node)
+        if may_be_shared and (evaluate(node, numbered).flatten() == keys[:, own:]).all():
+            return node
     return None

@@ -91,7 +91,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, s
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(query)], value)
 
 
-def latent_attention(query: Tensor, shared: Tensor, latent: Tensor, weight: Tensor, scoring: Scoring) -> Tensor:
+def latent_attention(
+    query: Tensor, shared: Tensor, latent: Tensor, weight: Tensor, scoring: Scoring
+) -> Tensor:
     """The weight makes each head's value, and its key but for the `shared` features at the end."""
     by_head, own = (latent @ weight.T).unflatten(1, (scoring.heads, -1)), query.shape[2] - shared.shape[1]
     key = torch.cat([by_head[..., :own], shared[:, None].expand(-1, scoring.heads, -1)], dim=2)

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from model_executor.checkpoint import CheckpointError
 from model_executor.formats.base import MatrixShape
+from model_executor.formats.codes import in_floats
 from model_executor.formats.floats import float_matrix
 from model_executor.layers.attention import Heads, PagedAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext, Target, WeightedLayer
 from model_executor.models.recipe.data import Json, Recipe
-from model_executor.models.recipe.weights import Named, in_floats, unsharded
+from model_executor.models.recipe.weights import Named, unsharded
 
 
 class LatentAttention(WeightedLayer):
@@ -25,16 +26,24 @@ class LatentAttention(WeightedLayer):
 
     def __init__(self, part: Json, recipe: Recipe, context: BuildContext) -> None:
         super().__init__()
-        heads, self.named, self.dtype = Heads(*part["heads"]), Named(part["name"], recipe), context.activation_dtype
+        heads, self.named, self.dtype = (
+            Heads(*part["heads"]),
+            Named(part["name"], recipe),
+            context.activation_dtype,
+        )
         (self.rows,), self.key_size = self.named.kept(0, context.shard), part["key_size"]
         value_size, stack = len(self.rows) // heads.queries - self.key_size, (heads.queries,)
         self.absorb = float_matrix(MatrixShape(heads.value_dim, range(self.key_size), stack=stack), context)
         self.project = float_matrix(MatrixShape(value_size, range(heads.value_dim), stack=stack), context)
         self.attention = PagedAttention(heads, unsharded(context))
         self.head_numbers: Tensor
-        self.register_buffer("head_numbers", torch.arange(heads.queries, device=context.device), persistent=False)
+        self.register_buffer(
+            "head_numbers", torch.arange(heads.queries, device=context.device), persistent=False
+        )
 
-    def forward(self, query: Tensor, shared: Tensor, latent: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def forward(
+        self, query: Tensor, shared: Tensor, latent: Tensor, batch: Batch, cache: LayerCache
+    ) -> Tensor:
         query, shared, latent = query.to(self.dtype), shared.to(self.dtype), latent.to(self.dtype)
         heads, shared_size = self.head_numbers.expand(query.shape[0], -1), shared.shape[1]
         absorbed = self.absorb.routed(query.narrow(2, 0, self.key_size), heads)

@@ -33,6 +33,7 @@ KERNELS = {
 KERNELS_BY_KIND = {
     "plain": KERNELS,
     "linear": {"linear_kernel"},
+    "latent": {"attention_kernel", "merge_splits_kernel"},
     "recurrent": {"conv_kernel", "scan_kernel", "chunked_scan_kernel"},
     "sampler": {"count_tokens_kernel", "adjust_kernel", "draw_kernel"},
     "cache": {"_rope_and_cache_kernel", "_write_kv_cache_kernel", "attention_kernel", "merge_splits_kernel"},
@@ -223,8 +224,9 @@ def test_kernels_build_at_every_head_size(check_builds, arch, dtype):
 
 
 @pytest.mark.slow
-def test_the_recurrent_kernels_build(check_builds):
-    check_builds([{"arch": arch, "dtype": "bfloat16", "kind": "recurrent"} for arch in (80, 90)])
+@pytest.mark.parametrize("kind", ["recurrent", "latent"])
+def test_the_kernels_for_other_kinds_of_state_build(check_builds, kind):
+    check_builds([{"arch": arch, "dtype": "bfloat16", "kind": kind} for arch in (80, 90)])
 
 
 @pytest.mark.slow
