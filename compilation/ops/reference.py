@@ -147,7 +147,7 @@ def paged_attention(
     are fp32 [heads]. A sink is one more score, whose value is zero. A slope times a key's age is taken off
     its score.
 
-    A `latent_query` [T, heads, value D] meets the values as the query meets the keys, and both products count.
+    A `latent_query` [T, heads, value D] meets the values as the query meets the keys. Both products count.
     """
     block_size, kv_heads = key_cache.shape[1:3]
     starts = query_starts.tolist()

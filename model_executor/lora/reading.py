@@ -54,7 +54,8 @@ def read_adapter(
     if unused := sorted(name for name in tensors if model.needs(name) or "lm_head" in name):
         raise AdapterError(
             f"this model has no place for {unused[0]!r:.200}. Either the adapter is for another base "
-            "model, or it changes more than attention and MLP projections, such as embeddings, experts or kv_b_proj"
+            "model, or it changes more than attention and MLP projections, such as embeddings, experts "
+            "or the projection of latent attention"
         )
     if not any(map(any, weights.values())):
         raise AdapterError(f"{WEIGHTS_FILE} has no weights for this model")

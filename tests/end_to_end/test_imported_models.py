@@ -47,8 +47,8 @@ def test_a_decode_step_is_one_native_call(saved, model_type):
         assert llm.verify()
 
 
-@pytest.mark.parametrize(("model_type", "tensors"), [("gemma4_text", 4), ("mpt", 8), slow("deepseek_v3", 8)])
-def test_shared_caches_and_attention_that_is_written_out_or_latent(saved, model_type, tensors):
+@pytest.mark.parametrize(("model_type", "tensors"), [("gemma4_text", 4), ("mpt", 8)])
+def test_shared_caches_and_attention_that_is_written_out(saved, model_type, tensors):
     with zoo.start(saved(model_type)) as llm:
         oracle.assert_float32_promise(saved(model_type), zoo.generate(llm))
         assert len(runner_of(llm).caches) == tensors

@@ -84,6 +84,8 @@ def test_alone_batched_chunked_preempted_speculated_and_on_a_prefix_hit(
 ):
     speculation = {"method": "ngram", "num_speculative_tokens": 3}
     with zoo.start(saved(model_type), level, speculative_config=speculation) as llm, nan_in_released(llm):
+        has_blocks = any(pool.block_size for pool in runner_of(llm).pools)
+        assert has_blocks == (model_type not in ("mamba", "mamba2"))
         check_every_way_to_run(llm, saved(model_type), known_texts)
         if level:
             assert any(kind == "full_decode" for kind, _ in replayed(llm))

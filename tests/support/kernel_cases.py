@@ -14,6 +14,7 @@ import torch
 from compilation.ops import find_kernel, reference
 from compilation.ops.packing import write_rows
 from compilation.ops.quantized import SCALE_BYTES
+from kv.specs import Reach
 
 # Both relative and absolute. For the 16-bit types, two units in the last place of a value near 1.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -230,7 +231,9 @@ def assert_attention_matches(out, inputs, window=0, softcap=0.0, **more):
     assert_matches(out[real], run_attention(reference.paged_attention, inputs, window, softcap, **more)[real])
 
 
-def attention_case_inputs(target, window=0, softcap=0.0, chunk=0, sinks=False, slopes=False, **shape):
+def attention_case_inputs(
+    target, window=0, softcap=0.0, chunk=0, sinks=False, slopes=False, latent=False, **shape
+):
     """The tensors and the options of `run_attention`, from the arguments of a case."""
     inputs, options = attention_inputs(target, **shape), {"window": window, "softcap": softcap}
     heads = inputs[0].shape[1]
@@ -240,6 +243,13 @@ def attention_case_inputs(target, window=0, softcap=0.0, chunk=0, sinks=False, s
         options["sinks"] = target.tensor([200, *torch.linspace(-2, 5, heads - 1)], torch.float32)
     if slopes:
         options["slopes"] = torch.logspace(-1, -8, heads, base=2, device=target.device)
+    if latent:
+        options["latent_query"] = target.randn(len(inputs[0]), heads, shape["value_size"] + 1)[..., 1:]
+    if target.block_size is None:  # Blocks that no row sees have been given back.
+        for table, (rows, length) in zip(inputs[3], shape["sequences"], strict=True):
+            table[: Reach(window, chunk).first_visible(max(length - rows, 0)) // inputs[1].shape[1]] = (
+                GARBAGE_BLOCKS[0]
+            )
     return inputs, options
 
 
@@ -408,6 +418,8 @@ IMPORTED_POINTWISE_CASES = [
 ]
 
 IMPORTED_ATTENTION_CASES = [
+    attention("latent", [(1, 139), (9, 20)], heads=7, kv_heads=1, head_size=16, value_size=32, latent=True),
+    attention("latent_odd", decode(33, 2), kv_heads=1, head_size=8, value_size=20, window=7, latent=True),
     attention("chunked", [*MIXED, (150, 200)], chunk=24),
     attention("chunked_decode", decode(199, 200, 201, 700), chunk=200),
     attention("chunked_window", [(40, 420)], chunk=200, window=130),

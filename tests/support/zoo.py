@@ -44,6 +44,7 @@ _SIZES = {name: size for size, names in _NAMES_OF_SIZE.items() for name in names
     "is_decoder": True
 }
 _MIXED = ["sliding_attention", "full_attention"] * 2
+_HYBRID = ["linear_attention", "full_attention"] * 2
 # What the sizes above leave inconsistent, or switched off.
 _OWN_VALUES = {
     "gemma4_text": {"layer_types": _MIXED, "num_kv_shared_layers": 2},
@@ -52,6 +53,10 @@ _OWN_VALUES = {
     "gemma4_unified_text": {"layer_types": _MIXED},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": _HYBRID},
+    "kimi_linear": {"layer_types": _HYBRID},
     "longcat_flash": {"num_layers": 2, "head_dim": 8},
     "mamba2": {"num_heads": 8, "n_groups": 2},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},

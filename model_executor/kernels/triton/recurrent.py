@@ -8,10 +8,11 @@ from model_executor.kernels.triton.layout import ceil_div, count_processors, nex
 from model_executor.kernels.triton.recurrent_kernels import chunked_scan_kernel, conv_kernel, scan_kernel
 
 _CONV_ROWS, _CONV_CHANNELS = 16, 128
-_CHUNK, _CHUNK_COLUMNS = 32, 32
+# A longer chunk spills registers.
+_CHUNK, _CHUNK_COLUMNS = 16, 32
 # Of a state, in the registers of one program.
 _STATE_ELEMENTS = 4096
-# Chunks multiply the state in the activations' type. It could overflow float16, and fp32 needs more registers.
+# Chunks multiply the state in the activations' type. It could overflow float16, and fp32 lacks registers.
 _MOST_CHUNKED_KEYS = {torch.bfloat16: 128, torch.float32: 16}
 
 

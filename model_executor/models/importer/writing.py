@@ -166,6 +166,8 @@ class Writer:
             return part(rotary, args[0], {"value": "positions"})
         if target is raised.attention:
             return self._attention(node, part, value)
+        if target is raised.spread:  # Only an input whose values are read can give the compiler its size.
+            return "spread", (args[0], {"value": "token_ids"}), {}
         if target is raised.latent_attention:
             return self._latent_attention(node, part)
         if target in (raised.conv, raised.scan):

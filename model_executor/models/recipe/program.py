@@ -41,8 +41,8 @@ class Functions:
     def embedding(self, ids: Tensor, table: Tensor) -> Tensor:
         return F.embedding(ids, table)
 
-    def spread(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x.expand(positions.shape[0], *x.shape)
+    def spread(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.expand(rows.shape[0], *x.shape)
 
 
 def widened(x: Any) -> Any:
