@@ -92,7 +92,7 @@ class BlockManager:
             return None
 
         self._last_asked = _NONE_ASKED
-        recurrence = self._slots and Recurrence(self._slots, size, takes_snapshots=salt is not None)
+        recurrence = Recurrence(self._slots, size, takes_snapshots=salt is not None) if self._slots else None
         if recurrence:
             recurrence.start(keys[:num_cached])
             # For the same prompt or a longer one, and for one that parts from it where it did from another.
@@ -152,7 +152,7 @@ class BlockManager:
     def slots(self, sequence_id: int, start: int, end: int, tentative: bool = False) -> StateSlots | None:
         """For a step that computes these tokens. `shrink` can take back only one that is `tentative`."""
         recurrence = self._holdings[sequence_id].recurrence
-        return recurrence and recurrence.advance(start, end, tentative)
+        return recurrence.advance(start, end, tentative) if recurrence else None
 
     def confirm(self, sequence_id: int, token_ids: Sequence[int], num_written: int) -> None:
         """The first `num_written` tokens are final. The prefix cache is offered them, and windows move on."""
