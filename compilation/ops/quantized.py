@@ -5,9 +5,13 @@ are padded with zeros to whole blocks of inputs, and a block takes as many int32
 Bytes are numbered from the lowest, and a *quad* is four inputs in a row.
 
 - With 8 bits, word q holds quad q.
-- Shorter codes are made positive by adding half their range. Byte b of word w then has the low four bits of
-  input b of quad 2w, and above them those of quad 2w + 1. Their remaining bits follow in words 4 and 5:
-  byte b has input b of one quad after another, from its lowest bit up.
+- Shorter codes are made positive by adding half their range. Byte b of a word belongs to input b of quads.
+- With 4 bits, word w has quad 2w in the low half of its bytes, and quad 2w + 1 in the high half.
+- With 6 bits, words 0 to 3 have the low four bits in that way. Word 4 has the other two of quads 0 to 3,
+  from its lowest bits up, and word 5 those of quads 4 to 7.
+- With 5 bits, word w has quad w in the low five bits of its bytes, which takes the least work to unpack.
+  Above those, words 0 to 2 have the low three bits of quads 5 to 7. Word 3 has the other two of quad 5 and
+  then bit 3 of quad 7, and word 4 the other two of quad 6 and then bit 4 of quad 7.
 
 The words and the scales are packed into panels as any matrix is (see `packing`).
 """
@@ -29,6 +33,7 @@ NEST = 256
 FP8_BLOCK = 128
 FP8_LARGEST = 448.0
 SCALE_BYTES = 4
+_EACH_BYTE = 0x01010101
 
 # What a code stands for: itself, an entry of a table, or the FP8 number with its bits.
 LEVELS = ("linear", "normal", "e2m1", "e4m3")
@@ -110,14 +115,23 @@ def to_words(codes: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return codes.view(torch.int32)
     quads = (codes + 2 ** (bits - 1)).view(torch.int32)
-    low = quads & 0x0F0F0F0F if bits > 4 else quads
-    words = torch.add(low[:, 0::2], low[:, 1::2], alpha=16)
     if bits == 4:
-        return words
-    high, width = (quads ^ low) >> 4, bits - 4
-    while width < 8:
-        high, width = torch.add(high[:, 0::2], high[:, 1::2], alpha=1 << width), 2 * width
-    return torch.cat([words.unflatten(1, (-1, 4)), high.unflatten(1, (-1, bits - 4))], dim=2).flatten(1)
+        return _joined(quads, 4)
+    if bits == 5:
+        first, (a, b, c) = quads.unflatten(1, (-1, 8))[..., :5], (quads[:, each::8] for each in (5, 6, 7))
+        rests = [_bits(x, 3, 2) | _bits(c, place, 1) << 2 for x, place in ((a, 3), (b, 4))]
+        return (first | torch.stack([*(_bits(x, 0, 3) for x in (a, b, c)), *rests], dim=-1) << 5).flatten(1)
+    low, high = _joined(_bits(quads, 0, 4), 4), _joined(_joined(_bits(quads, 4, 2), 2), 4)
+    return torch.cat([low.unflatten(1, (-1, 4)), high.unflatten(1, (-1, 2))], dim=2).flatten(1)
+
+
+def _bits(words: Tensor, first: int, count: int) -> Tensor:
+    """Of each byte."""
+    return (words >> first if first else words) & _EACH_BYTE * (2**count - 1)
+
+
+def _joined(words: Tensor, width: int) -> Tensor:
+    return torch.add(words[:, 0::2], words[:, 1::2], alpha=1 << width)
 
 
 def from_words(words: Tensor, bits: int) -> Tensor:
@@ -127,13 +141,20 @@ def from_words(words: Tensor, bits: int) -> Tensor:
         return words.contiguous().view(torch.int8)
 
     def fields(of: Tensor, width: int) -> Tensor:
-        mask = 0x01010101 * (2**width - 1)
-        return torch.stack([of >> shift & mask for shift in range(0, 8, width)], dim=-1).flatten(1)
+        return torch.stack([_bits(of, first, width) for first in range(0, 8, width)], dim=-1).flatten(1)
 
     blocks = words.unflatten(1, (-1, bits))
-    quads = fields(blocks[:, :, :4], 4)
-    if bits > 4:
-        quads |= fields(blocks[:, :, 4:], bits - 4) << 4
+    if bits == 5:
+        a, b, c, d, e = _bits(blocks, 5, 3).unbind(-1)
+        last = [
+            a | _bits(d, 0, 2) << 3,
+            b | _bits(e, 0, 2) << 3,
+            c | _bits(d, 2, 1) << 3 | _bits(e, 2, 1) << 4,
+        ]
+        quads = torch.cat([_bits(blocks, 0, 5), torch.stack(last, dim=-1)], dim=-1).flatten(1)
+    else:
+        quads = fields(blocks[:, :, :4], 4)
+        quads = quads if bits == 4 else quads | fields(blocks[:, :, 4:], 2) << 4
     return quads.contiguous().view(torch.int8) - 2 ** (bits - 1)
 
 

@@ -28,7 +28,9 @@ float plain_level(const uint32_t* column, i64 k) {
     if (LEVELS == LINEAR) return int8_t(byte);
     return std::ldexp((byte & 7) + (exponent ? 8 : 0), std::max(exponent, 1) - 10) * (byte & 128 ? -1 : 1);
   }
-  const int code = field(q / 2, q % 2 * 4, 4) | (BITS > 4 ? field(4 + q * (BITS - 4) / 8, q * (BITS - 4) % 8, BITS - 4) << 4 : 0);
+  if (BITS == 5 && q < 5) return int(field(q, 0, 5)) - LIFT;
+  if (BITS == 5) return int(field(q - 5, 5, 3) | (q < 7 ? field(q - 2, 5, 2) : field(3, 7, 1) | field(4, 7, 1) << 1) << 3) - LIFT;
+  const int code = field(q / 2, q % 2 * 4, 4) | (BITS == 6 ? field(4 + q / 4, q % 4 * 2, 2) << 4 : 0);
   return (LEVELS == NORMAL ? LIFTED_NORMAL[code] : LEVELS == E2M1 ? LIFTED_E2M1[code] : code) - LIFT;
 }
 

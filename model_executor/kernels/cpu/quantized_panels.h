@@ -56,12 +56,18 @@ class Walk {
     // Four inputs of each feature, as lifted levels.
     INLINE Words quad(int c, int q) const {
       if (BITS == 8) return word(c, q) ^ 0x80 * EACH_BYTE;
+      if (BITS == 5) {
+        if (q < 5) return word(c, q) & 31 * EACH_BYTE;
+        const Words low = word(c, q - 5) >> 5 & 7 * EACH_BYTE;
+        if (q < 7) return low | (word(c, q - 2) >> 2 & 24 * EACH_BYTE);
+        return low | (word(c, 3) >> 4 & 8 * EACH_BYTE) | (word(c, 4) >> 3 & 16 * EACH_BYTE);
+      }
       const Words low = word(c, q / 2) >> q % 2 * 4 & 15 * EACH_BYTE;
       if (LEVELS != LINEAR) return look_up(LEVELS == NORMAL ? LIFTED_NORMAL : LIFTED_E2M1, low);
       if (BITS == 4) return low;
-      const int first = q * (BITS - 4), shift = first % 8 - 4;
-      const Words high = word(c, 4 + first / 8);
-      return low | ((shift < 0 ? high << -shift : high >> shift) & ((1 << BITS) - 16) * EACH_BYTE);
+      const int shift = q % 4 * 2 - 4;
+      const Words high = word(c, 4 + q / 4);
+      return low | ((shift < 0 ? high << -shift : high >> shift) & 48 * EACH_BYTE);
     }
 
     INLINE Factors factors(int c) const {

@@ -46,12 +46,19 @@ def load_words(
     inside = stored & (indices * PER_WORD < DEPTH)
     if BITS == 4 or BITS == 8:
         words = tl.load(columns + indices * WIDTH, inside, 0)
+    elif BITS == 5:
+        blocks, quad = columns + indices // 8 * (BITS * WIDTH), indices % 8
+        own = tl.load(blocks + quad % 5 * WIDTH, inside, 0)
+        fourth = tl.load(blocks + 3 * WIDTH, inside & (quad >= 5), 0)
+        fifth = tl.load(blocks + 4 * WIDTH, inside & (quad >= 5), 0)
+        last = ((fourth >> 4) & 0x08080808) | ((fifth >> 3) & 0x10101010)
+        high = tl.where(quad == 7, last, (tl.where(quad == 5, fourth, fifth) >> 2) & 0x18181818)
+        words = tl.where(quad < 5, own, ((own >> 5) & 0x07070707) | high)
     else:
-        block, quad = indices // 8 * BITS, indices % 8
-        low = tl.load(columns + (block + quad // 2) * WIDTH, inside, 0) >> (quad % 2 * 4)
-        place = quad * (BITS - 4)
-        high = tl.load(columns + (block + 4 + place // 8) * WIDTH, inside, 0) >> (place % 8)
-        words = (low & 0x0F0F0F0F) | ((high & (0x01010101 * ((1 << (BITS - 4)) - 1))) << 4)
+        blocks, quad = columns + indices // 8 * (BITS * WIDTH), indices % 8
+        low = tl.load(blocks + quad // 2 * WIDTH, inside, 0) >> (quad % 2 * 4)
+        high = tl.load(blocks + (4 + quad // 4) * WIDTH, inside, 0) >> (quad % 4 * 2)
+        words = (low & 0x0F0F0F0F) | ((high & 0x03030303) << 4)
     return words
 
 

@@ -4,6 +4,7 @@ import torch
 from compilation.ops.packing import packed_shape, unpack_weight, write_rows
 from compilation.ops.quantized import from_words, scaled, to_words
 from model_executor.formats.rounding import input_scales, quantize
+from tests.support.codings import CODINGS
 from tests.support.kernel_cases import pack_weight
 
 
@@ -47,9 +48,21 @@ def test_zeros_stay_zeros(bits):
     assert torch.equal(restored(torch.zeros(3, 40), bits, 32), torch.zeros(3, 40))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
+def test_rounding_to_any_coding_errs_as_its_bits_allow(matrix, coding):
+    group = 16 if coding.scaling == "nested_halves" else 32
+    result = quantize(matrix, coding.number, group, coding.scale_dtypes[0])
+    limit = {"e4m3": 0.03, "e2m1": 0.13}.get(
+        coding.levels, 1.45 / 2**coding.bits if coding.bits < 8 else 0.007
+    )
+    assert (result.dequantized() - matrix).norm() < limit * matrix.float().norm()
+    assert not quantize(torch.zeros(2, 40), coding.number, group, coding.scale_dtypes[0]).dequantized().any()
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
 def test_words_keep_every_code(bits):
-    codes = torch.arange(-(2 ** (bits - 1)), 2 ** (bits - 1)).repeat(5).to(torch.int8).view(2, -1)
+    codes = torch.arange(-(2 ** (bits - 1)), 2 ** (bits - 1)).repeat(5).to(torch.int8)
+    codes = codes[torch.randperm(len(codes))].view(2, -1)
     unpacked = from_words(to_words(codes, bits), bits)
     assert torch.equal(unpacked[:, : codes.shape[1]], codes) and not unpacked[:, codes.shape[1] :].any()
 
