@@ -35,6 +35,8 @@ class Splitting(NamedTuple):
     takes_whole_words: bool = False
     # Unless the file says.
     adds_bos: bool = False
+    # These see the text with each byte written as a character.
+    later_patterns: tuple[str, ...] = ()
 
 
 # By the names that llama.cpp gives them.
@@ -50,7 +52,7 @@ _SPLITTINGS = {
         "stablelm2": Splitting((_by_letters(""),)),
         "tekken": Splitting((_by_case("", ""),), False, True, True),
         "gpt-4o llama4": Splitting((_by_case("{1,3}", f"{_CONTRACTION}?"),), takes_whole_words=True),
-        "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+        "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2), later_patterns=(r"\p{N}+", "[0-9]{3}")),
         "bloom": Splitting((" ?[^(\\s|[.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c])]+",)),
         "deepseek-coder": Splitting(
             (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
@@ -107,10 +109,13 @@ def _byte_level(model: GGUFModel, tokens: list[str]) -> tuple[Tokenizer, bool]:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.takes_whole_words))
     if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    cuts, later_cuts = (
+        [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+        for patterns in (splitting.patterns, splitting.later_patterns)
+    )
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence([*cuts, to_bytes]),
+        pre_tokenizers.Sequence([*cuts, to_bytes, *later_cuts]),
         decoders.ByteLevel(),
     )
     return tokenizer, splitting.adds_bos
