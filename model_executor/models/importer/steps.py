@@ -60,7 +60,7 @@ def import_model(
         )
     logger.info("Importing %s from Transformers.", kind.__name__)
     try:
-        with torch_internals.quiet_fake_tensors():
+        with torch_internals.quiet_fake_tensors(), hf.without_advice():
             return make_recipe(kind, values, stored, ranks, rope_length)
     except Refusal as refusal:
         raise CheckpointError(f"{kind.__name__} cannot be imported: {refusal}") from refusal

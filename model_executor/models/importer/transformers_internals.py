@@ -129,13 +129,22 @@ def _set_implementations(model: nn.Module, name: str) -> None:
 
 
 @contextlib.contextmanager
+def without_advice() -> Iterator[None]:
+    """Its warnings about slow kernels do not apply, since the engine runs its own."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextlib.contextmanager
 def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
     transformers.AttentionInterface.register(_SEAM, seams.attention)
     transformers.AttentionMaskInterface.register(_SEAM, seams.mask)
     ExpertsInterface.register(_SEAM, _run_experts)
     _set_implementations(model, _SEAM)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its advice on slow kernels does not apply to a trace
     try:
         # The trace is of one sequence, with no padding on its left.
         with (
@@ -151,7 +160,6 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
         ):
             yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
         _set_implementations(model, "eager")
 
 
