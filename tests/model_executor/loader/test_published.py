@@ -115,7 +115,7 @@ def test_fp8_from_compressed_tensors(llama, tmp_path, weights):
     [
         ("auto_gptq", 4, True),
         ("auto_gptq", 3, True),
-        ("auto_gptq", 8, False),
+        ("auto_gptq", 4, False),
         ("auto_awq", 4, False),
         ("auto_round", 4, True),
         ("auto_round", 4, False),
