@@ -47,7 +47,7 @@ def generation_config(model: GGUFModel) -> Json:
     sampling = {name: model.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return {
         "eos_token_id": sorted(end for end in ends if end is not None),
-        **{name: _decimal(value) for name, value in sampling.items() if type(value) in (int, float)},
+        **{name: _decimal(value) for name, value in sampling.items() if isinstance(value, int | float)},
     }
 
 

@@ -25,6 +25,7 @@ def decode(files: TensorFiles, layers: StoredLayers, name: str, shape: Shape, sc
         return _fp8(files, name, shape, scheme, layers.block_features_of(name))
     if len(shape) != 2:
         raise CheckpointError(f"{name} is a quantized stack of experts, which only FP8 and MXFP4 can be")
+    zeros: Tensor | None
     if isinstance(layers, ListedLayers):
         codes, scales, zeros = _gptq_or_awq(files, layers, name.removesuffix(".weight"), shape, scheme)
     else:

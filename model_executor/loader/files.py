@@ -45,7 +45,7 @@ class TensorFiles:
                 else:
                     self.entries[name] = Entry(path, header)
         self.headers = {name: entry.header for name, entry in self.entries.items()}
-        if name := min(misplaced.keys() - self.entries.keys(), default=None):
+        if name := min(misplaced.keys() - self.entries.keys(), default=""):
             raise CheckpointError(
                 f"the index of {checkpoint.name!r} puts {name} in {shard_of[name]}, but it is in "
                 f"{misplaced[name].name}; the files may be of two different saves"

@@ -44,7 +44,7 @@ def gguf_layers(checkpoint: Checkpoint, prefixes: tuple[str, ...], is_exact: boo
 def _widened(matrices: Mapping[str, View]) -> set[str]:
     """A layer's experts are one op, which takes one type for the gates and ups, and floats or codes."""
     widened = {name for name, view in matrices.items() if view.kind not in (*BLOCK_TYPES, *FLOAT_KINDS)}
-    by_layer = collections.defaultdict(dict[str, View])
+    by_layer: dict[str, dict[str, View]] = collections.defaultdict(dict)
     for name, view in matrices.items():
         if view.expert is not None:
             by_layer[name.partition(".experts.")[0]][name] = view
@@ -102,7 +102,7 @@ def _matrix(rows: np.ndarray, view: View, place: str) -> QuantizedMatrix | Trans
 
 def _floats(rows: np.ndarray, view: View, place: str) -> Tensor:
     if view.kind in FLOAT_KINDS:
-        tensor = torch.from_numpy(np.require(rows, requirements="CW")).view(FLOAT_DTYPES[view.kind])
+        tensor = torch.from_numpy(np.require(rows, requirements=["C", "W"])).view(FLOAT_DTYPES[view.kind])
     else:
         try:
             tensor = torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[view.kind]))

@@ -91,8 +91,10 @@ def _multiply(
 
 @triton.jit
 def _by_word(by_span, words):
-    shape: tl.constexpr = [words.shape[0], by_span.shape[1], words.shape[1] // by_span.shape[1]]
-    return tl.reshape(tl.broadcast_to(by_span[:, :, None], shape), words.shape)
+    spread = tl.broadcast_to(
+        by_span[:, :, None], [words.shape[0], by_span.shape[1], words.shape[1] // by_span.shape[1]]
+    )
+    return tl.reshape(spread, words.shape)
 
 
 @triton.jit(do_not_specialize=["tokens"])
