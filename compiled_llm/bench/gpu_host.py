@@ -127,13 +127,13 @@ def _without_kernels(real: ModelRunner, config: EngineConfig, sequences: int) ->
         cudagraph_capture_sizes=[sequences],
         max_cudagraph_capture_size=sequences,
     )
-    parts = {
+    parts: dict[str, Any] = {
         "dispatcher": GraphDispatcher(compilation, sequences, CompileReport()),
         "inputs": _UploadedInputs(Signature(layout, longest), sequences),
     }
     # With spare rows, the graph's plan has room for a whole prompt that is to be penalized.
     sampler = Sampler(real.vocab_size, _CPU, 0, "raw_logprobs", fused_rows=sequences + longest // 1000 + 1)
-    own = {
+    own: dict[str, Any] = {
         "pools": layout.pools(sequences * (longest // real.context.kv_format.block_size + 2)),
         "graphs": _NoGraphs(**vars(real.graphs) | parts),
         "head": SamplingHead(real.model, config.runner_config(), sampler),
