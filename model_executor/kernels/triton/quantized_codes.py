@@ -11,28 +11,40 @@ BLOCK, NEST = tl.constexpr(quantized.BLOCK), tl.constexpr(quantized.NEST)
 # The bits of the fp32 2^23, whose lowest then count ones. Integer conversion would be slower than memory.
 TWO_TO_23 = tl.constexpr(0x4B000000)
 BYTE_SIGNS = tl.constexpr(0x80808080 - 2**32)
+LINEAR, NORMAL, E2M1, E4M3 = (
+    tl.constexpr(quantized.LEVELS.index(name)) for name in ("linear", "normal", "e2m1", "e4m3")
+)
+MINIMUM, ZERO, EXPONENT, NESTED, NESTED_MINIMUM = (
+    tl.constexpr(quantized.SCALINGS.index(name))
+    for name in ("minimum", "zero", "exponent", "nested", "nested_minimum")
+)
+# Each table's levels as the bytes of one number.
+NORMAL_TABLE, E2M1_TABLE = (
+    tl.constexpr(int.from_bytes(bytes(level & 255 for level in quantized.TABLES[name]), "little"))
+    for name in ("normal", "e2m1")
+)
 
 
 @triton.constexpr_function
-def _is(coding, field, value):
-    return getattr(quantized.Coding.of(coding), field) == value
+def _levels(coding):
+    return coding >> 5 & 7
+
+
+@triton.constexpr_function
+def _scaling(coding):
+    return coding >> 8 & 7
 
 
 @triton.constexpr_function
 def has_offsets(coding):
-    return quantized.Coding.of(coding).has_offsets
-
-
-@triton.constexpr_function
-def _nest_entries(coding):
-    return quantized.Coding.of(coding).count_scales(quantized.NEST, quantized.BLOCK)
+    return _scaling(coding) in (MINIMUM.value, ZERO.value, NESTED_MINIMUM.value)
 
 
 @triton.constexpr_function
 def _table_word(coding, index):
-    """Four levels of its table, as the bytes of an int32."""
-    levels = quantized.TABLES[quantized.Coding.of(coding).levels][4 * index : 4 * index + 4]
-    return int.from_bytes(bytes(level & 255 for level in levels), "little", signed=True)
+    """Four levels of its table, as an int32."""
+    table = NORMAL_TABLE.value if _levels(coding) == NORMAL.value else E2M1_TABLE.value
+    return ((table >> 32 * index) + 2**31) % 2**32 - 2**31
 
 
 @triton.jit
@@ -67,8 +79,9 @@ def load_factors(columns, inside, inputs, WIDTH: tl.constexpr, CODING: tl.conste
     """In fp32, the scale for each of `inputs`, and the weight of the code 0 if the coding has offsets."""
     HALF_RANGE: tl.constexpr = 1 << ((CODING & 31) - 1)
     OFFSETS: tl.constexpr = has_offsets(CODING)
-    if _is(CODING, "is_nested", True):
-        nests = columns + inputs // NEST * (_nest_entries(CODING) * WIDTH)
+    if _scaling(CODING) >= NESTED:
+        ENTRIES: tl.constexpr = (2 if OFFSETS else 1) * (1 + NEST // GROUP // 2)
+        nests = columns + inputs // NEST * (ENTRIES * WIDTH)
         byte = (inputs - inputs // NEST * NEST) // GROUP * (2 if OFFSETS else 1)
         pairs = tl.load(nests + ((2 if OFFSETS else 1) + byte // 2) * WIDTH, inside, 0).to(tl.int32)
         factors = tl.load(nests, inside, 0).to(tl.float16, bitcast=True).to(tl.float32)
@@ -77,7 +90,7 @@ def load_factors(columns, inside, inputs, WIDTH: tl.constexpr, CODING: tl.conste
         if OFFSETS:
             factors = tl.load(nests + WIDTH, inside, 0).to(tl.float16, bitcast=True).to(tl.float32)
             offsets = scales * HALF_RANGE - factors * (pairs >> 8).to(tl.float32)
-    elif _is(CODING, "scaling", "exponent"):
+    elif _scaling(CODING) == EXPONENT:
         exponents = tl.load(columns + inputs // GROUP * WIDTH, inside, 0).to(tl.int32)
         scales = (exponents << 23).to(tl.float32, bitcast=True) * 0.5
         offsets = scales
@@ -87,7 +100,7 @@ def load_factors(columns, inside, inputs, WIDTH: tl.constexpr, CODING: tl.conste
         offsets = scales
         if OFFSETS:
             others = tl.load(groups + WIDTH, inside, 0.0).to(tl.float32)
-            offsets = scales * HALF_RANGE + others if _is(CODING, "scaling", "minimum") else -others * scales
+            offsets = scales * HALF_RANGE + others if _scaling(CODING) == MINIMUM else -others * scales
     return scales, offsets
 
 
@@ -95,12 +108,12 @@ def load_factors(columns, inside, inputs, WIDTH: tl.constexpr, CODING: tl.conste
 def _input(words, scales, offsets, INDEX: tl.constexpr, CODING: tl.constexpr, DTYPE: tl.constexpr):
     """One input of each word: its level if DTYPE is int8, or its bits if it is FP8; else its weight."""
     BITS: tl.constexpr = CODING & 31
-    if BITS == 8 and _is(CODING, "levels", "linear"):
+    if BITS == 8 and _levels(CODING) == LINEAR:
         words = words ^ BYTE_SIGNS
     field = (words >> (INDEX % 4 * 8 + INDEX // 4 * 4)) & ((1 << BITS) - 1)
-    if _is(CODING, "levels", "e4m3"):
+    if _levels(CODING) == E4M3:
         value = field if DTYPE.is_int() else from_fp8_bits(field)
-    elif not _is(CODING, "levels", "linear"):
+    elif _levels(CODING) != LINEAR:
         lower = tl.where(field < 4, _table_word(CODING, 0), _table_word(CODING, 1))
         upper = tl.where(field < 12, _table_word(CODING, 2), _table_word(CODING, 3))
         value = (tl.where(field < 8, lower, upper) << (24 - (field & 3) * 8)) >> 24
