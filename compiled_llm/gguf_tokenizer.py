@@ -43,9 +43,10 @@ class Splitting(NamedTuple):
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2": Splitting((_GPT2,)),
+        # SmolLM's tokenizer.json also cuts at each digit, but AutoTokenizer, whose ids we give, drops that.
+        "gpt-2 phi-2 smollm": Splitting((_GPT2,)),
         "mpt olmo": Splitting((_GPT2,), composes=True),
-        "starcoder refact command-r smollm codeshell minerva-7b": Splitting((r"\p{N}", _GPT2)),
+        "starcoder refact command-r codeshell minerva-7b": Splitting((r"\p{N}", _GPT2)),
         "llama3 llama-v3 llama-bpe falcon3": Splitting((_by_letters("{1,3}"),), False, True, True),
         "dbrx smaug-bpe": Splitting((_by_letters("{1,3}"),)),
         "qwen2 deepseek-r1-qwen megrez": Splitting((_by_letters(""),), composes=True),

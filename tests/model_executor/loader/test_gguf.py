@@ -246,3 +246,21 @@ def test_options_that_name_the_format(mixed):
     oracle.assert_float32_promise(mixed[1], generate(mixed[0], quantization="gguf", load_format="gguf"))
     with pytest.raises(ValueError, match="quantized already, with gguf"):
         generate(mixed[0], quantization="int4")
+
+
+@pytest.mark.slow
+def test_ranks_divide_a_file(llama, tmp_path):
+    model, plain = save_gguf(
+        llama, tmp_path / "m.gguf", lambda role: {"attn_output": "Q5_0"}.get(role, q4_k_m(role))
+    )
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+    with start(model, optimization_level=0, quantize_activations=False, tensor_parallel_size=2) as llm:
+        (output,) = llm.generate([{"prompt_token_ids": PROMPTS[1]}], params, use_tqdm=False)
+    found = [
+        entry[token].logprob for entry, token in zip(output.prompt_logprobs[1:], PROMPTS[1][1:], strict=True)
+    ]
+    ids = torch.tensor(PROMPTS[1])
+    expected = (
+        oracle.transformers_model(plain)(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+    )
+    assert found == pytest.approx(expected.flatten().tolist(), abs=oracle.LOGPROB_TOLERANCE)
