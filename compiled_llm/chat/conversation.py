@@ -1,5 +1,6 @@
 """What every API's request is turned into, and the events that every API's reply is made from."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +8,10 @@ from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 
 Json = dict[str, Any]
+
+# The closing quote is optional, or each quote in a string that is left open would start a search to the end.
+JSON_STRING = r'"(?s:\\.|[^"\\])*+"?'
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 
 
 class Event(NamedTuple):
@@ -59,9 +64,10 @@ class Conversation:
         tools, (mode, names, _) = {tool.name: tool for tool in self.tools}, self.tool_choice
         if len(tools) < len(self.tools):
             raise RequestError("tools has two functions of the same name", "tools")
-        for name in set(names or ()) - tools.keys():
+        allowed = tools.keys() if names is None else set(names)
+        for name in allowed - tools.keys():
             raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools", "tool_choice")
-        chosen = [tool for tool in self.tools if mode != "none" and (names is None or tool.name in names)]
+        chosen = [tool for tool in self.tools if mode != "none" and tool.name in allowed]
         if mode == "required" and not chosen:
             raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
         return chosen
@@ -81,11 +87,13 @@ def call_message(call_id: str, name: str, arguments: str | Json) -> Json:
 
 
 def read_arguments(text: str) -> Json:
-    """As much as can be read of a call's arguments, which a model may have left unfinished or misspelt."""
+    """Arguments that are unfinished or misspelt are kept as text, as a part of them would be another call."""
     from pydantic_core import from_json
 
+    # Models often leave the line breaks in a string as they are.
+    escaped = re.sub(JSON_STRING, lambda string: string[0].translate(_ESCAPES), text.strip())
     try:
-        value = from_json(text.strip() or "{}", allow_inf_nan=False, allow_partial="trailing-strings")
+        value = from_json(escaped or "{}", allow_inf_nan=False)
     except (ValueError, TypeError):
         value = None
     return value if isinstance(value, dict) else {"arguments": text}

@@ -19,7 +19,7 @@ from compiled_llm.engine.grammar import TAG
 from compiled_llm.engine.grammar_lark import lenient
 from compiled_llm.engine.reading import Reading
 from compiled_llm.engine.request_factory import RequestFactory
-from compiled_llm.requests.inputs import RequestError, TokensPrompt
+from compiled_llm.requests.inputs import ContextLengthError, RequestError, TokensPrompt
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams, framed
 
 logger = logging.getLogger(__name__)
@@ -92,12 +92,15 @@ class ChatModel:
             return conversation
         return from_turn(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
-    def prepare(self, conversation: Conversation, add_special_tokens: bool = False) -> PreparedChat:
+    def prepare(
+        self, conversation: Conversation, max_model_len: int, add_special_tokens: bool = False
+    ) -> PreparedChat:
         tools, form = conversation.callable_tools(), conversation.form
         prompt = self.prompt(conversation, add_special_tokens)
         is_held = self._needs_grammar(conversation, tools)
         read = partial(self._format.read, tools={tool.name: tool for tool in tools}, is_held=is_held)
-        scanning = partial(Scanning, read, self._primer(conversation, prompt["prompt"]))
+        primer = self._bounded(self._primer(conversation, prompt["prompt"]), max_model_len)
+        scanning = partial(Scanning, read, primer)
         stage = scanning().first_stage
         if is_held:
             form = self._calls_form(conversation, tools)
@@ -107,7 +110,8 @@ class ChatModel:
         new_source: Callable[[], EventSource] = scanning
         kept = self._token_ids(self._format.markers(bool(tools)))
         if self._own and not is_held and (not tools or self._template.habits.shows_tools):
-            new_source = partial(TemplateReading, self._own, self._own.primer(prompt["prompt"]), tools)
+            primer = self._bounded(self._own.primer(prompt["prompt"]), max_model_len)
+            new_source = partial(TemplateReading, self._own, primer, tools)
             kept = self._own_token_ids
         return PreparedChat(
             prompt,
@@ -177,6 +181,13 @@ class ChatModel:
         # Some templates always open the reply, and some rewrite the history when they do.
         ending = (tag for tag in self._format.thoughts or () if prompt.rstrip().endswith(tag))
         return self._format.primer(turn or next(ending, ""), content)
+
+    def _bounded(self, primer: str, limit: int) -> str:
+        """Each output's parser reads all of it, even if the prompt is truncated."""
+        if len(primer) >= limit and (count := len(self._tokenizer.encode(primer, False))) >= limit:
+            message = f"the reply that the prompt begins has {count} tokens, but max_model_len is {limit}"
+            raise ContextLengthError(message, count, limit)
+        return primer
 
     def _needs_grammar(self, conversation: Conversation, tools: list[Tool]) -> bool:
         if not tools:

@@ -6,6 +6,7 @@ change the decision, so its result does not depend on how the text was cut into 
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import Literal, TypeVar
 
 from compiled_llm.chat.conversation import Event
@@ -20,6 +21,8 @@ _NOT_SPACE = re.compile(r"\S")
 # "<" is no JSON, so a tag ends a value that the model has left open.
 _JSON_SYNTAX = re.compile(r'["{}\[\]<]')
 _STRING_SYNTAX = re.compile(r'["\\]')
+# How often a text may be read over. A whole call is read up to three times.
+_MAX_PASSES = 16
 
 
 class Scanner:
@@ -34,6 +37,12 @@ class Scanner:
         self.num_calls = 0
         self.events: list[Event] = []
         self._primer_length = len(primer)
+        self._num_read = self._furthest = 0
+
+    @property
+    def is_overworked(self) -> bool:
+        """Text that proves to be no call is read again, which thousands of openers would make quadratic."""
+        return self._num_read > _MAX_PASSES * self._furthest
 
     def say(self, kind: Prose, start: int, end: int) -> None:
         if text := self.text[max(start, self._primer_length) : end]:
@@ -91,8 +100,8 @@ class Scanner:
         """
         start = self.at
         while True:
-            places = [(at, marker) for marker in markers if (at := self.text.find(marker, self.at)) >= 0]
-            end, found = min(places) if places else (len(self.text), None)
+            match = _any_of(markers).search(self.text, self.at) if markers else None
+            end, found = (match.start(), match[0]) if match else (len(self.text), None)
             if not (found or self.has_ended):
                 end = max(self.at, safe_length(self.text, list(markers)))
             piece, self.at = self.text[self.at : end], end
@@ -100,7 +109,7 @@ class Scanner:
                 each(piece)
             if found or self.has_ended:
                 self.at += len(found or "")
-                return self.text[start:end], found
+                return self._read(start, end), found
             yield
 
     def prose(self, kind: Prose, *markers: str) -> Reader[str | None]:
@@ -143,5 +152,15 @@ class Scanner:
                 each(self.text[given : self.at])
                 given = self.at
             if is_whole is not None:
-                return self.text[start : self.at], is_whole
+                return self._read(start, self.at), is_whole
             yield
+
+    def _read(self, start: int, end: int) -> str:
+        self._num_read += end - start
+        self._furthest = max(self._furthest, end)
+        return self.text[start:end]
+
+
+@cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))

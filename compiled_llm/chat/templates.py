@@ -84,7 +84,7 @@ class ChatTemplate:
             return self._renderer.apply_chat_template(
                 messages, tools=tools, chat_template=self.text, tokenize=False, **options
             )
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise RequestError(f"the chat template cannot render this conversation: {error}") from error
 
     def _probe(self, messages: list[Json], tools: list[Json] | None, **variables: Any) -> str | None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import logging
 import re
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -15,6 +17,8 @@ from compiled_llm.requests.inputs import RequestError
 from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams
 from compiled_llm.server import limits
+
+logger = logging.getLogger(__name__)
 
 Phrases = Annotated[list[Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]], Field(fail_fast=True)]
 # Otherwise a long list of wrong items costs an error object for each.
@@ -139,6 +143,13 @@ def as_tools(functions: list[Json]) -> list[Tool]:
         raise RequestError(f"there are {len(functions)} tools; the limit is {limits.MAX_TOOLS}", "tools")
     limits.check_schema_length("tools", functions)
     return [Tool({key: value for key, value in each.items() if value is not None}) for each in functions]
+
+
+@cache
+def in_place_of_media() -> str:
+    """For a tool's result. It stays in an agent's history, so a refusal would end the session for good."""
+    logger.warning("A tool's result has an image or a file. The model is told that it was left out.")
+    return "[An image or a file was left out here, as you can read only text.]"
 
 
 def schema_form(param: str, schema: Json, strict: bool = True) -> StructuredOutputsParams:

@@ -34,6 +34,8 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
         self._anthropic_message = anthropic_message
+        # A stream to answer with, in place of the status.
+        self.events: list[Json] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ApiError, (self.status, str(self), self.param, self.code, self._anthropic_message)

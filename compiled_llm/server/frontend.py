@@ -94,7 +94,7 @@ class Frontend:
             and not self.config.enable_auto_tool_choice
         ):
             raise RequestError("tool_choice 'auto' is switched off here; use 'required' or name a function")
-        chat = self.chat_model.prepare(conversation, add_special_tokens)
+        chat = self.chat_model.prepare(conversation, self.max_model_len, add_special_tokens)
         limit = self.llm.max_new_tokens if max_tokens is None else max_tokens
         params = body.sampling_params(
             self.defaults, max_tokens=limit, structured_outputs=chat.form, **sampling

@@ -17,7 +17,8 @@ MAX_PROMPT_ENTRIES = 2**23
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_BAD_WORDS = 1024
-MAX_TOOLS = 128
+# An agent with a few MCP servers has hundreds.
+MAX_TOOLS = 1024
 MAX_SALT_LENGTH = 1024
 # Of a schema, a grammar or all the tools, written as JSON.
 MAX_SCHEMA_LENGTH = 256 * 1024

@@ -40,6 +40,10 @@ def error_response(error: Exception, scope: Scope) -> Response:
 
 async def send_error(error: Exception, path: str, send: Send) -> None:
     failure = as_api_error(error)
+    if failure.events:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await _end_events(failure.events, dialect_of(path), Outcome(failure), send)
+        return
     response = json_response(dialect_of(path).error_body(failure), failure.status)
     await send({"type": "http.response.start", "status": failure.status, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body, "outcome": Outcome(failure)})

@@ -128,6 +128,8 @@ class Format:
             else:
                 scanner.at = start
                 scanner.say("text", scanner.prose_end, start)
+            if scanner.is_overworked:
+                openers = ()
 
 
 def as_json(value: Any) -> str:

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from compiled_llm.chat.conversation import Json
+from compiled_llm.chat.conversation import JSON_STRING, Json
 from compiled_llm.chat.formats.base import NAME, Call, Format, Tools, as_json, from_json
 from compiled_llm.chat.formats.parameters import json_alternative, listed_parameters, parameter_of
 from compiled_llm.chat.scanner import Reader, Scanner
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _OPEN, _QUOTE, _CLOSE = "<|tool_call>", '<|"|>', "<tool_call|>"
 # A string in Gemma's quotes, one in JSON's, or a bare key.
-_NOT_JSON = re.compile(r'(?s)<\|"\|>(.*?)<\|"\|>|"(?:\\.|[^"\\])*+"|(?<=[{,])([^,:{}\[\]"<]++)(?=:)')
+_NOT_JSON = re.compile(r'(?s)<\|"\|>(.*?)<\|"\|>|' + JSON_STRING + r'|(?<=[{,])([^,:{}\[\]"<]++)(?=:)')
 
 
 class Gemma(Format):

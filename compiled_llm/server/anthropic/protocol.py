@@ -1,5 +1,6 @@
 """The body of a request, and the conversation that it stands for."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -17,11 +18,12 @@ from compiled_llm.server.bodies import (
     TemplateVariables,
     ToolName,
     as_tools,
+    in_place_of_media,
     schema_form,
 )
 
 # Claude Code puts this first, with a value that changes in every request and would defeat the prefix cache.
-_BILLING_BLOCK = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 
 
 class ClientTool(Object):
@@ -56,7 +58,7 @@ class Choice(Object):
 
 class Thinking(Object):
     # Anthropic's models take the budget as a target and not as a limit.
-    ignored = ("budget_tokens", "display")
+    ignored = ("budget_tokens", "display", "block_binding")
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
@@ -67,6 +69,7 @@ class OutputFormat(Object):
 
 
 class OutputConfig(Object):
+    ignored = ("task_budget",)
     effort: Effort | None = None
     format: OutputFormat | None = None
 
@@ -75,7 +78,7 @@ class CountBody(GenerationBody, TemplateVariables):
     # context_management lets a server drop old thoughts and results. This one keeps them.
     ignored = (
         *("metadata", "service_tier", "speed", "inference_geo", "cache_control", "context_management"),
-        *("diagnostics", "user_profile_id", "workspace_id", "betas"),
+        *("diagnostics", "user_profile_id", "workspace_id", "betas", "billing_policy"),
     )
     messages: Objects
     # Text, or a list of text blocks.
@@ -90,9 +93,8 @@ class CountBody(GenerationBody, TemplateVariables):
     stop_sequences: Phrases | None = Field(None, max_length=limits.MAX_STOPS)
 
     def conversation(self) -> Conversation:
-        system = "\n".join(
-            text for text in _texts(self.system, "system") if not text.startswith(_BILLING_BLOCK)
-        )
+        # A proxy may have joined the blocks into one text.
+        system = _BILLING_LINE.sub("", "\n".join(_texts(self.system, "system")))
         messages = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):
             messages += _as_messages(message, f"messages.{index}")
@@ -149,7 +151,7 @@ def _as_messages(message: Json, where: str) -> Iterator[Json]:
             }:
                 calls.append(call_message(call_id, name, arguments))
             case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-                text, has_results = "\n".join(_texts(block.get("content") or "", where)), True
+                text, has_results = "\n".join(_texts(block.get("content") or "", where, True)), True
                 yield {
                     "role": "tool",
                     "tool_call_id": call_id,
@@ -174,13 +176,15 @@ def _blocks(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [content]
 
 
-def _texts(content: Any, where: str) -> Iterator[str]:
+def _texts(content: Any, where: str, is_result: bool = False) -> Iterator[str]:
     for block in _blocks(content):
         match block:
             case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
                 yield text
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 yield text
+            case {"type": "image" | "document"} if is_result:
+                yield in_place_of_media()
             case _:
                 raise RequestError(
                     f"{where}: this block is incomplete, out of place, or not text: {block!r:.80}", where

@@ -36,7 +36,10 @@ class MessagesReply(BlockReply):
         yield {"type": "content_block_start", "index": len(self._content), "content_block": self._block}
 
     def _extend_block(self, first: Event, piece: str) -> Iterator[Json]:
-        if first.kind != "call":
+        if first.kind == "call":
+            # The input is held back, but clients and proxies give up on a stream that stays silent.
+            yield self._delta("input_json", "", "partial_json")
+        else:
             yield self._delta(self._block["type"], piece)
 
     def _end_block(self, first: Event, text: str, is_whole: bool) -> Iterator[Json]:

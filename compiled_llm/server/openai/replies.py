@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from compiled_llm.chat.conversation import Event, Json
-from compiled_llm.chat.parser import ReplyParser
 from compiled_llm.engine.request import Request
 from compiled_llm.requests.outputs import CompletionOutput, Logprob, RequestOutput
 from compiled_llm.server import limits
@@ -183,8 +182,8 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, body: ChatBody, chat: StartedChat) -> None:
         super().__init__(body, chat.model, [chat.request])
-        # Both by the index of the choice.
-        self._parsers: dict[int, ReplyParser] = defaultdict(chat.new_parser)
+        # Both by the index of the choice. A parser first reads any continued message, so not on the loop.
+        self._parsers = [chat.new_parser() for _ in range(body.n)]
         self._num_calls: dict[int, int] = defaultdict(int)
 
     def _describe(self, index: int, output: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:

@@ -1,12 +1,13 @@
 """From a body to a reply that is ready to run."""
 
 from compiled_llm.chat.conversation import Conversation, Json, thinking_variables
-from compiled_llm.requests.inputs import RequestError
+from compiled_llm.requests.inputs import ContextLengthError, RequestError
 from compiled_llm.server.bodies import blaming
+from compiled_llm.server.errors import as_api_error
 from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.responses.items import as_items, as_messages
 from compiled_llm.server.responses.protocol import ResponsesBody
-from compiled_llm.server.responses.reply import ResponsesReply
+from compiled_llm.server.responses.reply import ResponsesReply, refusal_events
 
 
 def respond(frontend: Frontend, values: Json, tenant: int) -> ResponsesReply:
@@ -14,11 +15,24 @@ def respond(frontend: Frontend, values: Json, tenant: int) -> ResponsesReply:
     body = ResponsesBody.read(values)
     if "message.output_text.logprobs" in body.include:
         raise RequestError("log-probabilities come only from /v1/chat/completions", "include")
-    tools, callees = body.read_tools()
+    try:
+        return _start(frontend, body, tenant)
+    except ContextLengthError as overflow:
+        if not body.stream:
+            raise
+        # As OpenAI does. Codex knows an overflow only by this event, and only then shortens its history.
+        error = as_api_error(overflow)
+        error.events = refusal_events(body, frontend.model(body)[0], error)
+        raise error from None
+
+
+def _start(frontend: Frontend, body: ResponsesBody, tenant: int) -> ResponsesReply:
+    items = as_items(body.input)
+    tools, callees = body.read_tools(items)
     names = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
     with blaming(ResponsesBody.model_fields, structured_outputs="tools" if tools else "text", **names):
         conversation = Conversation(
-            messages=as_messages(body.instructions, as_items(body.input)),
+            messages=as_messages(body.instructions, items),
             tools=tools,
             tool_choice=body.read_tool_choice(),
             form=body.text.form(),

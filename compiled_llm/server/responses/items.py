@@ -4,7 +4,8 @@ from typing import Any
 
 from compiled_llm.chat.conversation import Json, call_message
 from compiled_llm.requests.inputs import RequestError
-from compiled_llm.server.responses.protocol import flat_name
+from compiled_llm.server.bodies import in_place_of_media
+from compiled_llm.server.responses.protocol import adds_tools, flat_name
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
@@ -19,6 +20,8 @@ def as_messages(instructions: str | None, items: list[Any]) -> list[Json]:
     """The items of one reply become one message."""
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for index, item in enumerate(items):
+        if adds_tools(item):
+            continue
         try:
             message = _as_message(item)
         except RequestError as error:
@@ -62,23 +65,26 @@ def _as_message(item: Any) -> Json:
             "call_id": str(call_id),
             "output": output,
         }:
-            return {"role": "tool", "tool_call_id": call_id, "content": _text(output)}
+            return {"role": "tool", "tool_call_id": call_id, "content": _text(output, is_result=True)}
     raise RequestError(
         "an item must be a message, reasoning, a whole call of a function or custom tool, or its output; "
         f"got {item!r:.80}"
     )
 
 
-def _text(content: Any) -> str:
+def _text(content: Any, is_result: bool = False) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(map(_text_of_part, content if isinstance(content, list) else [content]))
+    parts = content if isinstance(content, list) else [content]
+    return "\n".join(_text_of_part(part, is_result) for part in parts)
 
 
-def _text_of_part(part: Any) -> str:
+def _text_of_part(part: Any, is_result: bool) -> str:
     match part:
         case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "input_image" | "input_file"} if is_result:
+            return in_place_of_media()
     raise RequestError(f"content must be text, as this server reads no images or files; got {part!r:.80}")

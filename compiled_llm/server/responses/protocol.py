@@ -1,6 +1,7 @@
 """The body of a request, and its tools."""
 
 import logging
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -112,6 +113,15 @@ class _Namespace(Object):
     tools: Objects = Field(max_length=limits.MAX_TOOLS)
 
 
+class _AddedTools(Object):
+    ignored = ("type", "role", "id", "status")
+    tools: Objects = Field(max_length=limits.MAX_TOOLS)
+
+
+def adds_tools(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") == "additional_tools"
+
+
 class Callee(NamedTuple):
     """A tool as the client knows it."""
 
@@ -121,8 +131,8 @@ class Callee(NamedTuple):
 
 
 def flat_name(name: str, namespace: Any) -> str:
-    """A tool's name as the model knows it."""
-    return f"{str(namespace).rstrip('_')}__{name}" if namespace else name
+    """A tool's name as the model knows it. Codex's prompts name the tools in "functions" without that."""
+    return f"{str(namespace).rstrip('_')}__{name}" if namespace and namespace != "functions" else name
 
 
 class ResponsesBody(GenerationBody, TemplateVariables):
@@ -149,21 +159,21 @@ class ResponsesBody(GenerationBody, TemplateVariables):
     def offered_tools(self) -> list[Json]:
         return [tool for tool in self.tools if tool.get("type") not in _HOSTED]
 
-    def read_tools(self) -> tuple[list[Tool], dict[str, Callee]]:
+    def read_tools(self, items: list[Any]) -> tuple[list[Tool], dict[str, Callee]]:
         """The tools for the model, and the client's own by the model's names."""
-        limits.check_schema_length("tools", self.tools)
-        functions, callees = [], {}
-        for index, tool in enumerate(self.tools):
-            if tool.get("type") in _HOSTED:
-                _warn_of_hosted(tool["type"])
-                continue
-            group = _Namespace.read(tool, "tools", str(index)) if tool.get("type") == "namespace" else None
-            for values in group.tools if group else [tool]:
-                each = _read_tool(values, index)
-                callee = Callee(each.name, group.name if group else None, each.type == "custom")
-                callees[name := flat_name(callee.name, callee.namespace)] = callee
-                functions.append(each.function() | {"name": name})
-        return as_tools(functions), callees
+        found = list(_read_tools(self.tools, "tools"))
+        # Codex sends its tools among the items. A later definition replaces an earlier one.
+        added = {
+            function["name"]: (function, callee)
+            for index, item in enumerate(items)
+            if adds_tools(item)
+            for function, callee in _read_tools(
+                _AddedTools.read(item, f"input.{index}").tools, f"input.{index}.tools"
+            )
+        }
+        found = [*(each for each in found if each[0]["name"] not in added), *added.values()]
+        callees = {function["name"]: callee for function, callee in found}
+        return as_tools([function for function, _ in found]), callees
 
     def read_tool_choice(self) -> ToolChoice:
         match self.tool_choice:
@@ -174,12 +184,25 @@ class ResponsesBody(GenerationBody, TemplateVariables):
         return ToolChoice("required", (_named(self.tool_choice),), several=False)
 
 
-def _read_tool(values: Json, index: int) -> _FunctionTool | _CustomTool:
+def _read_tools(tools: list[Json], where: str) -> Iterator[tuple[Json, Callee]]:
+    limits.check_schema_length(where, tools)
+    for index, tool in enumerate(tools):
+        if tool.get("type") in _HOSTED:
+            _warn_of_hosted(tool["type"])
+            continue
+        group = _Namespace.read(tool, f"{where}.{index}") if tool.get("type") == "namespace" else None
+        for values in group.tools if group else [tool]:
+            each = _read_tool(values, f"{where}.{index}")
+            callee = Callee(each.name, group.name if group else None, each.type == "custom")
+            yield each.function() | {"name": flat_name(callee.name, callee.namespace)}, callee
+
+
+def _read_tool(values: Json, where: str) -> _FunctionTool | _CustomTool:
     if (kind := values.get("type")) not in ("function", "custom"):
         raise RequestError(
-            f"a tool's type must be function, custom or namespace; got {kind!r:.80}", f"tools.{index}.type"
+            f"a tool's type must be function, custom or namespace; got {kind!r:.80}", f"{where}.type"
         )
-    return (_FunctionTool if kind == "function" else _CustomTool).read(values, "tools", str(index))
+    return (_FunctionTool if kind == "function" else _CustomTool).read(values, where)
 
 
 def _named(choice: Any) -> str:

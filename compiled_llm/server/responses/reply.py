@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +14,8 @@ from compiled_llm.server.responses.protocol import Callee, ResponsesBody
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 _ECHOED = (
-    *(
-        "instructions",
-        "previous_response_id",
-        "store",
-        "metadata",
-        "max_output_tokens",
-        "temperature",
-        "top_p",
-    ),
-    *("tool_choice", "parallel_tool_calls", "truncation", "background"),
+    *("instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "temperature"),
+    *("top_p", "tool_choice", "parallel_tool_calls", "truncation", "background"),
 )
 
 
@@ -32,18 +25,7 @@ class ResponsesReply(BlockReply):
     def __init__(self, body: ResponsesBody, chat: StartedChat, callees: dict[str, Callee]) -> None:
         super().__init__(chat, body.stream)
         self._stores, self._callees = body.store, callees
-        self._head = {
-            "id": self.id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": chat.model,
-            **{name: getattr(body, name) for name in _ECHOED},
-            "tools": body.offered_tools(),
-            "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            "text": {
-                "format": {"type": "text"} | body.text.format.model_dump(by_alias=True, exclude_unset=True)
-            },
-        }
+        self._empty = _empty_response(body, self.id, chat.model)
         self._numbers = itertools.count()
         self._output: list[Json] = []
         # The open item, as it was when it was added.
@@ -55,9 +37,7 @@ class ResponsesReply(BlockReply):
 
     def failure_chunks(self, error: ApiError) -> list[Json]:
         opening = [] if self._has_begun else list(self._opening())
-        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
-        failure = self.dialect.error_event(error, next(self._numbers))
-        return [*opening, failure, self._event("failed", response=self._response("failed", error=cause))]
+        return [*opening, *_failure(self._response("failed"), error, next(self._numbers))]
 
     def outcome(self, error: ApiError | None = None) -> Outcome:
         return super().outcome(error)._replace(record=self._final() if self._stores and not error else None)
@@ -94,6 +74,9 @@ class ResponsesReply(BlockReply):
             yield self._text_event(first, "delta", delta=piece)
         elif "arguments" in self._item:
             yield self._item_event("function_call_arguments.delta", delta=piece)
+        else:
+            # The input is held back, but clients and proxies give up on a stream that stays silent.
+            yield self._item_event("custom_tool_call_input.delta", delta="")
 
     def _end_block(self, first: Event, text: str, is_whole: bool) -> Iterator[Json]:
         fields: Json
@@ -128,8 +111,7 @@ class ResponsesReply(BlockReply):
         return self._response("completed", usage=usage)
 
     def _response(self, status: str, **fields: Any) -> Json:
-        empty = dict.fromkeys(("error", "incomplete_details", "usage"))
-        return self._head | {"status": status, "output": self._output[:], **empty, **fields}
+        return self._empty | {"status": status, "output": self._output[:], **fields}
 
     def _text_event(self, first: Event, stage: str, **fields: Any) -> Json:
         if first.kind == "thought":
@@ -141,6 +123,37 @@ class ResponsesReply(BlockReply):
 
     def _event(self, event: str, /, **fields: Any) -> Json:
         return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
+
+
+def refusal_events(body: ResponsesBody, model: str, error: ApiError) -> list[Json]:
+    response = _empty_response(body, ResponsesReply.id_prefix + uuid.uuid4().hex, model)
+    created = {"type": "response.created", "sequence_number": 0, "response": response}
+    return [created, *_failure(response, error, 1)]
+
+
+def _failure(response: Json, error: ApiError, number: int) -> list[Json]:
+    code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
+    failed = response | {"status": "failed", "error": {"code": code, "message": str(error)}}
+    return [
+        RESPONSES.error_event(error, number),
+        {"type": "response.failed", "sequence_number": number + 1, "response": failed},
+    ]
+
+
+def _empty_response(body: ResponsesBody, response_id: str, model: str) -> Json:
+    return {
+        "id": response_id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        **{name: getattr(body, name) for name in _ECHOED},
+        "tools": body.offered_tools(),
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "text": {"format": {"type": "text"} | body.text.format.model_dump(by_alias=True, exclude_unset=True)},
+        "status": "in_progress",
+        "output": [],
+        **dict.fromkeys(("error", "incomplete_details", "usage")),
+    }
 
 
 def _part(first: Event, text: str) -> Json:

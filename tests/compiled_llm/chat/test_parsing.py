@@ -150,6 +150,23 @@ def test_what_models_really_write(kind, primer, text, expected):
     assert parse(source_of(kind, primer), text) == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "false_start"),
+    [
+        ("hermes", r"<tool_call>{\""),
+        ("llama", r"<|python_tag|>{\""),
+        ("mistral", "[TOOL_CALLS][{"),
+        ("glm", "<tool_call>"),
+        ("qwen_xml", "<function="),
+    ],
+)
+def test_false_starts_stay_text_and_are_not_read_over_and_over(kind, false_start):
+    text, source = false_start * 400, source_of(kind)()
+    assert "".join(each.text for each in source.feed(text, True)) == text
+    assert events_of(source_of(kind), [*text, ""]) == [Event("text", text)]
+    assert source._scanner._num_read < 20 * len(text)
+
+
 def test_without_tools_a_call_is_text():
     assert parse(source_of("hermes", tools={}), call("f", "{}")) == ("", call("f", "{}"), [])
 
@@ -202,7 +219,9 @@ def test_a_checkpoints_own_template(prompt, text, expected):
     ("text", "value"),
     [
         ("", {}),
-        ('{"a": [1, "b', {"a": [1, "b"]}),
+        ('{"a": "b\n\tc\\"",\n"d": 1}', {"a": 'b\n\tc"', "d": 1}),
+        ('{"run": "rm -r /tmp/', {"arguments": '{"run": "rm -r /tmp/'}),
+        ('{"run": "rm -r /tmp/"x""}', {"arguments": '{"run": "rm -r /tmp/"x""}'}),
         ("[1]", {"arguments": "[1]"}),
         ("{a", {"arguments": "{a"}),
         ("\ud800", {"arguments": "\ud800"}),

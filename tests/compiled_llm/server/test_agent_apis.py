@@ -227,6 +227,73 @@ def test_a_request_like_claude_codes(puppet):
     assert f"<s>system\n{SYSTEM}</s>" in puppet.prompts[0]
 
 
+def test_tools_among_the_items(puppet):
+    def adding(description):
+        group = [{"type": "custom", "name": "run", "description": description}]
+        tools = [{"type": "namespace", "name": "functions", "tools": group}]
+        return {"type": "additional_tools", "role": "developer", "tools": tools}
+
+    puppet.says('<tool_call>{"name": "run", "arguments": {"input": "ls"}}</tool_call>')
+    items = [adding("Earlier"), *user("a"), adding("Later")]
+    (call,) = puppet.server.client.responses.create(model="tiny", input=items).output
+    assert (call.type, call.namespace, call.name, call.input) == (
+        "custom_tool_call",
+        "functions",
+        "run",
+        "ls",
+    )
+    assert "Later" in puppet.prompts[0] and "Earlier" not in puppet.prompts[0]
+
+
+def test_an_image_from_a_tool_does_not_end_a_session(puppet):
+    text = {"type": "text", "text": "Saved."}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [text, {"type": "image"}]}
+    output = {"type": "function_call_output", "call_id": "a", "output": [text, {"type": "input_image"}]}
+    puppet.server.anthropic.messages.create(model="tiny", max_tokens=1, messages=user([result]))
+    puppet.server.client.responses.create(model="tiny", max_output_tokens=1, input=[output])
+    first, second = puppet.prompts
+    assert first == second and "Saved.\n[An image or a file was left out" in first
+
+
+def test_a_system_text_loses_only_its_billing_line(puppet):
+    system = f"x-anthropic-billing-header: cch=1;\n{SYSTEM}"
+    puppet.server.anthropic.messages.create(model="tiny", max_tokens=1, system=system, messages=user("a"))
+    assert puppet.prompts[0].startswith(f"<s>system\n{SYSTEM}</s>")
+
+
+@pytest.mark.parametrize("arguments", ['{"input": "rm -r /tmp/"x""}', '{"input": "rm -r /tmp/'])
+def test_a_broken_call_never_passes_for_a_shorter_one(puppet, arguments):
+    puppet.says(*['<tool_call>{"name": "run", "arguments": ' + arguments] * 2)
+    tool = {"name": "run", "input_schema": {}}
+    with puppet.server.anthropic.messages.stream(
+        model="tiny", max_tokens=99, messages=user("a"), tools=[tool]
+    ) as stream:
+        pieces = [event.partial_json for event in stream if event.type == "input_json"]
+        assert stream.get_final_message().content[0].input == {"arguments": arguments}
+    # The stream does not fall silent while the input is held back.
+    assert pieces[0] == ""
+    tool = {"type": "custom", "name": "run"}
+    with puppet.server.client.responses.stream(model="tiny", input="a", tools=[tool]) as stream:
+        pieces = [event.delta for event in stream if event.type.endswith("input.delta")]
+    assert pieces[0] == "" and "".join(pieces) == arguments
+
+
+def test_a_streamed_response_overflows_with_the_event_that_codex_reads(puppet):
+    body = {"model": "tiny", "input": "x" * CONTEXT, "stream": True}
+    events = events_of(puppet.server.ask("/v1/responses", body)[1])
+    assert names_of(events) == "created error failed"
+    assert [event["sequence_number"] for event in events] == [0, 1, 2]
+    assert events[-1]["response"]["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.APIError, match="maximum context length"):
+        list(puppet.server.client.responses.create(**body))
+
+
+def test_a_message_to_continue_must_fit_even_if_the_prompt_is_truncated(puppet):
+    body = {"messages": [*user("a"), {"role": "assistant", "content": "x" * CONTEXT}], "max_tokens": 1}
+    status, reply = puppet.server.ask("/v1/messages", body | {"truncate_prompt_tokens": 9})
+    assert status == 400 and "the reply that the prompt begins" in reply["error"]["message"]
+
+
 def test_a_message_can_be_begun_stopped_and_held_to_a_form(puppet):
     def create(*messages, **options):
         return puppet.server.anthropic.messages.create(
@@ -262,7 +329,8 @@ def test_stored_responses_are_bounded_and_each_keys_own(puppet):
         "input": [*user("a"), {"type": "item_reference", "id": first.output[0].id}, *user("b")],
         "max_output_tokens": 1,
     }
-    for body in (continuing, referring):
+    untyped = referring | {"input": [*user("a"), {"id": first.output[0].id}, *user("b")]}
+    for body in (continuing, referring, untyped):
         assert [server.ask("/v1/responses", body, key)[0] for key in (KEY, "second")] == [200, 404]
         assert puppet.prompts[-1] == "<s>user\na</s><s>assistant\nOne</s><s>user\nb</s><s>assistant\n"
     assert server.ask(f"/v1/responses/{first.id}", key="second")[0] == 404
@@ -382,7 +450,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         ("/v1/messages", {"messages": [{"role": "tool", "content": "a"}]}, "role"),
         ("/v1/messages", {"system": [5]}, "system"),
         ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "Anthropic's own"),
-        ("/v1/messages", {"tools": [{"name": "f", "input_schema": {}}] * 129}, "tools"),
+        ("/v1/messages", {"tools": [{"name": "f", "input_schema": {}}] * 1025}, "at most 1024"),
+        ("/v1/responses", {"input": [{"type": "additional_tools", "tools": [{}]}]}, "a tool's type"),
         ("/v1/messages", {"stop_sequences": ["a"] * 65}, "stop_sequences"),
     ],
 )
