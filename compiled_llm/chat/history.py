@@ -160,8 +160,16 @@ def _with_tools_described(messages: list[Json], tools: list[Json], format: Forma
     text = f"You can call these functions:\n{listing}\n\n"
     text += f"When a function helps to answer, reply only with a call in this form:\n{example}"
     if messages[0]["role"] != "system":
-        return [{"role": "system", "content": text}, *messages]
-    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+        messages = [{"role": "system", "content": text}, *messages]
+    else:
+        messages = [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    # A model that was not trained on tools ignores a description, but follows a turn of its own.
+    shown = [
+        {"role": "user", "content": "Show me how you call a function."},
+        {"role": "assistant", "content": example},
+    ]
+    at = next((index for index, each in enumerate(messages) if each["role"] == "user"), None)
+    return messages if at is None else [*messages[:at], *shown, *messages[at:]]
 
 
 def _system_as_user(message: Json) -> Json:

@@ -142,6 +142,8 @@ def test_a_template_that_knows_nothing_of_tools(puppet):
             max_tokens=1,
         )
         assert json.dumps(WEATHER) in puppet.prompts[0] and "<tool_call>" in puppet.prompts[0]
+        example = puppet.prompts[0].partition("how you call a function.")[2].partition("Well?")[0]
+        assert "assistant" in example and '{"name": "weather", "arguments": {"city": "..."}}' in example
         assert KINDS["hermes"].calls in puppet.prompts[1] and "Sunny" in puppet.prompts[1]
         chat(puppet, tools=tools(WEATHER), tool_choice="none", max_tokens=1)
         assert "weather" not in puppet.prompts[2]
