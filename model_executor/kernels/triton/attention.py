@@ -206,6 +206,8 @@ def launch(
         VALUE_FEATURES=value_features,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        # All that three programs can have. Left to itself, Triton 3.6 takes fewer and spills.
+        maxnreg=168 if tiling.programs_per_processor == 3 else None,
     )
     if splits > 1:
         merge_splits_kernel[(tokens * heads,)](
