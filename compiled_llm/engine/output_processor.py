@@ -42,22 +42,25 @@ class OutputProcessor:
         self._by_sequence_id.update(dict.fromkeys(completions, opened))
 
     def process(self, sequences: list[Sequence], result: StepResult, scheduler: Scheduler) -> None:
-        now = time.monotonic()
+        now, stats = time.monotonic(), self._stats
         for sequence in sequences:
             sequence_id = sequence.sequence_id
             opened = self._by_sequence_id[sequence_id]
-            request, completion = opened.request, opened.unfinished[sequence_id]
+            completion = opened.unfinished[sequence_id]
             if sequence_id in result.prompt_logprobs:
-                request.add_prompt_logprobs(result.prompt_logprobs[sequence_id])
-            if completion.num_tokens == sequence.num_output_tokens:
+                opened.request.add_prompt_logprobs(result.prompt_logprobs[sequence_id])
+            if (num_before := completion.num_tokens) == sequence.num_output_tokens:
                 if sequence.finish_reason is not None:
                     self._publish(opened, [completion], now)
                 continue
-            self._record_times(request, completion, now)
-            num_before = completion.num_tokens
+            if completion.last_token_time is not None:
+                stats.observe("inter_token_latency_seconds", now - completion.last_token_time)
+            elif opened.request.metrics.first_token_time is None:
+                self._record_first_token(opened.request, sequence, now)
+            completion.last_token_time = now
             if stop := completion.catch_up(result.logprobs.get(sequence_id, ())):
                 scheduler.finish(sequence, "stop", stop)
-            self._stats.generation_tokens += completion.num_tokens - num_before
+            stats.generation_tokens += completion.num_tokens - num_before
             if opened.streams or sequence.finish_reason is not None:
                 self._publish(opened, [completion], now)
 
@@ -95,15 +98,11 @@ class OutputProcessor:
             scheduler.add(sequences[0])
             self._by_sequence_id.update(dict.fromkeys(opened.unfinished, opened))
 
-    def _record_times(self, request: Request, completion: Completion, now: float) -> None:
-        stats, times = self._stats, request.metrics
-        if times.first_token_time is None:
-            times.first_scheduled_time, times.first_token_time = completion.sequence.first_scheduled_time, now
-            stats.prompt_tokens += len(request.prompt_token_ids)
-            stats.observe("time_to_first_token_seconds", now - times.arrival_time)
-        if completion.last_token_time is not None:
-            stats.observe("inter_token_latency_seconds", now - completion.last_token_time)
-        completion.last_token_time = now
+    def _record_first_token(self, request: Request, sequence: Sequence, now: float) -> None:
+        times = request.metrics
+        times.first_scheduled_time, times.first_token_time = sequence.first_scheduled_time, now
+        self._stats.prompt_tokens += len(request.prompt_token_ids)
+        self._stats.observe("time_to_first_token_seconds", now - times.arrival_time)
 
     def _publish(self, opened: _OpenRequest, completions: list[Completion], now: float) -> None:
         request = opened.request

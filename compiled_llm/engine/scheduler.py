@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _MASK_WAIT_SECONDS = 0.005
 # A sequence waits for another to compute their common prefix if that spares it so many tokens.
 TOKENS_WORTH_WAITING = 32
+# Looking up an enum's member takes as long as a call, and a step would do it thrice for each sequence.
+_RUNNING = Status.RUNNING
 
 
 class Scheduler:
@@ -74,10 +76,10 @@ class Scheduler:
         ready = [sequence for sequence in ready if self._make_room(sequence)]
 
         step, budget = Step([]), self._max_num_batched_tokens
-        for index, sequence in enumerate(ready, 1):
-            if budget and sequence.status is Status.RUNNING:
+        for behind, sequence in zip(reversed(range(len(ready))), ready, strict=True):
+            if budget and sequence.status is _RUNNING:
                 # A long prompt leaves a token for each sequence behind it.
-                budget -= self._extend(step, sequence, max(budget - len(ready) + index, 1))
+                budget -= self._extend(step, sequence, budget - behind)
         # A victim must not come back while its last step is in flight, and others would share its fate.
         if self._stats.num_preemptions == num_preemptions:
             while admitted := self._admit_next(budget):
@@ -101,13 +103,15 @@ class Scheduler:
                 self._fail(sequence, token_ids[0])
                 continue
             # One that was preempted while the step ran keeps its token, but the blocks are no longer its own.
-            if sequence.status is Status.RUNNING:
-                self.blocks.confirm(item.sequence_id, sequence.token_ids, item.start + item.num_tokens)
+            if sequence.status is _RUNNING:
+                num_written = item.start + item.num_tokens
+                self.blocks.confirm(item.sequence_id, sequence.token_ids, num_written)
                 if self._sharing:
-                    self._release_sharing(sequence, item.start + item.num_tokens)
+                    self._release_sharing(sequence, num_written)
             if item.samples:
                 sequence.num_in_flight -= 1
-                self._release_followers(sequence)
+                if sequence.followers:
+                    self._release_followers(sequence)
             for token_id in token_ids:
                 sequence.append(token_id)
                 if sequence.finish_reason is not None:
@@ -122,7 +126,7 @@ class Scheduler:
         hashed, and the device runs it before any step that reuses them.
         """
         sequence.finish_reason, sequence.stop_reason = reason, stop_reason
-        if sequence.status is Status.RUNNING:
+        if sequence.status is _RUNNING:
             self._free(sequence)
         self._crowded_out, self._has_new_adapter = None, False
         sequence.status, sequence.grammar = Status.FINISHED, None
@@ -132,14 +136,14 @@ class Scheduler:
     def _fail(self, sequence: Sequence, code: int) -> None:
         if code == NOT_FINITE:
             logger.warning("A request ends in an error, as %s.", LOGITS_NOT_FINITE)
-            if sequence.status is Status.RUNNING:  # The fault may lie in any of its blocks.
+            if sequence.status is _RUNNING:  # The fault may lie in any of its blocks.
                 self.blocks.withdraw(sequence.sequence_id)
         self.finish(sequence, "error", LOGITS_NOT_FINITE if code == NOT_FINITE else NO_TOKEN_LEFT)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """For its next token. False if it must sit this step out."""
         sequence_id, length = sequence.sequence_id, sequence.num_scheduled + 1
-        while sequence.status is Status.RUNNING and not self.blocks.grow(sequence_id, length):
+        while sequence.status is _RUNNING and not self.blocks.grow(sequence_id, length):
             if self.blocks.will_release(sequence_id, sequence.num_scheduled):
                 return False
             self._preempt(self._waiting.least_deserving(self._running))
@@ -199,7 +203,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, num_cached: int) -> None:
         self._waiting.start(sequence)
         bisect.insort(self._running, sequence)
-        sequence.status = Status.RUNNING
+        sequence.status = _RUNNING
         sequence.num_scheduled = num_cached
         if sequence.first_scheduled_time is None:
             sequence.first_scheduled_time = time.monotonic()
@@ -209,20 +213,17 @@ class Scheduler:
                 self._stats.prefix_cache_hits += num_cached
 
     def _extend(self, step: Step, sequence: Sequence, budget: int) -> int:
-        """Adds the sequence's next tokens to the step, and returns how many."""
-        start = sequence.num_scheduled
-        end = min(sequence.length, start + budget)
-        if end > start + 1:
-            end = self.blocks.grow_towards(sequence.sequence_id, end)
-        item = ScheduledSequence(
-            sequence.sequence_id,
-            start,
-            token_ids=None if sequence.num_in_flight else sequence.token_ids[start:end],
-            block_tables=self.blocks.block_tables(sequence.sequence_id),
-            samples=end == sequence.length,
-            prompt_logprobs=sequence.take_prompt_logprobs(start, end),
-            adapter=sequence.adapter,
-        )
+        """Adds the sequence's next token to the step, and more up to the budget. Returns how many."""
+        sequence_id, start, length = sequence.sequence_id, sequence.num_scheduled, sequence.length
+        end = start + 1
+        if length > end and budget > 1:
+            end = self.blocks.grow_towards(sequence_id, min(length, start + budget))
+        token_ids = None if sequence.num_in_flight else sequence.token_ids[start:end]
+        tables = self.blocks.block_tables(sequence_id)
+        item = ScheduledSequence(sequence_id, start, token_ids, tables, end == length)
+        item.adapter = sequence.adapter
+        if sequence.num_prompt_logprobs is not None:
+            item.prompt_logprobs = sequence.take_prompt_logprobs(start, end)
         if item.samples:
             item.sampling = sequence.next_sampling()
             sequence.num_in_flight += 1

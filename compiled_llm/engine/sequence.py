@@ -76,11 +76,14 @@ class Sequence:
     may_sample_late: bool = False
     # In a fork, the tokens that the real sequence has.
     _num_real_tokens: int | None = None
+    # That of the prompt and `max_tokens` together.
+    _max_length: int = field(init=False)
     # The rules' own spec with the penalties. It stays the same object, which spares the sampler work.
     _sampling: SamplingSpec = field(init=False)
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens, self._sampling = len(self.token_ids), self.rules.sampling
+        self._max_length = self.num_prompt_tokens + self.rules.max_tokens
         if self.rules.penalties:
             penalties = Penalties(*self.rules.penalties, self.token_ids, self.num_prompt_tokens)
             self._sampling = dataclasses.replace(self._sampling, penalties=penalties)
@@ -99,7 +102,7 @@ class Sequence:
 
     @property
     def num_tokens_left(self) -> int:
-        return self.rules.max_tokens - self.num_output_tokens
+        return self._max_length - len(self.token_ids)
 
     @property
     def reads_last_token(self) -> bool:
@@ -111,7 +114,7 @@ class Sequence:
     def awaits_token(self) -> bool:
         """Whether nothing can be scheduled until the token in flight has arrived."""
         return self.num_in_flight > 0 and (
-            self.length - self.num_prompt_tokens >= self.rules.max_tokens
+            len(self.token_ids) + self.num_in_flight >= self._max_length
             or (not self.may_sample_late and self.reads_last_token)
         )
 
@@ -136,7 +139,7 @@ class Sequence:
             self.finish_reason = "stop"
         elif token_id in self.rules.stop_token_ids:
             self.finish_reason, self.stop_reason = "stop", token_id
-        elif self.num_output_tokens >= self.rules.max_tokens:
+        elif len(self.token_ids) >= self._max_length:
             self.finish_reason = "length"
         elif self.grammar is not None:
             self.grammar.advance(token_id)

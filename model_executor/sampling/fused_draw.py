@@ -3,7 +3,6 @@
 import math
 import operator
 import struct
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,6 +39,7 @@ class _Row(NamedTuple):
     """A sampling spec as the kernels read it. Most sequences have the same one at every step."""
 
     fields: bytes
+    # Whether it has a seed, biases or a mask, whose fields differ from plan to plan.
     varies: bool
     # Token ids, and then as many amounts. A ban is an amount of -inf.
     biases: bytes
@@ -67,7 +67,8 @@ class FusedDraw:
         self._results, self._tokens = (torch.zeros(max_rows, dtype=torch.int64, device=device) for _ in "rt")
         # A slot for each sequence with penalties. One that has lost its slot is counted again.
         self.counts = torch.empty(max_rows, vocab_size, dtype=torch.int32, device=device)
-        self._counted: OrderedDict[int, _Counted] = OrderedDict()
+        self._counted: dict[int, _Counted] = {}
+        self._free_slots: list[int] = []
         self._is_unfinished = False
         # Of the last plan.
         self._sequences: Sequence[ScheduledSequence] = ()
@@ -75,16 +76,18 @@ class FusedDraw:
         self._rows: list[_Row] = []
         self._fields = b""
         self._varying: list[int] = []
+        self._penalized: list[tuple[int, Penalties]] = []
 
     def plan(self, sequences: Sequence[ScheduledSequence], scored_rows: list[int], may_stage: bool) -> Plan:
         """Makes one upload. `draw` must follow."""
         if self._is_unfinished:  # An exception came between, so the device may lack tokens that count here.
-            self._counted.clear()
+            self._counted, self._specs, self._rows = {}, [], []
         self._is_unfinished = True
         self._encode([sequence.sampling for sequence in sequences])
         plan = bytearray(_HEADER.pack(len(sequences), self._rng.bit_generator.random_raw()) + self._fields)
-        if self._varying:
-            self._add_what_varies(plan, sequences)
+        self._add_what_varies(plan, sequences)
+        if self._penalized:
+            self._add_histories(plan, sequences)
         self._sequences = sequences
         _append(plan, scored_rows)
         words = np.frombuffer(plan, np.int32)
@@ -118,8 +121,10 @@ class FusedDraw:
         known = dict(zip(map(id, self._specs), self._rows, strict=True))
         rows = [known.get(id(spec)) or self._row_of(spec) for spec in specs]
         varying = [index for index, row in enumerate(rows) if row.varies]
+        penalized = [(index, spec.penalties) for index, spec in enumerate(specs) if spec.penalties]
         fields = b"".join([row.fields for row in rows])
-        self._specs, self._rows, self._varying, self._fields = specs, rows, varying, fields
+        self._specs, self._rows, self._fields = specs, rows, fields
+        self._varying, self._penalized = varying, penalized
 
     def _row_of(self, spec: SamplingSpec) -> _Row:
         temperature = spec.temperature and min(max(spec.temperature, 1e-30), 1e30)
@@ -130,8 +135,8 @@ class FusedDraw:
         fixed = _FIXED.pack(temperature, spec.top_p, cut, *penalties, top_k, (spec.seed or 0) % 2**64)
         biases = {**(spec.logit_bias or {}), **dict.fromkeys(spec.banned_token_ids or (), -math.inf)}
         listed = struct.pack(f"<{len(biases)}i{len(biases)}f", *biases, *biases.values())
-        varies = spec.seed is not None or spec.adjusts_logits
-        return _Row(fixed + _NOTHING_VARIES, varies, listed, self._mask_of(spec))
+        mask = self._mask_of(spec)
+        return _Row(fixed + _NOTHING_VARIES, bool(spec.seed is not None or listed or mask), listed, mask)
 
     def _mask_of(self, spec: SamplingSpec) -> bytes:
         mask = spec.token_mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0") if spec.token_mask else b""
@@ -143,38 +148,51 @@ class FusedDraw:
         return (packed & np.frombuffer(mask, np.uint8) if mask else packed).tobytes()
 
     def _add_what_varies(self, plan: bytearray, sequences: Sequence[ScheduledSequence]) -> None:
-        last_rows = {sequence.sequence_id: row for row, sequence in enumerate(self._sequences)}
         for index in self._varying:
             sequence, row = sequences[index], self._rows[index]
-            spec, length = sequence.sampling, sequence.start + sequence.num_tokens
+            position = -1 if sequence.sampling.seed is None else sequence.start + sequence.num_tokens
+            bias_start, bias_count = len(plan) // _WORD, len(row.biases) // (2 * _WORD)
+            mask_start = bias_start + 2 * bias_count if row.mask else -1
+            plan += row.biases + row.mask
             offset = _HEADER.size + index * _ROW_BYTES + _FIXED.size
-            if spec.seed is not None or row.biases or row.mask:
-                bias_start, mask_start = len(plan) // _WORD, (len(plan) + len(row.biases)) // _WORD
-                plan += row.biases + row.mask
-                position, bias_count = -1 if spec.seed is None else length, len(row.biases) // (2 * _WORD)
-                mask_start = mask_start if row.mask else -1
-                _ADJUSTMENTS.pack_into(plan, offset, position, bias_start, bias_count, mask_start)
-            if penalties := spec.penalties:
-                in_flight = last_rows[sequence.sequence_id] if len(penalties.token_ids) < length else -1
-                history = self._add_history(plan, sequence.sequence_id, penalties, in_flight)
-                _HISTORY.pack_into(plan, offset + _ADJUSTMENTS.size, *history)
+            _ADJUSTMENTS.pack_into(plan, offset, position, bias_start, bias_count, mask_start)
 
-    def _add_history(
-        self, plan: bytearray, sequence_id: int, penalties: Penalties, in_flight: int
-    ) -> tuple[int, ...]:
-        """Lists the tokens that the device has not counted, and returns the fields that describe them."""
-        if (counted := self._counted.get(sequence_id)) is None:
-            # A plan has no more rows than there are slots, so the least recently used is not among them.
-            is_full = len(self._counted) == len(self.counts)
-            slot = self._counted.popitem(last=False)[1].slot if is_full else len(self._counted)
-            counted = self._counted[sequence_id] = _Counted(slot)
-        self._counted.move_to_end(sequence_id)
-        done, start, known = counted.num_tokens, len(plan) // _WORD, len(penalties.token_ids)
-        _append(plan, penalties.token_ids[done:])
-        counted.num_tokens = settled = known - penalties.num_drafted
-        origin = start - done
-        prompt_end = origin + penalties.num_prompt_tokens
-        return counted.slot, not done, in_flight, start, prompt_end, origin + settled, origin + known
+    def _add_histories(self, plan: bytearray, sequences: Sequence[ScheduledSequence]) -> None:
+        """Lists the tokens that the device has not counted, and fills in the fields that describe them."""
+        last_rows = {sequence.sequence_id: row for row, sequence in enumerate(self._sequences)}
+        first_offset = _HEADER.size + _FIXED.size + _ADJUSTMENTS.size
+        start, listed = len(plan) // _WORD, []
+        for index, penalties in self._penalized:
+            sequence, history = sequences[index], penalties.token_ids
+            counted = self._counted.get(sequence.sequence_id) or self._take_slot(sequence, sequences)
+            done, known = counted.num_tokens, len(history)
+            listed += history[done:]
+            counted.num_tokens = settled = known - penalties.num_drafted
+            # Where the list would begin if it had the whole history.
+            origin = start - done
+            _HISTORY.pack_into(
+                plan,
+                first_offset + index * _ROW_BYTES,
+                counted.slot,
+                not done,
+                last_rows[sequence.sequence_id] if known < sequence.start + sequence.num_tokens else -1,
+                start,
+                origin + penalties.num_prompt_tokens,
+                origin + settled,
+                origin + known,
+            )
+            start = origin + known
+        _append(plan, listed)
+
+    def _take_slot(self, sequence: ScheduledSequence, planned: Sequence[ScheduledSequence]) -> _Counted:
+        """When none is free, sequences outside the plan lose theirs. It has no more rows than slots."""
+        if not self._free_slots:
+            kept = self._counted.keys() & [each.sequence_id for each in planned]
+            self._counted = {key: self._counted[key] for key in kept}
+            taken = {each.slot for each in self._counted.values()}
+            self._free_slots = [slot for slot in range(len(self.counts)) if slot not in taken]
+        counted = self._counted[sequence.sequence_id] = _Counted(self._free_slots.pop())
+        return counted
 
 
 def _append(plan: bytearray, values: list[int]) -> None:
