@@ -17,7 +17,9 @@ SHARED_MEMORY_LIMIT = 99 * 1024
 ATTENTION_SHARED_MEMORY_LIMITS = {80: 163 * 1024, 86: SHARED_MEMORY_LIMIT, 90: 227 * 1024}
 # A few spilled registers stay in L1; more means a tile that is too large.
 SPILL_LIMIT = 128
-NEVER_SPILL = {"linear", "sampler"}
+NEVER_SPILL = {"latent", "linear", "sampler"}
+# Nor may any plain kernel at the sizes of most models.
+USUAL = {"dtype": "bfloat16", "head_size": 128}
 KERNELS = {
     "_add_rms_norm_kernel",
     "_expert_matmul_kernel",
@@ -94,7 +96,8 @@ def check_builds(build):
                 assert kernel["arch"] == configuration["arch"], context
                 limits = ATTENTION_SHARED_MEMORY_LIMITS if kernel["name"] == "attention_kernel" else {}
                 assert kernel["shared_bytes"] <= limits.get(kernel["arch"], SHARED_MEMORY_LIMIT), context
-                assert kernel["spilled_bytes"] <= SPILL_LIMIT * (kind not in NEVER_SPILL), context
+                may_spill = kind not in NEVER_SPILL and configuration != {"arch": kernel["arch"], **USUAL}
+                assert kernel["spilled_bytes"] <= SPILL_LIMIT * may_spill, context
                 is_dependent = kind == "linear" and kernel["arch"] == 90
                 assert kernel["starts_early"] == kernel["waits_for_the_last_kernel"] == is_dependent, context
                 assert not kernel["after_warm_up"], context
