@@ -155,9 +155,7 @@ def _resolve_attention(settings: Settings, platform: Platform, spec: ModelSpec) 
     )
     if _stays_on_reference(settings):
         settings.fill("attention_backend", "reference", "-O0")
-    if settings["attention_backend"] is None:
-        chosen = backends.choose_attention_backend(platform.attention_backends, needs)
-        settings.fill("attention_backend", chosen, f"{platform.name} default")
+    settings.fill("attention_backend", platform.attention_backend, f"{platform.name} default")
     backend = backends.require_attention_backend(settings["attention_backend"], needs)
     settings.refine("attention_backend", backend.name)
     settings.fill("block_size", backend.default_block_size, f"{backend.name} attention")

@@ -1,15 +1,12 @@
-"""The attention backends, what each can do, and which one an engine gets. Imports no torch."""
+"""The attention backends and what each can do. Imports no torch."""
 
 import importlib.util
-import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from compilation.errors import ConfigError, suggest
-
-logger = logging.getLogger(__name__)
 
 ATTENTION_FEATURES = ("ALiBi", "a latent cache", "a value size of its own", "chunks", "sinks")
 
@@ -120,18 +117,6 @@ def get_attention_backend(name: str) -> AttentionBackend:
         known = ", ".join(_backends)
         raise ConfigError(f"attention_backend must be one of {known}; got {name!r}{suggest(name, _backends)}")
     return _backends[key]
-
-
-def choose_attention_backend(preference: Sequence[str], needs: AttentionNeeds) -> str:
-    """The first usable backend, else the last. Passing over one that is installed is logged."""
-    for name in preference[:-1]:
-        backend = get_attention_backend(name)
-        obstacle = backend.obstacle(needs)
-        if obstacle is None:
-            return name
-        if backend.package is None or is_installed(backend.package):
-            logger.warning("not using the %s attention backend: %s", name, obstacle)
-    return preference[-1]
 
 
 def require_attention_backend(name: str, needs: AttentionNeeds) -> AttentionBackend:

@@ -16,8 +16,7 @@ class Platform(ABC):
     # What `device_count` counts.
     device_noun: str
     kernel_backend: str
-    # In order of preference; the first that can run the model is taken.
-    attention_backends: tuple[str, ...]
+    attention_backend: str
     async_scheduling: bool
     graph_warmups: int
     # CUDA compute capability.

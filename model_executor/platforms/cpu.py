@@ -9,7 +9,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     device_noun = "core"
     kernel_backend = "cpu"
-    attention_backends = ("cpu",)
+    attention_backend = "cpu"
     # The next step would be prepared on the very cores that run this one.
     async_scheduling = False
     graph_warmups = 0

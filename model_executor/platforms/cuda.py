@@ -11,7 +11,7 @@ class CudaPlatform(Platform):
     device_noun = "GPU"
     kernel_backend = "triton"
     # flash-attn 2 splits a decode's keys by the width of the block table, and not by the real length.
-    attention_backends = ("triton",)
+    attention_backend = "triton"
     async_scheduling = True
     # Triton compiles and autotunes on a kernel's first launch, which a capture cannot hold.
     graph_warmups = 1

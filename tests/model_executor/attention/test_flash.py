@@ -10,7 +10,6 @@ from torch._subclasses import FakeTensorMode
 
 from model_executor.attention.backends import (
     AttentionNeeds,
-    choose_attention_backend,
     get_attention_backend,
     require_attention_backend,
 )
@@ -57,7 +56,6 @@ def test_a_cache_of_another_type_is_refused(adapter, cache_dtype):
     needs = AttentionNeeds("cuda", (9, 0), "float16", 64, None, False)
     assert get_attention_backend("flash_attn").obstacle(replace(needs, kv_cache_dtype="float16")) is None
     needs = replace(needs, kv_cache_dtype=cache_dtype)
-    assert choose_attention_backend(["flash_attn", "triton"], needs) == "triton"
     with pytest.raises(ValueError, match=f"kv_cache_dtype .*{cache_dtype}"):
         require_attention_backend("flash_attn", needs)
     target = replace(TARGET, dtype=torch.float16, cache_dtype=getattr(torch, cache_dtype))
