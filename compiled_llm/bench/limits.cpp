@@ -60,7 +60,7 @@ static int64_t count_products(int64_t steps) {
 #else
   if (INPUT_BITS == 8) return repeat<Ints>(steps, 4, [](Ints sum, Ints x) {
     asm volatile("" : "+" VECTOR_REGISTER(x));  // or one product would serve all sums
-    return Dot<4>((Words)x).add(sum, x);
+    return dot::add(sum, (Words)x, x);
   });
   if (INPUT_BITS == 16) return repeat<Floats>(steps, 2, [](Floats sum, Floats x) { return add_pairs(sum, (Words)x, (Words)x); });
   return repeat<Floats>(steps, 1, [](Floats sum, Floats x) { return sum * x + x; });
