@@ -1,6 +1,7 @@
 """What each sequence holds of the pools: a block table for each group of layers, and slots of state."""
 
 import bisect
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,11 +11,14 @@ from kv.block_pool import BlockPool
 from kv.block_table import BlockTable, Group
 from kv.prefix_cache import BlockKey, BlockKeys
 from kv.recurrence import Recurrence
+from kv.slot_pool import SlotPool
 from kv.specs import PoolSize, StateSlots
 
 # A model without attention has no blocks. It takes snapshots so far apart, and remembers so many keys to see
 # where a prompt parts from an earlier one.
 _SNAPSHOT_UNIT, _REMEMBERED_KEYS = 16, 1 << 16
+# A wait must also spare a sequence this share of its work, so that none waits more than a few dozen times.
+_SHARE_WORTH_WAITING = 1 / 16
 _NONE_ASKED: tuple[Sequence[int] | None, BlockKeys] = None, BlockKeys(b"", 1)
 
 
@@ -38,18 +42,18 @@ class _Holding:
 
     def note_change(self, block_size: int) -> None:
         self.block_ids = tuple([table.block_ids for table in self.tables])
-        self.capacity = min(map(len, self.block_ids), default=float("inf")) * block_size
+        self.capacity = min(map(len, self.block_ids), default=math.inf) * block_size
 
 
 class BlockManager:
     """Only full, written blocks are shared and only the others are written to, so none is ever copied."""
 
     def __init__(self, sizes: Sequence[PoolSize]) -> None:
-        self.pools = [BlockPool(size) for size in sizes]
+        self.pools = [(BlockPool if size.block_size else SlotPool)(size) for size in sizes]
         paged = [(pool, reach) for pool in self.pools if pool.size.block_size for reach in pool.size.reaches]
         self._block_size = next((size.block_size for size in sizes if size.block_size), _SNAPSHOT_UNIT)
         self._groups = [Group(number, *each, self._block_size) for number, each in enumerate(paged)]
-        self._slots = next((pool for pool in self.pools if not pool.size.block_size), None)
+        self._slots = next((pool for pool in self.pools if isinstance(pool, SlotPool)), None)
         self._has_windows = any(group.reach.span for group in self._groups)
         self.has_slots = self._slots is not None
         self._holdings: dict[int, _Holding] = {}
@@ -61,7 +65,7 @@ class BlockManager:
     @property
     def usage(self) -> float:
         """The share that is in use, of the fullest pool."""
-        return max((1 - pool.num_free / pool.size.num_blocks for pool in self.pools), default=0)
+        return max((pool.num_in_use / pool.size.num_blocks for pool in self.pools), default=0)
 
     def admit(
         self,
@@ -85,8 +89,12 @@ class BlockManager:
         keys.cover(token_ids, most)
         matched = self._cached_blocks(keys, most)
         num_cached = self._resumable_blocks(keys, matched)
-        if worth_waiting and (coming := self._coming_prefix(keys, num_cached + -(-worth_waiting // size))):
-            return coming
+        if worth_waiting and self._coming:
+            spared = max(worth_waiting / size, (most - num_cached) * _SHARE_WORTH_WAITING)
+            if coming := self._coming_prefix(keys, num_cached + math.ceil(spared)):
+                return coming
+        if self._slots and self._slots.num_free <= self._slots.room_for_snapshots * (salt is not None):
+            return None
         tables = [BlockTable.from_cache(group, keys[:num_cached]) for group in self._groups]
         if not self._take_blocks(tables, len(token_ids)):
             return None
@@ -95,6 +103,7 @@ class BlockManager:
         recurrence = Recurrence(self._slots, size, takes_snapshots=salt is not None) if self._slots else None
         if recurrence:
             recurrence.start(keys[:num_cached])
+            self._remember([] if self._groups else keys[:num_cached])
             # For the same prompt or a longer one, and for one that parts from it where it did from another.
             recurrence.wanted = {(len(token_ids) - 1) // size * size, matched * size}
         holding = self._holdings[sequence_id] = _Holding(
@@ -222,7 +231,7 @@ class BlockManager:
 
     def _take_blocks(self, tables: Sequence[BlockTable], num_tokens: int) -> bool:
         """All of a prompt's, but of a window only as many as its next token needs."""
-        lengths, wanted = [], Counter[BlockPool]({self._slots: 1} if self._slots else {})
+        lengths, wanted = [], Counter[BlockPool]()
         for table in tables:
             pool = table.group.pool
             in_reach = pool.size.blocks_in_reach(table.group.reach, num_tokens)
@@ -250,6 +259,8 @@ class BlockManager:
                 del self._coming[key]
 
     def _remember(self, keys: Sequence[BlockKey]) -> None:
-        self._remembered.update(dict.fromkeys(keys))
+        for key in keys:
+            self._remembered[key] = None
+            self._remembered.move_to_end(key)
         while len(self._remembered) > _REMEMBERED_KEYS:
             self._remembered.popitem(last=False)

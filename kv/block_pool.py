@@ -24,6 +24,10 @@ class BlockPool:
     def num_free(self) -> int:
         return self.size.num_blocks - len(self._ref_counts)
 
+    @property
+    def num_in_use(self) -> int:
+        return len(self._ref_counts)
+
     def ref_count(self, block_id: int) -> int:
         return self._ref_counts.get(block_id, 0)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from kv.block_pool import BlockPool
 from kv.prefix_cache import BlockKey
+from kv.slot_pool import SlotPool
 from kv.specs import FROM_ZERO, StateSlots
 
 
@@ -14,7 +14,7 @@ class Recurrence:
     if a slot is free, so a running sequence never has to wait for one.
     """
 
-    def __init__(self, pool: BlockPool, block_size: int, takes_snapshots: bool) -> None:
+    def __init__(self, pool: SlotPool, block_size: int, takes_snapshots: bool) -> None:
         self._pool, self._block_size, self._takes_snapshots = pool, block_size, takes_snapshots
         # By the number of tokens that each sums up. The sequence holds a reference to all of them.
         self._slots: dict[int, int] = {}
@@ -42,6 +42,8 @@ class Recurrence:
                 return
             self._snapshots.add(length)
         self._spare = pool.allocate()
+        if keys:
+            pool.pin(self._slots[length])
 
     def advance(self, start: int, end: int, tentative: bool) -> StateSlots:
         """A `tentative` step takes a free slot, so that `cut` can go back to the state before it."""

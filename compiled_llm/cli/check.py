@@ -40,7 +40,8 @@ def run(namespace: argparse.Namespace) -> int:
     how = f"{spec.architecture}, {'imported from Transformers' if spec.recipe else 'built in'}"
     print(f"runs     yes: {how}" if fits else f"runs     no: {how}, but its weights do not fit")
     print(f"weights  {_size(weights)}{where}")
-    print(f"cache    {_size(state)} in {found.context.kv_format.dtype} for each sequence of {longest} tokens")
+    types = " and ".join(sorted({part.dtype for part, _ in found.state.tensors}))
+    print(f"cache    {_size(state)} in {types.replace('uint8', 'fp8')} for each sequence of {longest} tokens")
     print(f"memory   {_size(weights + state)} for both, of {_size(available)} free on {device}")
     for remark in list(_slow_parts(config, found)) or ["nothing that we know of"]:
         print(f"slow     {remark}")

@@ -43,10 +43,13 @@ class FairQueue:
         self._idle: list[_Line] = []
         self._turns = itertools.count()
         self._num_running = 0
+        # The turns of those that are taken out, whose lines may be gone when they come back.
+        self._kept_turns: dict[Sequence, int] = {}
 
     def push(self, sequence: Sequence) -> None:
+        turn = self._kept_turns.pop(sequence, None)
         if (key := (sequence.call, sequence.priority)) not in self._lines:
-            self._lines[key] = _Line(*key, next(self._turns))
+            self._lines[key] = _Line(*key, next(self._turns) if turn is None else turn)
             heapq.heappush(self._idle, self._lines[key])
         heapq.heappush(self._lines[key].waiting, sequence)
 
@@ -72,7 +75,8 @@ class FairQueue:
 
     def take_out(self, candidate: Sequence) -> None:
         """It gets its place back when it is pushed again."""
-        heapq.heappop(self._line_of(candidate).waiting)
+        line = self._line_of(candidate)
+        self._kept_turns[heapq.heappop(line.waiting)] = line.turn
 
     def stop(self, sequence: Sequence) -> None:
         line = self._line_of(sequence)

@@ -34,6 +34,8 @@ _TARGETS_OWN = (
 )
 # Drafts pay only for a few sequences at a time, and one that does not fit goes on without.
 _DRAFT_POOL_SHARE = 0.05
+# Weighs state that grows with a sequence against state that does not.
+_TYPICAL_TOKENS = 2048
 
 
 def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConfig, EngineConfig]:
@@ -85,7 +87,10 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
     if cache.num_gpu_blocks_override is not None:
         return target, draft
     if (total := cache.kv_cache_memory_bytes) is not None:
-        pool = max(total * per_token // (per_token + _cached_per_token(target_spec)), 1)
+        shares = [per_token, _cached_per_token(target_spec)]
+        if draft_spec.is_recurrent or target_spec.is_recurrent:
+            shares = [_bytes_of_a_sequence(config) for config in (draft, target)]
+        pool = max(total * shares[0] // sum(shares), 1)
         target = with_cache(target, kv_cache_memory_bytes=max(total - pool, 1))
     else:
         # No type of the cache is wider than four bytes.
@@ -114,8 +119,15 @@ def _usable_bytes(config: EngineConfig) -> float:
     return host_memory_available()
 
 
+def _bytes_of_a_sequence(config: EngineConfig) -> int:
+    from model_executor.loader.survey import survey
+
+    found = survey(config.runner_config())
+    return found.state_bytes(min(found.context.max_model_len, _TYPICAL_TOKENS))
+
+
 def _cached_per_token(spec: ModelSpec) -> int:
-    return 2 * max(len(spec.layers), 1) * spec.num_kv_heads * spec.head_dim
+    return 2 * len(spec.layers) * spec.num_kv_heads * spec.head_dim
 
 
 def _require_same_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:

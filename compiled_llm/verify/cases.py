@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from compiled_llm.verify.report import KINDS
-from kv.specs import FROM_ZERO, PoolSize, StateSlots
+from kv.specs import FROM_ROW_BEFORE, FROM_ZERO, PoolSize, StateSlots
 from model_executor.config import RunnerConfig
 from model_executor.step import Adapter, ScheduledSequence, Step
 
@@ -41,6 +41,8 @@ class Chunk(NamedTuple):
     text: Text
     start: int
     length: int
+    # In place of those that its case would give it.
+    slots: StateSlots | None = None
 
 
 @dataclass(frozen=True)
@@ -51,30 +53,41 @@ class Case:
     @property
     def rows(self) -> list[int]:
         """The reference's row for each token of the step."""
-        return [text.first_row + start + n for text, start, length in self.chunks for n in range(length)]
+        return [text.first_row + start + n for text, start, length, _ in self.chunks for n in range(length)]
 
     def step(self) -> Step:
         """Its last sequences leave their recurrent state in a slot each."""
         sequences = []
-        for index, (text, start, length) in enumerate(self.chunks):
+        for index, (text, start, length, slots) in enumerate(self.chunks):
             ids = text.token_ids[start : start + length]
             sequences.append(
                 ScheduledSequence(index, start, ids, text.block_tables, False, adapter=text.adapter)
             )
             if text.snapshots is not None:
                 written = text.scratch[len(self.chunks) - 1 - index :]
-                sequences[-1].slots = StateSlots(text.snapshots[start], written[0] if written else -1)
+                sequences[-1].slots = slots or StateSlots(
+                    text.snapshots[start], written[0] if written else -1
+                )
         return Step(sequences)
 
-    def sequel(self) -> "Case":
-        """The next token of each sequence whose recurrent state was written, which shows if that is right."""
-        chunks = []
-        for (text, start, length), slot in zip(
-            reversed(self.chunks), self.chunks[0].text.scratch, strict=False
-        ):
-            if (end := start + length) < len(text.token_ids):
-                chunks.append(Chunk(replace(text, snapshots={end: slot}, scratch=range(0)), end, 1))
-        return Case("decode", chunks)
+    def sequels(self) -> list["Case"]:
+        """Steps that go on from the recurrent state that was written, and so show whether it is right.
+
+        The first overwrites its slots, as a decode step does. The second has a drafted row.
+        """
+        written = zip(reversed(self.chunks), self.chunks[0].text.scratch, strict=False)
+        first = [
+            Chunk(text, start + length, 1, StateSlots(slot, slot))
+            for (text, start, length, _), slot in written
+            if start + length + 2 < len(text.token_ids)
+        ]
+        if not first:
+            return []
+        second = [chunk._replace(start=chunk.start + 1) for chunk in first]
+        if len(self.chunks) > 1:
+            drafted = Chunk(second[0].text, second[0].start + 1, 1, StateSlots(FROM_ROW_BEFORE, -1))
+            second = [second[0], drafted, *second[2:]]
+        return [Case("decode", first), Case("decode", second)]
 
 
 def make_texts(vocab_size: int, max_model_len: int, pools: Sequence[PoolSize]) -> list[Text]:

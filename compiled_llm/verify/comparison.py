@@ -76,8 +76,8 @@ class Comparison:
             return torch.cat(parts)
 
         with self.cache_before(case):
-            errors, sequel = errors_of(case), case.sequel()
-            if sequel.chunks:
+            errors = errors_of(case)
+            for sequel in case.sequels():
                 errors, rows = torch.cat([errors, errors_of(sequel)]), rows + sequel.rows
         if self._drops_rows and len(case.rows) > len(case.chunks):
             # The step as it is served, which computes only the last token of each sequence to the end.

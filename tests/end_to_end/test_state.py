@@ -108,6 +108,12 @@ def test_a_recurrent_model_drafts_for_a_hybrid(saved, monkeypatch, draft):
     assert answers[0] == answers[1]
 
 
+def test_a_recurrent_draft_gets_its_share_of_a_given_size(saved):
+    options = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 300_000}
+    with zoo.start(saved("lfm2"), speculative_config={"model": saved("mamba2")}, **options) as llm:
+        assert runner_of(llm).draft.pools[0].num_blocks
+
+
 def test_no_state_outlives_its_weights_or_a_sleep(saved, tmp_path):
     old, new = saved("lfm2"), zoo.save(tmp_path, "lfm2", seed=1)
     with zoo.start(old, async_scheduling=True) as llm:
@@ -185,3 +191,16 @@ def test_latent_attention_is_recognized_and_takes_new_weights(saved, tmp_path, m
         assert "a latent cache" in runner_of(llm).model.spec.attention_features
         llm.reload_weights(new)
         oracle.assert_float32_promise(new, oracle.generate(llm, PROMPTS))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+@pytest.mark.parametrize(("model_type", "layers"), [("qwen3_5_text", 2), ("mamba", 1), ("deepseek_v3", 1)])
+def test_through_the_triton_kernels(saved, model_type, layers):
+    if not pytest.importorskip("triton").knobs.runtime.interpret:
+        pytest.skip("Triton's interpreter is off")
+    mixed = {"full_attention_interval": 2} if layers > 1 else {}
+    model = saved(model_type, num_hidden_layers=layers, **mixed)
+    with zoo.start(model, kernel_backend="triton", attention_backend="triton") as llm:
+        for _ in range(2):
+            oracle.assert_float32_promise(model, oracle.generate(llm, oracle.random_prompts([19, 2]), 2))

@@ -1,10 +1,12 @@
-"""`conv` and `scan` on a real device."""
+"""`conv`, `scan` and the models with other state than plain attention, on a real device."""
 
 import importlib
 
 import pytest
 import torch
 
+from tests.gpu.device import TRITON
+from tests.support import oracle, zoo
 from tests.support.kernel_cases import Target
 from tests.support.recurrent_cases import (
     DECODE,
@@ -37,3 +39,11 @@ def test_at_full_size(target, sequences):
     check_conv(target, sequences, channels=8192, width=4)
     for sizes in FULL_SIZE_SCANS.values():
         check_scan(target, sequences, **sizes)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "jamba", "mamba2", "deepseek_v3"])
+def test_an_engine_equals_transformers(tmp_path, model_type):
+    model = zoo.save(tmp_path, model_type)
+    with zoo.start(model, 2, compilation={"cudagraph_capture_sizes": [1, 4]}, **TRITON) as llm:
+        for _ in range(2):
+            oracle.assert_float32_promise(model, oracle.generate(llm, oracle.random_prompts([20, 1, 3]), 3))

@@ -15,19 +15,44 @@ struct Run {
   i64 first, end, read_slot;
 };
 
+struct Runs {
+  std::vector<Run> prompts, decodes;
+};
+
 // Zeroes the other rows: stale bytes there could be denormals, which slow every later matmul.
-const std::vector<Run>& find_runs(const int32_t* read_slots, const int32_t* query_starts, const int32_t* seq_lens, i64 sequences,
-                                  float* out, i64 tokens, i64 width) {
-  static thread_local std::vector<Run> runs;
-  runs.clear();
-  for (i64 s = 0; s < sequences; s++) {
-    const i64 first = query_starts[s], end = query_starts[s + 1];
-    if (seq_lens[s] == 0) std::fill(out + first * width, out + end * width, 0.f);
-    else if (read_slots[s] == GO_ON && !runs.empty()) runs.back().end = end;
-    else runs.push_back({first, end, read_slots[s]});
+const Runs& find_runs(const int32_t* read_slots, const int32_t* query_starts, const int32_t* seq_lens, i64 sequences, float* out,
+                      i64 tokens, i64 width) {
+  constexpr i64 MOST_DECODED = 8;
+  static thread_local Runs runs;
+  runs.prompts.clear(), runs.decodes.clear();
+  for (i64 s = 0, after; s < sequences; s = after) {
+    for (after = s + 1; after < sequences && read_slots[after] == GO_ON;) after++;
+    const Run run{query_starts[s], query_starts[after], read_slots[s]};
+    if (seq_lens[s] == 0) std::fill(out + run.first * width, out + run.end * width, 0.f);
+    else (run.end - run.first > MOST_DECODED ? runs.prompts : runs.decodes).push_back(run);
   }
   std::fill(out + query_starts[sequences] * width, out + tokens * width, 0.f);
   return runs;
+}
+
+// Calls body(run, head, first, end) for stretches of each head's columns, which are independent.
+// `depth` is about how many elements a token touches in one column.
+template <class Body> void for_each_part(const Runs& runs, i64 heads, i64 columns, i64 depth, i64 widest, i64 threads, Body body) {
+  for (const std::vector<Run>* some : {&runs.prompts, &runs.decodes}) {
+    if (some->empty()) continue;
+    i64 width = widest;
+    while (width > 4 * LANES && i64(some->size()) * heads * ceil_div(columns, width) < 2 * threads) width /= 2;
+    const i64 parts = ceil_div(columns, width), tasks = some->size() * heads * parts;
+    auto work = [&](i64 task) {
+      body((*some)[task / parts / heads], task / parts % heads, task % parts * width, std::min((task % parts + 1) * width, columns));
+    };
+    std::atomic<i64> taken{0};
+    if (some == &runs.decodes) for_each_row(tasks, depth * width, threads, work);
+    else  // Prompts differ in length, so their tasks are not shared out beforehand.
+      parallel(threads, [&](i64) {
+        for (i64 task; (task = taken++) < tasks;) work(task);
+      });
+  }
 }
 
 struct Rows {
@@ -157,11 +182,9 @@ extern "C" void conv(const float* x, i64 x_stride, const float* taps, const floa
                      const i64* write_slots, const int32_t* query_starts, const int32_t* seq_lens, float* out, i64 tokens,
                      i64 sequences, i64 channels, i64 width, i64 kept, i64 dilation, i64 activation, i64 threads) {
   constexpr i64 TASK_CHANNELS = 512;
-  const std::vector<Run>& runs = find_runs(read_slots, query_starts, seq_lens, sequences, out, tokens, channels);
-  const i64 parts = ceil_div(channels, TASK_CHANNELS);
-  for_each_row(runs.size() * parts, TASK_CHANNELS * width, threads, [&](i64 task) {
-    const Run& run = runs[task / parts];
-    const i64 first = task % parts * TASK_CHANNELS, count = std::min(TASK_CHANNELS, channels - first);
+  const Runs& runs = find_runs(read_slots, query_starts, seq_lens, sequences, out, tokens, channels);
+  for_each_part(runs, 1, channels, width, TASK_CHANNELS, threads, [&](const Run& run, i64, i64 first, i64 end) {
+    const i64 count = end - first;
     auto in_slot = [&](i64 slot, i64 index) { return history + (slot * kept + index) * channels + first; };
     // A copy, since the run may overwrite the slot before its last rows have read it.
     static thread_local Scratch scratch, pointers;
@@ -196,11 +219,7 @@ extern "C" void scan(const float* query, i64 query_token_stride, i64 query_head_
                {value, value_token_stride, value_head_stride}, {log_decay, decay_token_stride, decay_head_stride},
                {beta, beta_token_stride, 1}, decay_key_stride, decay_value_stride, rates, states, write_slots, out,
                heads, groups, key_size, value_size, normalize, scale};
-  const std::vector<Run>& runs = find_runs(read_slots, query_starts, seq_lens, sequences, out, tokens, heads * value_size);
-  // Columns are independent, so many threads can share a few heads.
-  const i64 columns = i64(runs.size()) * heads < threads ? TILE : TASK_COLUMNS, parts = ceil_div(value_size, columns);
-  for_each_row(runs.size() * heads * parts, key_size * columns, threads, [&](i64 task) {
-    const i64 first = task % parts * columns;
-    scan_columns(p, runs[task / parts / heads], task / parts % heads, first, std::min(first + columns, value_size));
-  });
+  const Runs& runs = find_runs(read_slots, query_starts, seq_lens, sequences, out, tokens, heads * value_size);
+  for_each_part(runs, heads, value_size, key_size, TASK_COLUMNS, threads,
+                [&](const Run& run, i64 head, i64 first, i64 end) { scan_columns(p, run, head, first, end); });
 }

@@ -144,6 +144,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             held.update((table.group.pool, block_id) for table in holding.tables for block_id in table.held)
             held.update((self.blocks.pools[-1], slot) for slot in getattr(holding.recurrence, "held", ()))
         for pool in self.blocks.pools:
+            held.update((pool, slot) for slot in getattr(pool, "pinned", ()))
             assert all(pool.ref_count(block) == held[pool, block] for block in range(pool.size.num_blocks))
         assert self.scheduler.num_waiting == len(self.unfinished()) - len(running)
 
@@ -157,7 +158,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert not self.unfinished() and not self.blocks._coming
         for pool in self.blocks.pools:
             every = range(pool.size.num_blocks)
-            assert sorted(pool.allocate() for _ in every) == list(every)
+            free = [pool.allocate() for _ in range(pool.num_free)]
+            assert sorted([*free, *getattr(pool, "pinned", ())]) == list(every)
         for sequence in self.sequences:
             self.seen["hit"] += sequence.num_cached_tokens > 0
             prompt, rules = sequence.token_ids[: sequence.num_prompt_tokens], sequence.rules
