@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.gpu.run import Stage, plan, run
+from tests.gpu.run import PYTEST, Stage, plan, run
 from tests.gpu.stages.sizes import REHEARSAL
 
 # Starts a worker, says which, and never ends.
@@ -18,6 +18,17 @@ from model_executor.kernels.triton import linear
 right = linear.in_one_kernel
 linear.in_one_kernel = lambda *given: right(*given[:-1], given[-1]._replace(residual=None))
 runpy.run_module("tests.gpu.stages.sweep", run_name="__main__")
+"""
+# The first test spoils its process as an illegal access does.
+SPOILS_CUDA = """
+import sys, unittest.mock
+
+def test_first():
+    sys.modules["torch"] = unittest.mock.Mock(**{"cuda.synchronize.side_effect": RuntimeError})
+    raise RuntimeError("an illegal " + "access")
+
+def test_second():
+    assert "torch" not in sys.modules
 """
 
 
@@ -42,6 +53,14 @@ def test_a_stage_that_hangs_is_ended_with_its_workers_and_the_run_goes_on(tmp_pa
     assert outcomes(tmp_path) == {"hangs": "timed out", "lacks": "skipped", "last": "passed"}
     worker = int((tmp_path / "hangs.log").read_text())
     assert not psutil.pid_exists(worker) or psutil.Process(worker).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_failure_is_logged_at_once_and_its_spoilt_worker_is_replaced(tmp_path):
+    pytest.importorskip("xdist")
+    (tmp_path / "test_spoils.py").write_text(SPOILS_CUDA)
+    assert not run([[Stage("tests", 120, [*PYTEST, "-n", "1", str(tmp_path / "test_spoils.py")])]], tmp_path)
+    log = (tmp_path / "tests.log").read_text()
+    assert log.index("RuntimeError: an illegal access") < log.index("PASSED")
 
 
 @pytest.mark.slow

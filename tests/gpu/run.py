@@ -20,6 +20,8 @@ from typing import NamedTuple
 from tests.gpu.stages.sizes import FULL, REHEARSAL
 
 ROOT = Path(__file__).parents[2]
+PYTEST = [sys.executable, "-m", "pytest", "-v", "-rP", "--tb=short", "--continue-on-collection-errors"]
+PYTEST += ["-p", "tests.gpu.failures"]
 # These need the GPU to themselves.
 ALONE = ("tests/gpu/test_memory.py", "tests/gpu/test_races.py")
 # The interpreter has time for few tests, and none that needs CUDA itself.
@@ -42,7 +44,7 @@ def plan(results, rehearse=False):
 
     def tests(*arguments):
         chosen = ["-k", REHEARSED] if rehearse else []
-        return [sys.executable, "-m", "pytest", "-v", "-rP", "--tb=short", "-m", "gpu", *chosen, *arguments]
+        return [*PYTEST, "-m", "gpu", *chosen, *arguments]
 
     # Any test that is marked gpu joins the run, wherever it is.
     marked = [
