@@ -189,6 +189,11 @@ def chunked_scan_kernel(
         else:
             added *= key_factors
 
+        # Before the results, which read the old state's copy. The other order spills registers.
+        to_end = tl.sum(tl.where(steps[:, None] == CHUNK - 1, between, 0.0), 0)[:, None]
+        state *= tl.exp(tl.sum(logs))
+        state = tl.dot(tl.trans(k), (added * to_end).to(k.dtype), state, input_precision=PRECISION)
+
         at = query + rows[:, None] * query_token_stride + group * query_head_stride + keys[None, :]
         q = tl.load(at, has_key, 0.0)
         result = decays * tl.dot(q, narrow_state, input_precision=PRECISION)
@@ -196,10 +201,6 @@ def chunked_scan_kernel(
         result += tl.dot(scores, added, input_precision=PRECISION)
         result *= _unit_factor(q, NORMALIZE, 1) * scale
         tl.store(out + (rows[:, None] * HEADS + head) * V + columns, result, has_value)
-
-        to_end = tl.sum(tl.where(steps[:, None] == CHUNK - 1, between, 0.0), 0)[:, None]
-        state *= tl.exp(tl.sum(logs))
-        state = tl.dot(tl.trans(k), (added * to_end).to(k.dtype), state, input_precision=PRECISION)
         first += count
         target = tl.load(write_slots + first - 1)
         if target >= 0:

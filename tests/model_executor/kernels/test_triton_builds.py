@@ -17,7 +17,7 @@ SHARED_MEMORY_LIMIT = 99 * 1024
 ATTENTION_SHARED_MEMORY_LIMITS = {80: 163 * 1024, 86: SHARED_MEMORY_LIMIT, 90: 227 * 1024}
 # A few spilled registers stay in L1; more means a tile that is too large.
 SPILL_LIMIT = 128
-NEVER_SPILL = {"latent", "linear", "sampler"}
+NEVER_SPILL = {"latent", "linear", "recurrent", "sampler"}
 # Nor may any plain kernel at the sizes of most models.
 USUAL = {"dtype": "bfloat16", "head_size": 128}
 KERNELS = {
