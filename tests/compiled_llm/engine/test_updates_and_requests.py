@@ -39,7 +39,7 @@ class Trainable(FakeRunner):
             case UpdateWeights(tensors):
                 self.update_weights(tensors)
             case Sleep():
-                self.slots.clear()
+                self.memory.clear()
         return []
 
 
