@@ -15,7 +15,7 @@ from compilation.options import config, option, runtime_option
 
 ATTENTION_OP = "compiled_llm::paged_attention"
 # They read the step's sequences as attention does, and so split the graph wherever it does.
-_RECURRENT_OPS = ("compiled_llm::conv", "compiled_llm::scan")
+_OTHER_MIXING_OPS = ("compiled_llm::conv", "compiled_llm::scan", "compiled_llm::encoder_attention")
 CUSTOM_OPS = ("rms_norm", "silu_and_mul", "gelu_and_mul", "rotary_embedding")
 
 
@@ -241,7 +241,7 @@ class CompilationConfig:
 
     def all_splitting_ops(self) -> list[str]:
         named = self.splitting_ops or []
-        return [*named, *_RECURRENT_OPS] if ATTENTION_OP in named else named
+        return [*named, *_OTHER_MIXING_OPS] if ATTENTION_OP in named else named
 
     def static_sizes(self) -> list[int]:
         """`compile_sizes` as sorted numbers."""

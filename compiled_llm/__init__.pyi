@@ -24,6 +24,11 @@ from compiled_llm.requests.lora_request import LoRARequest as LoRARequest
 from compiled_llm.requests.outputs import CompletionOutput as CompletionOutput
 from compiled_llm.requests.outputs import Logprob as Logprob
 from compiled_llm.requests.outputs import RequestOutput as RequestOutput
+from compiled_llm.requests.pooling import ClassificationOutput as ClassificationOutput
+from compiled_llm.requests.pooling import EmbeddingOutput as EmbeddingOutput
+from compiled_llm.requests.pooling import PoolingParams as PoolingParams
+from compiled_llm.requests.pooling import PoolingRequestOutput as PoolingRequestOutput
+from compiled_llm.requests.pooling import ScoringOutput as ScoringOutput
 from compiled_llm.requests.sampling_params import RequestOutputKind as RequestOutputKind
 from compiled_llm.requests.sampling_params import SamplingParams as SamplingParams
 from compiled_llm.requests.structured_outputs import StructuredOutputsParams as StructuredOutputsParams

@@ -65,6 +65,8 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.encode_special_tokens = settings["split_special_tokens"]
         self.eos_token_id: int | None = settings["eos_token_id"]
+        self.has_token_types: bool = settings["has_token_types"]
+        self.truncates_left: bool = settings["truncates_left"]
         # A text that holds this is encoded by the class's own Python code.
         self._python_mark: str | None = settings["python_mark"]
         self._python_turn = threading.Lock()
@@ -123,6 +125,8 @@ class Tokenizer:
         )
         return backend, {
             "eos_token_id": theirs.eos_token_id,
+            "has_token_types": "token_type_ids" in theirs.model_input_names,
+            "truncates_left": theirs.truncation_side == "left",
             "split_special_tokens": bool(theirs.split_special_tokens),
             # CodeLlama's code acts only on a text with its fill token. That of other classes may act on any.
             "python_mark": None if is_plain else getattr(theirs, "fill_token", ""),
@@ -171,12 +175,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text that begins with BOS, as a rendered chat does, gets no second one."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
-        with _HUGE_TEXT_TURN if len(text) > HUGE_TEXT else contextlib.nullcontext():
-            encoding = self._encoding(text, add_special_tokens)
+        encoding = self.encode_pair(text, None, add_special_tokens)
         token_ids = encoding.ids
         if add_special_tokens and 0 in (is_added := encoding.special_tokens_mask):
             added = is_added.index(0)
@@ -184,18 +183,31 @@ class Tokenizer:
                 del token_ids[:added]
         return token_ids
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    def encode_pair(self, text: str, pair: str | None, add_special_tokens: bool) -> tokenizers.Encoding:
+        """Exactly as Transformers encodes one text or two."""
+        try:
+            text.encode()
+            (pair or "").encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
+        with _HUGE_TEXT_TURN if len(text) + len(pair or "") > HUGE_TEXT else contextlib.nullcontext():
+            return self._encoding(text, pair, add_special_tokens)
+
+    def _encoding(self, text: str, pair: str | None, add_special_tokens: bool) -> tokenizers.Encoding:
         if self._python_mark is not None and self._python_mark in text:
             theirs = self.transformers_tokenizer
             try:
                 with self._python_turn:  # Such code changes its backend while it works.
-                    return theirs(text, add_special_tokens=add_special_tokens, verbose=False).encodings[0]
+                    return theirs(text, pair, add_special_tokens=add_special_tokens, verbose=False).encodings[
+                        0
+                    ]
             except (TypeError, ValueError) as error:
                 raise RequestError(f"{type(theirs).__name__} cannot encode this text: {error}") from error
-        if len(text) > _LONG_TEXT:
+        if len(text) + len(pair or "") > _LONG_TEXT:
             # Only the batch methods release the GIL, which an engine on another thread needs for each step.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+            texts = text if pair is None else (text, pair)
+            return self._backend.encode_batch_fast([texts], add_special_tokens=add_special_tokens)[0]
+        return self._backend.encode(text, pair, add_special_tokens=add_special_tokens)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         """An id that the tokenizer lacks has no text; an output layer is often wider than its tokenizer."""

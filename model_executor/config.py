@@ -23,6 +23,22 @@ def _dtype_name(dtype: Any) -> str:
 
 
 @config
+class PoolerConfig:
+    """Replaces what a pooling model's checkpoint says."""
+
+    pooling_type: Literal["CLS", "MEAN", "MAX", "LAST"] | None = option(
+        None,
+        "Which of a text's hidden states make its vector.",
+        aliases=("seq_pooling_type",),
+        normalize=lambda name: str(name).upper(),
+    )
+    use_activation: bool | None = option(
+        None, "Normalize embeddings, or apply a classifier's activation.", aliases=("normalize",)
+    )
+    dimensions: int | None = option(None, "Keep so many of an embedding's first features.", minimum=1)
+
+
+@config
 class ModelConfig:
     """The model and its tokenizer."""
 
@@ -110,6 +126,15 @@ class ModelConfig:
         "auto",
         "vllm runs a built-in family, transformers imports Transformers' own code, and auto takes the "
         "built-in one where that can run the checkpoint.",
+    )
+    runner: Literal["auto", "generate", "pooling"] = runtime_option(
+        "auto", "Whether the model generates, or pools each text into a vector. auto follows the checkpoint."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = runtime_option(
+        "auto", "embed makes an embedder of any model. classify needs a checkpoint with a classifier's head."
+    )
+    pooler_config: PoolerConfig | None = runtime_option(
+        None, 'Replaces how the checkpoint pools, as {"pooling_type": "MEAN", "use_activation": false}.'
     )
     enable_sleep_mode: bool = runtime_option(False, "For scripts that pass it. Every engine can sleep.")
     enforce_eager: bool = runtime_option(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kv.specs import StateSlots
 
@@ -41,6 +42,8 @@ class SamplingSpec:
     penalties: Penalties | None = None
     # A bit for each token, lowest first, set if the sequence's grammar allows it.
     token_mask: bytes | None = None
+    # For a pooling model, which samples nothing: the position of the first token that counts.
+    first_pooled: int = 0
 
     @property
     def adjusts_logits(self) -> bool:
@@ -130,3 +133,5 @@ class StepResult:
     # By sequence id, for those that asked: an entry for each new token, and for each scored prompt token.
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    # By sequence id, the vector of each text that a pooling model has completed.
+    pooled: dict[int, Any] = field(default_factory=dict)

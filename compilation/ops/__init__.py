@@ -1,5 +1,6 @@
 """The ops that models call and passes produce: schema, fake and PyTorch reference of each."""
 
+from compilation.ops import encoder as encoder
 from compilation.ops import recurrent as recurrent
 from compilation.ops.op_set import OpSet
 from compilation.ops.registry import NAMESPACE, define_op, find_kernel, register_kernel

@@ -5,13 +5,14 @@ import dataclasses
 import logging
 import os
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from compilation.report import CompileReport
 from compiled_llm.api.arrivals import Arrivals
+from compiled_llm.api.pooling_call import PoolingCall
 from compiled_llm.api.startup import start_engine
 from compiled_llm.api.step_thread import EngineDeadError, OutputStream, StepThread
 from compiled_llm.config import forks
@@ -26,6 +27,12 @@ from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.requests.inputs import Prompt, RequestError
 from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.requests.outputs import CompletionOutput, RequestOutput
+from compiled_llm.requests.pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+)
 from compiled_llm.requests.sampling_params import RequestOutputKind, SamplingParams
 from compiled_llm.tokenizer import HUGE_TEXT
 from model_executor.control import (
@@ -137,6 +144,24 @@ class AsyncLLM:
             if call.stream is not None:
                 call.stream.abort()
 
+    async def embed(
+        self, prompts: Prompt | Sequence[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """As `CompiledLLM.embed`. Cancelling it aborts its requests."""
+        return await self._pool(PoolingCall("embed", [prompts], options))
+
+    async def classify(
+        self, prompts: Prompt | Sequence[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """As `CompiledLLM.classify`. Cancelling it aborts its requests."""
+        return await self._pool(PoolingCall("classify", [prompts], options))
+
+    async def score(
+        self, queries: Prompt | Sequence[Prompt], documents: Prompt | Sequence[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """As `CompiledLLM.score`. Cancelling it aborts its requests."""
+        return await self._pool(PoolingCall("score", [queries, documents], options))
+
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request's last output has the finish reason "abort". One that has ended is left alone."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
@@ -220,6 +245,18 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams, priority: int, lora_request: LoRARequest | None
     ) -> Request:
         return self.requests.create(prompt, params, priority, adapter=self.adapters.hold(lora_request))
+
+    async def _pool(self, call: PoolingCall) -> list[Any]:
+        self._thread.require_running()
+        with self._arrivals.arriving(is_change=False) as its_turn:
+            job = await asyncio.to_thread(call.make_job, self.requests, self.adapters)
+            await its_turn()
+            stream = self.submit(uuid.uuid4().hex, job.requests, streams=False)
+        try:
+            outputs = [output async for arrived in stream for output in arrived]
+        finally:
+            stream.abort()
+        return job.read(outputs)
 
     async def _in_turn(self, change: Callable[[], T], when_idle: bool) -> T:
         self._thread.require_running()

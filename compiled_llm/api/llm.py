@@ -12,6 +12,7 @@ from typing import Any, Self
 from compilation.errors import suggest
 from compilation.progress import progress
 from compilation.report import CompileReport
+from compiled_llm.api.pooling_call import PoolingCall
 from compiled_llm.api.startup import start_engine
 from compiled_llm.chat.templates import Messages, load_template, render_conversation
 from compiled_llm.config import forks
@@ -24,9 +25,15 @@ from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.readiness import Mode, NamedTensors, as_level, as_source, as_tags, as_weights, waits
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.sequence import Call
-from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt, is_integer
+from compiled_llm.requests.inputs import Prompt, RequestError, TokensPrompt, as_prompt_list
 from compiled_llm.requests.lora_request import LoRARequest
 from compiled_llm.requests.outputs import RequestOutput
+from compiled_llm.requests.pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+)
 from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.verify.report import VerifyReport
 from model_executor.control import (
@@ -159,10 +166,29 @@ class CompiledLLM:
         others = ("chat_template_kwargs", "sampling_params", "use_tqdm", "priority", "lora_request")
         _refuse("chat", unknown, (*options, *others))
         options.update(chat_template_kwargs or {})
+        self._engine.requests.require_generating()
         tokenizer = self._engine.requests.tokenizer_for("chat")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         return [render_conversation(tokenizer, conversation, **options) for conversation in conversations]
+
+    def embed(
+        self, prompts: Prompts, *, use_tqdm: bool = True, **options: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each text. `PoolingCall` has the options."""
+        return self._pool(PoolingCall("embed", [prompts], options), use_tqdm)
+
+    def classify(
+        self, prompts: Prompts, *, use_tqdm: bool = True, **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """The probability of each class, for each text."""
+        return self._pool(PoolingCall("classify", [prompts], options), use_tqdm)
+
+    def score(
+        self, queries: Prompts, documents: Prompts, *, use_tqdm: bool = True, **options: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document fits the one query, or its own."""
+        return self._pool(PoolingCall("score", [queries, documents], options), use_tqdm)
 
     def compile_report(self) -> CompileReport:
         """What compilation and graph capture did, and what has been replayed since."""
@@ -255,7 +281,7 @@ class CompiledLLM:
         self, prompts: Any, params: Params, priority: Priorities, lora_request: LoRARequests
     ) -> list[Request]:
         self._engine.require_ready()
-        prompts = _as_prompt_list(prompts)
+        prompts = as_prompt_list(prompts)
         all_params = _one_each("sampling_params", params, self._engine.default_params, len(prompts))
         priorities = _one_each("priority", priority, 0, len(prompts))
         loras = _one_each("lora_request", lora_request, None, len(prompts))
@@ -273,6 +299,19 @@ class CompiledLLM:
                     raise
                 raise RequestError(f"prompts[{index}]: {error}") from None
         return requests
+
+    @forks.unsafe_to_fork()
+    def _pool(self, call: PoolingCall, use_tqdm: bool) -> list[Any]:
+        self._engine.require_ready()
+        job, outputs = call.make_job(self._engine.requests, self._adapters), []
+        with (
+            progress(None, "Pooling", "text", use_tqdm, total=len(job.requests)) as bar,
+            closing(self._run(job.requests, streams=False)) as steps,
+        ):
+            for finished in steps:
+                outputs += finished
+                bar.update(len(finished))
+        return job.read(outputs)
 
     def _run(self, requests: list[Request], streams: bool) -> Generator[list[RequestOutput], None, None]:
         """Steps the engine until the requests end, and yields their outputs after each step."""
@@ -303,13 +342,6 @@ class CompiledLLM:
 
 
 LLM = CompiledLLM
-
-
-def _as_prompt_list(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    items = list(prompts)
-    return [items] if items and is_integer(items[0]) else items
 
 
 def _one_each(name: str, value: Any, default: Any, num_prompts: int) -> Sequence[Any]:

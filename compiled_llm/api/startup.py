@@ -11,6 +11,9 @@ from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.generation_config import GenerationConfig, load_generation_config
 from compiled_llm.executor import start_runner
 from compiled_llm.tokenizer import Tokenizer, load_tokenizer
+from model_executor.checkpoint import Checkpoint
+from model_executor.models.selection import find_spec
+from model_executor.pooling.spec import PoolingSpec
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +41,18 @@ def _start(
     args: EngineArgs, config: EngineConfig, tokenizer: Tokenizer | None, generation: GenerationConfig
 ) -> Engine:
     if config.speculative_config is None:
-        return Engine(config, start_runner(config), tokenizer, generation)
+        return Engine(config, start_runner(config), tokenizer, generation, pooling=_pooling_of(config))
     from compiled_llm.speculation.startup import adapt_config, start_speculation  # Imports NumPy.
 
     config = adapt_config(args, config)
     runner, make_scheduler = start_speculation(args, config, start_runner)
     return Engine(config, runner, tokenizer, generation, make_scheduler)
+
+
+def _pooling_of(config: EngineConfig) -> PoolingSpec | None:
+    model, load = config.model_config, config.load_config
+    if model.runner != "pooling":
+        return None
+    checkpoint = Checkpoint(model.model, model.revision, load.download_dir, model.hf_token)
+    ranks = config.parallel_config.tensor_parallel_size
+    return find_spec(checkpoint, model, load, config.compilation_config, ranks).pooling

@@ -9,6 +9,7 @@ from compiled_llm.config import environment
 from compiled_llm.config.resolve_compilation import resolve_compilation, resolve_folders, resolve_mode
 from compiled_llm.config.resolve_graphs import resolve_graphs
 from compiled_llm.config.resolve_parallel import resolve_parallel
+from compiled_llm.config.resolve_pooling import resolve_pooling
 from compiled_llm.config.schema import merge
 from compiled_llm.config.settings import Settings
 from compiled_llm.plugins import Plugin
@@ -37,6 +38,7 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     settings.override("device", platform.name, "detected")
     resolve_folders(settings)
     spec = _resolve_model(settings)
+    resolve_pooling(settings, spec.pooling)
     _resolve_scheduler(settings, platform, serving)
     if settings["kv_cache_memory_bytes"] and settings["num_gpu_blocks_override"]:
         logger.warning("kv_cache_memory_bytes has no effect, as num_gpu_blocks_override is set too")
@@ -78,13 +80,14 @@ def _resolve_model(settings: Settings) -> ModelSpec:
         )
     settings.fill("tokenizer", settings["model"], "model")
     limit = spec.max_position_embeddings
-    settings.fill("max_model_len", spec.default_length or limit, "model")
+    usual = spec.default_length or limit
+    settings.fill("max_model_len", min((spec.pooling and spec.pooling.length) or usual, usual), "model")
     if settings["max_model_len"] > limit:
         raise ConfigError(
             f"max_model_len must be at most {limit}, the model's limit; got {settings['max_model_len']}. "
             "To extend a model, set its max_position_embeddings or RoPE scaling in hf_overrides."
         )
-    if settings["max_model_len"] > (spec.default_length or limit):
+    if settings["max_model_len"] > usual:
         logger.warning(
             "This model's RoPE changes beyond %d tokens. It is fixed at max_model_len, so shorter "
             "sequences get other results than in Transformers.",

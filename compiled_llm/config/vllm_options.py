@@ -5,12 +5,12 @@ from typing import Any
 
 _ENGINE = """
     allowed_local_media_path calculate_kv_scales code_revision config_format
-    convert cpu_offload_gb disable_cascade_attn disable_custom_all_reduce disable_sliding_window
+    cpu_offload_gb disable_cascade_attn disable_custom_all_reduce disable_sliding_window
     enable_expert_parallel enable_prompt_embeds
     guided_decoding_backend hf_config_path ignore_patterns kv_events_config kv_transfer_config
     limit_mm_per_prompt logits_processors long_prefill_token_threshold max_cpu_loras
     max_num_partial_prefills max_seq_len_to_capture mm_processor_kwargs model_loader_extra_config
-    pooler_config prefix_caching_hash_algo runner scheduler_cls
+    prefix_caching_hash_algo scheduler_cls
     swap_space task tokenizer_mode use_tqdm_on_load worker_cls worker_extension_cls
     chat_template_content_format disable_log_requests
 """
@@ -27,7 +27,6 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "allowed_local_media_path": ("",),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "guided_decoding_backend": ("auto", "guidance"),
     "limit_mm_per_prompt": ({},),
@@ -36,7 +35,6 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "mm_processor_kwargs": ({},),
     "model_loader_extra_config": ({},),
     "prefix_caching_hash_algo": ("xxhash",),
-    "runner": ("auto", "generate"),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
     "worker_cls": ("auto",),

@@ -22,6 +22,7 @@ from compiled_llm.requests.inputs import RequestError
 from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
 from model_executor.control import Command, FinishProfiling, Runner, StartProfile, SubmittedStep, T
+from model_executor.pooling.spec import PoolingSpec
 from model_executor.step import ScheduledSequence, Step
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Engine:
         tokenizer: Tokenizer | None,
         generation: GenerationConfig,
         make_scheduler: Callable[[BlockManager, Stats], Scheduler] | None = None,
+        pooling: PoolingSpec | None = None,
     ) -> None:
         self.config = config
         self.runner = runner
@@ -45,7 +47,9 @@ class Engine:
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             eos_token_ids.add(tokenizer.eos_token_id)
         cache_tokens = int(min([sys.maxsize, *(pool.most_tokens for pool in runner.pools)]))
-        self.requests = RequestFactory(config, tokenizer, eos_token_ids, runner.vocab_size, cache_tokens)
+        self.requests = RequestFactory(
+            config, tokenizer, eos_token_ids, runner.vocab_size, cache_tokens, pooling
+        )
 
         self._make_scheduler = make_scheduler
         self._scheduler = self._new_scheduler()

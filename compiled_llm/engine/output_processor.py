@@ -49,6 +49,11 @@ class OutputProcessor:
             completion = opened.unfinished[sequence_id]
             if sequence_id in result.prompt_logprobs:
                 opened.request.add_prompt_logprobs(result.prompt_logprobs[sequence_id])
+            if sequence_id in result.pooled:
+                opened.request.pooled = result.pooled[sequence_id]
+                self._record_times(opened.request, completion, now)
+                self._publish(opened, [completion], now)
+                continue
             if (num_before := completion.num_tokens) == sequence.num_output_tokens:
                 if sequence.finish_reason is not None:
                     self._publish(opened, [completion], now)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from compiled_llm.engine.adapters import HeldAdapter
 from compiled_llm.engine.completion import Completion, logprob_table
@@ -23,6 +24,8 @@ class Request:
     adapter: HeldAdapter | None = None
     prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
+    # A pooling model's result, as a NumPy array.
+    pooled: Any = None
 
     def add_prompt_logprobs(self, entries: Iterable[TokenLogprobs]) -> None:
         self.prompt_logprobs += (logprob_table(entry, self.tokenizer) for entry in entries)

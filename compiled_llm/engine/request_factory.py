@@ -20,6 +20,7 @@ from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.requests.structured_outputs import Framed, StructuredOutputsParams, framed
 from compiled_llm.requests.thoughts import TAGS_OF_PARSER, Stage
 from compiled_llm.tokenizer import Tokenizer
+from model_executor.pooling.spec import PoolingSpec
 from model_executor.step import SamplingSpec
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "begins_reply")
 # How many word lists, and lists of ids, are kept for later requests to share.
 _MAX_SHARED = 32
-_AS_IT_IS = Reading()
+_AS_IT_IS, _NO_PARAMS = Reading(), SamplingParams()
 # Enough tokens to hold a tag and the blank lines around it.
 _ENDING = 32
 
@@ -53,6 +54,7 @@ class RequestFactory:
         eos_token_ids: Collection[int],
         vocab_size: int,
         cache_tokens: int,
+        pooling: PoolingSpec | None = None,
     ) -> None:
         assert config.model_config.max_model_len is not None
         self._config = config
@@ -62,6 +64,7 @@ class RequestFactory:
         self._eos_token_ids = frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size)
         self._vocab_size = vocab_size
         self._cache_tokens = cache_tokens
+        self.pooling, self.longest_text = pooling, min(self._max_model_len, cache_tokens)
         self._request_ids = itertools.count()
         self._sequence_ids = itertools.count()
         self._seeds = random.Random(config.model_config.seed)
@@ -83,9 +86,7 @@ class RequestFactory:
         self._check_priority(priority)
         text, token_ids = self._read_prompt(prompt)
         extras: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {}
-        cache_salt = extras.get("cache_salt")
-        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
-            raise RequestError(f"cache_salt must be a string that is not empty; got {cache_salt!r:.80}")
+        salt = self._salt(extras.get("cache_salt"), adapter)
         rules = dataclasses.replace(rules, max_tokens=self._output_limit(params.max_tokens, len(token_ids)))
         grammar = None if grammar_at is None else grammar_at(self._stage_after(token_ids))
         seed = params.seed
@@ -94,13 +95,8 @@ class RequestFactory:
             seed = self._seeds.getrandbits(63)
 
         request_id = str(next(self._request_ids))
-        if self._config.cache_config.enable_prefix_caching:
-            # Hashed, so that no salt can pass for the digest of another's block.
-            owner = repr((cache_salt, adapter and adapter.adapter))
-            salt: bytes | None = hashlib.sha256(owner.encode()).digest()
-        else:
-            # The outputs of one request share its prompt all the same.
-            salt = request_id.encode() if params.n > 1 else None
+        if salt is None and params.n > 1:  # The outputs of one request share its prompt all the same.
+            salt = request_id.encode()
         sequences = [
             Sequence(next(self._sequence_ids), token_ids[:], _seeded(rules, seed, index), int(priority), salt)
             for index in range(params.n)
@@ -118,8 +114,55 @@ class RequestFactory:
         ]
         return Request(request_id, prompt_index, text, token_ids, completions, tokenizer, adapter)
 
+    def create_pooled(
+        self,
+        token_ids: list[int],
+        numbers: list[int],
+        first_pooled: int,
+        priority: int,
+        prompt_index: int,
+        adapter: HeldAdapter | None,
+        cache_salt: str | None,
+    ) -> Request:
+        """For a text that `Pooler` has checked. `numbers` are its tokens as the model takes them."""
+        self._check_priority(priority)
+        rules = TokenRules(1, SamplingSpec(first_pooled=first_pooled))
+        sequence = Sequence(
+            next(self._sequence_ids), numbers, rules, int(priority), self._salt(cache_salt, adapter)
+        )
+        sequence.adapter = None if adapter is None else adapter.adapter
+        completions = [Completion(0, sequence, _NO_PARAMS, None, [], _AS_IT_IS)]
+        return Request(
+            str(next(self._request_ids)), prompt_index, None, token_ids, completions, None, adapter
+        )
+
+    def require_task(self, verb: str, *tasks: str) -> PoolingSpec:
+        if self.pooling is None or self.pooling.task not in tasks:
+            remedy = '. To embed with it, start it with convert="embed"' if "embed" in tasks else ""
+            raise RequestError(f"this model cannot {verb}: {self._purpose}{remedy}", "model")
+        return self.pooling
+
+    def require_generating(self) -> None:
+        if self.pooling is not None:
+            raise RequestError(f"this model cannot generate: {self._purpose}", "model")
+
+    @property
+    def _purpose(self) -> str:
+        return (
+            "it generates text" if self.pooling is None else f"it is there to {self.pooling.task} and score"
+        )
+
+    def _salt(self, cache_salt: Any, adapter: HeldAdapter | None) -> bytes | None:
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise RequestError(f"cache_salt must be a string that is not empty; got {cache_salt!r:.80}")
+        if not self._config.cache_config.enable_prefix_caching:
+            return None
+        # Hashed, so that no salt can pass for the digest of another's block.
+        return hashlib.sha256(repr((cache_salt, adapter and adapter.adapter)).encode()).digest()
+
     def prepare(self, params: SamplingParams) -> PreparedParams:
         """Does the part of `create` that prompts with the same parameters need only once."""
+        self.require_generating()
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be a SamplingParams; got {params!r:.80}")
         params = params.clone()

@@ -227,6 +227,8 @@ class Scheduler:
         if item.samples:
             item.sampling = sequence.next_sampling()
             sequence.num_in_flight += 1
+        elif sequence.rules.sampling.first_pooled:  # Pooling reads every chunk.
+            item.sampling = sequence.rules.sampling
         sequence.num_scheduled = end
         step.sequences.append(item)
         return end - start

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -43,6 +44,13 @@ Prompt = str | TextPrompt | TokensPrompt | list[int]
 
 def is_integer(value: Any) -> bool:
     return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
+def as_prompt_list(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts)
+    return [items] if items and is_integer(items[0]) else items
 
 
 def absolute_if_folder(name: str | os.PathLike[str]) -> str:

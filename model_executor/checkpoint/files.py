@@ -157,10 +157,13 @@ class Checkpoint:
             raise CheckpointError(f"{path} must hold a JSON object")
         return content
 
-    def side_json(self, filename: str) -> dict[str, Any] | None:
-        """Of a file that few models have. A cache that has the weights is not made to ask for it."""
+    def has_side_file(self, filename: str) -> bool:
+        """For a file that few models have. A cache that has the weights is not made to ask for it."""
         is_settled = any(any(self.folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin"))
-        return None if is_settled and not (self.folder / filename).is_file() else self.read_json(filename)
+        return (not is_settled or (self.folder / filename).is_file()) and self.file(filename) is not None
+
+    def side_json(self, filename: str) -> dict[str, Any] | None:
+        return self.read_json(filename) if self.has_side_file(filename) else None
 
     def tokenizer_files(self) -> list[Path]:
         """Completes `folder` for AutoTokenizer, and returns the files that it may read."""

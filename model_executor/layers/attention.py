@@ -1,4 +1,4 @@
-"""Self-attention over the paged cache."""
+"""Self-attention, over the paged cache or within a step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,6 +85,23 @@ class PagedAttention(CachedAttention, StatefulLayer):
         key, value = key.view(*heads, self.query_heads[1]), value.view(*heads, self.value_dim)
         self.write_kv_cache(key, value, *cache.tensors, cache.slots)
         return self.attend(query, batch, cache, *by_head)
+
+
+class EncoderAttention(nn.Module):
+    """Looks both ways within each sequence of a step, and keeps nothing. Takes [T, heads, D]."""
+
+    def __init__(self, scale: float, window: int, context: BuildContext) -> None:
+        super().__init__()
+        self.attention_op, self.options = context.ops.kernel("encoder_attention"), (scale, window)
+        self.dtype = context.activation_dtype
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
+        query, key, value = query.to(self.dtype), key.to(self.dtype), value.to(self.dtype)
+        # Allocated outside the op, so that its address is fixed for the graph that reads it.
+        out = query.new_empty(query.shape)
+        bias = None if bias is None else bias.contiguous()
+        self.attention_op(query, key, value, bias, batch.query_starts, out, *self.options)
+        return out
 
 
 class SelfAttention(nn.Module):

@@ -18,6 +18,7 @@ from model_executor.config import RunnerConfig
 from model_executor.formats.bfloats import BFloatMatrix
 from model_executor.formats.integers import IntegerMatrix
 from model_executor.kernels import cpu
+from model_executor.layers.attention import EncoderAttention
 from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.layers.recurrent import CausalConv, Scan
 from model_executor.loader.memory import HugePageAllocator
@@ -125,6 +126,8 @@ def _load_cpu_kernels(cache: CompileCache, model: CausalLM) -> None:
     cpu.load(cache)
     if any(isinstance(each, CausalConv | Scan) for each in model.modules()):
         cpu.load_recurrent(cache)
+    if any(isinstance(each, EncoderAttention) for each in model.modules()):
+        cpu.load_encoder(cache)
     for bits, group in {
         (each.bits, each.group) for each in model.modules() if isinstance(each, BFloatMatrix)
     }:

@@ -148,7 +148,11 @@ class WeightUpdater:
     def _fill_both_tables(self, source: StoredWeights) -> None:
         model = self._model
         for path, layer in model.named_modules():
-            if isinstance(layer, Embedding) and layer.whole_shape == model.lm_head.whole_shape:
+            if (
+                isinstance(layer, Embedding)
+                and model.lm_head
+                and layer.whole_shape == model.lm_head.whole_shape
+            ):
                 source.tie(*(model.checkpoint_name(f"{x}.weight", source.names) for x in (path, "lm_head")))
                 return
 

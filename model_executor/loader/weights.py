@@ -45,7 +45,7 @@ def stored_layers(checkpoint: Checkpoint, config: RunnerConfig, spec: ModelSpec)
     declared = HFConfig(declared_quantization(checkpoint, config.model.hf_overrides), checkpoint.name)
     if not declared.values:
         return None
-    if (recipe := spec.recipe) is not None:
+    if (recipe := spec.recipe) is not None and recipe.head:
         (head,) = recipe.head["weights"]
         head = recipe.renamed.get(head, head).removesuffix(".weight")
     if (method := declared.get("quant_method")) == "compressed-tensors":

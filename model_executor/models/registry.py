@@ -27,6 +27,7 @@ _MODELS = {
     "Qwen3MoeForCausalLM": "model_executor.models.qwen3_moe:Qwen3Moe",
 }
 _IMPORTED = "model_executor.models.recipe.model:ImportedModel"
+_POOLING = "model_executor.models.recipe.model:ImportedPoolingModel"
 _NO_PART_OF_SPEC = ("eos_token_id", "quantization_config")
 
 
@@ -40,6 +41,8 @@ def register_model(architecture: str, class_path: str) -> None:
 
 
 def model_class(spec: ModelSpec) -> type["CausalLM"]:
+    if spec.pooling:
+        return pkgutil.resolve_name(_POOLING)
     return pkgutil.resolve_name(_IMPORTED if spec.recipe else _MODELS[spec.architecture])
 
 

@@ -7,6 +7,7 @@ from model_executor.config import LoadConfig, ModelConfig, RunnerConfig
 from model_executor.models.hf_config import UnsupportedError
 from model_executor.models.registry import NoFamilyError, read_spec
 from model_executor.models.spec import ModelSpec
+from model_executor.pooling.detection import find_pooling
 
 
 def find_spec(
@@ -17,8 +18,10 @@ def find_spec(
     ranks: int = 1,
 ) -> ModelSpec:
     """Reads no weights."""
-    refusal = None
-    if model.model_impl != "transformers":
+    refusal, pooling = None, find_pooling(checkpoint, model)
+    if pooling and model.model_impl == "vllm":
+        raise UnsupportedError("a pooling model runs only through the importer; leave model_impl out")
+    if model.model_impl != "transformers" and not pooling:
         try:
             return read_spec(checkpoint, model.hf_overrides)
         except UnsupportedError as error:
@@ -31,7 +34,7 @@ def find_spec(
 
     try:
         cache = CompileCache(compilation, announce=False)
-        return imported_spec(checkpoint, model, cache, ranks, load.load_format == "dummy")
+        return imported_spec(checkpoint, model, cache, ranks, load.load_format == "dummy", pooling)
     except CheckpointError as error:
         if refusal is None or isinstance(refusal, NoFamilyError):
             raise

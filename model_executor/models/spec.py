@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from model_executor.checkpoint import CheckpointError
 from model_executor.layers.rope_spec import RopeSpec
+from model_executor.pooling.spec import PoolingSpec
 
 if TYPE_CHECKING:
     from model_executor.models.recipe.data import Recipe
@@ -68,6 +69,8 @@ class ModelSpec:
     # An imported model has a recipe, of which the sizes above are only a summary.
     recipe: "Recipe | None" = field(default=None, compare=False, repr=False)
     recipe_checksum: str = ""
+    # None for a model that generates.
+    pooling: PoolingSpec | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:

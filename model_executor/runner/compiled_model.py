@@ -42,7 +42,7 @@ def compile_model(
     compiler: Compiler, loading: LoadingModel, flat: FlatModel, config: RunnerConfig
 ) -> Forward:
     model, context = loading.model, loading.context
-    spec = dataclasses.asdict(dataclasses.replace(model.spec, recipe=None))
+    spec = dataclasses.asdict(dataclasses.replace(model.spec, recipe=None, pooling=None))
     del spec["checkpoint_dtype"]  # only a claim; the types in use follow
     # A checkpoint chooses a format for each layer, and no option shows that.
     formats = [(name, part.cache_key) for name, part in model.named_modules() if isinstance(part, Matrix)]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ class InputBuffers:
         # For each token, whether its row of the output will be read.
         self.needed_rows = np.ones(max_tokens, dtype=bool)
         self._needs_every_row = True
+        # Those of each sequence that the head reads.
+        self.rows_read: Literal["first", "last", "all"] = "last"
         # What the step before has left on the device.
         self.in_flight: InFlight | None = None
 
@@ -73,8 +76,8 @@ class InputBuffers:
     def mark_needed_rows(self, sequences: Sequence[ScheduledSequence], all_rows: bool) -> None:
         if not self._needs_every_row:
             self.needed_rows[:], self._needs_every_row = True, True
-        row = 0
-        for sequence in () if all_rows else sequences:
+        row = int(self.rows_read == "first")
+        for sequence in () if all_rows or self.rows_read == "all" else sequences:
             count = len(sequence.token_ids) if sequence.token_ids else 1
             if count > 1 and sequence.prompt_logprobs is None:
                 self._needs_every_row = False

@@ -20,6 +20,7 @@ from model_executor.layers.context import state_layout
 from model_executor.loader.build import LoadingModel, loading_model
 from model_executor.loader.update import WeightUpdater
 from model_executor.lora.slots import AdapterSlots
+from model_executor.models.base import CausalLM
 from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
 from model_executor.runner.graphs import Graphs
 from model_executor.runner.heads import Head, SamplingHead
@@ -70,11 +71,11 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
             with report.timing("kernels"):
                 choose_kernels(loading, config, cache)
         layout = state_layout(model)
-        fused_rows = config.max_num_seqs if context.ops.backend == "triton" else 0
+        fused_rows = config.max_num_seqs if context.ops.backend == "triton" and not model.spec.pooling else 0
         sampler = Sampler(
             model.spec.vocab_size, device, config.model.seed, config.model.logprobs_mode, fused_rows
         )
-        head = SamplingHead(model, config, sampler)
+        head = _make_head(model, config, sampler, device)
         graphs = _compile(loading, layout, head, config, Compiler(config.compilation, cache, report), report)
         # Recording a launch list reads no weight, so on CPU they go on loading meanwhile.
         with report.timing("kernels" if gpu_budget is None else "weights"):
@@ -104,6 +105,14 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         Profiler(device),
         config.async_scheduling,
     )
+
+
+def _make_head(model: CausalLM, config: RunnerConfig, sampler: Sampler, device: torch.device) -> Head:
+    if model.spec.pooling is None:
+        return SamplingHead(model, config, sampler)
+    from model_executor.pooling.head import PoolingHead  # A built-in family needs nothing of recipes.
+
+    return PoolingHead(model, config, device)
 
 
 def _compile(

@@ -1,5 +1,6 @@
 """The C++ kernels. Importing this registers them; `load` builds them, and must come before the first call."""
 
+from model_executor.kernels.cpu import encoder as encoder
 from model_executor.kernels.cpu import lora as lora
 from model_executor.kernels.cpu import matmul as matmul
 from model_executor.kernels.cpu import ops as ops
@@ -8,6 +9,7 @@ from model_executor.kernels.cpu.library import (
     load,
     load_bfloat,
     load_bfloat_packing,
+    load_encoder,
     load_lora,
     load_quantized,
     load_recurrent,
@@ -18,6 +20,7 @@ __all__ = [
     "load",
     "load_bfloat",
     "load_bfloat_packing",
+    "load_encoder",
     "load_lora",
     "load_quantized",
     "load_recurrent",

@@ -64,6 +64,11 @@ def load_recurrent(cache: CompileCache, target: str = "native") -> None:
     _bind(cache, _library(cache, ["recurrent.cpp"], target), _RECURRENT_SIGNATURES)
 
 
+def load_encoder(cache: CompileCache, target: str = "native") -> None:
+    signatures = {"encoder_attention": 3 * _HEADS + "ppp" + 8 * "i" + "f"}
+    _bind(cache, _library(cache, ["encoder.cpp"], target), signatures)
+
+
 def load_lora(cache: CompileCache, target: str = "native") -> None:
     _bind(cache, _library(cache, ["lora.cpp"], target), _LORA_SIGNATURES)
 

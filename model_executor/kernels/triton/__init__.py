@@ -7,6 +7,7 @@ size of a batch is compiled in.
 from model_executor.kernels.triton import (
     activation,
     attention,
+    encoder,
     linear,
     moe,
     norm,
@@ -20,6 +21,7 @@ from model_executor.kernels.triton import (
 __all__ = [
     "activation",
     "attention",
+    "encoder",
     "linear",
     "moe",
     "norm",

@@ -10,11 +10,12 @@ from model_executor.models.importer.masks import (
     Region,
     as_predicate,
     find_reach,
+    find_two_sided_window,
     reads_only_shape,
     require_one_whole_sequence,
 )
 from model_executor.models.importer.origins import Node, Refusal
-from model_executor.models.importer.seams import ATTEND, MASK
+from model_executor.models.importer.seams import ATTEND, ATTEND_BY_DISTANCE, MASK
 from model_executor.models.importer.sizes import row_shape, token_axes
 from model_executor.models.importer.tracing import Trace
 
@@ -36,28 +37,43 @@ class Scoring(NamedTuple):
     softcap: float = 0.0
     # ALiBi's, for each head.
     slopes: tuple[float, ...] = ()
+    # Whether it looks both ways. In place of sinks, it may then have a bias for each head and distance.
+    two_sided: bool = False
 
 
 def attention_site(query: Any, key: Any, value: Any, sinks: Any, scoring: Scoring) -> None:
     """Marks an attention in the trace. Each tensor has a token's heads in order, each with its features."""
 
 
-def mark_attention(trace: Trace, context: int) -> int:
-    """Returns the context length up to which all is checked."""
+def mark_attention(trace: Trace, context: int, pools: bool = False) -> int:
+    """Returns the context length up to which all is checked. Only a model that `pools` may look ahead."""
     graph = trace.module.graph
     for mask in graph.find_nodes(op="call_function", target=MASK):
         require_one_whole_sequence(trace, mask, context)
     reach_of = functools.cache(lambda mask: find_reach(as_predicate(trace, mask), context))
+    window_of = functools.cache(lambda mask: find_two_sided_window(as_predicate(trace, mask), context))
     for node in graph.find_nodes(op="call_function", target=ATTEND):
         query, key, value, mask, sinks, scale, softcap = node.args
         while mask.target in (*_COPIES, aten.slice.Tensor) and _same_shape(mask, mask.args[0]):
             mask = mask.args[0]
         if mask.target is not MASK:
             raise Refusal("changes the attention mask", mask)
-        if (reach := reach_of(mask)) is None:
+        heads = query.meta["val"].shape[1]
+        if (reach := reach_of(mask)) is not None:
+            scoring = Scoring(heads, scale, *reach, softcap)
+        elif not pools:
             raise Refusal("is not causal, with or without a window or chunks", mask)
-        scoring = Scoring(query.meta["val"].shape[1], scale, *reach, softcap)
+        elif (window := window_of(mask)) is None:
+            raise Refusal("is neither causal nor the same both ways", mask)
+        elif softcap or sinks is not None or value.meta["val"].shape[3] != key.meta["val"].shape[3]:
+            raise Refusal("looks both ways with a softcap, sinks or a value size of its own", node)
+        else:
+            scoring = Scoring(heads, scale, window, two_sided=True)
         node.target, node.args = attention_site, (query, key, value, sinks, scoring)
+    for node in graph.find_nodes(op="call_function", target=ATTEND_BY_DISTANCE):
+        *operands, scale = node.args
+        scoring = Scoring(operands[0].meta["val"].shape[1], scale, two_sided=True)
+        node.target, node.args = attention_site, (*operands, scoring)
 
     probed: dict[str, Scoring] = {}
     for weighted in graph.find_nodes(op="call_function", target=aten.bmm.default):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from compilation.torch_internals import OpInterceptor
+from model_executor.models.importer import raised
 from model_executor.models.importer.origins import Refusal
 from model_executor.models.importer.program import Program, evaluate
 from model_executor.models.importer.tracing import run_model
@@ -21,9 +22,12 @@ _TRIES = 3
 
 
 def require_same_logits(
-    model: nn.Module, tensors: Mapping[str, Tensor], program: Program, context: int
+    model: nn.Module, tensors: Mapping[str, Tensor], program: Program, context: int, mode: str | None = None
 ) -> None:
-    """On made-up weights, which take neither the memory nor the time of real ones."""
+    """On made-up weights, which take neither the memory nor the time of real ones.
+
+    `mode` is how a classifier pools.
+    """
     errors = []
     for seed in range(_TRIES):
         generator = torch.Generator().manual_seed(seed)
@@ -32,13 +36,14 @@ def require_same_logits(
         vocab_size = model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
         token_ids = torch.randint(vocab_size, (min(_TOKENS, context),), generator=generator)
         with _SparseProducts(noise):
+            known = {program.token_ids: token_ids, program.positions: torch.arange(len(token_ids))}
             expected = run_model(model, weights, token_ids)
-            actual = evaluate(
-                program.result,
-                {program.token_ids: token_ids, program.positions: torch.arange(len(token_ids))},
-                weights,
-            )
-        errors.append(float((actual - expected).abs().max() / expected.std()))
+            if mode is not None:
+                (seam,) = program.calls(raised.pooled)
+                hidden = evaluate(seam, known, weights)
+                known = {seam: {"cls": hidden[:1], "lasttoken": hidden[-1:]}.get(mode, hidden.mean(0)[None])}
+            actual = evaluate(program.result, known, weights)
+        errors.append(float((actual - expected).abs().max() / (1 if mode else expected.std())))
         if errors[-1] <= _TOLERANCE:
             return
     raise Refusal(

@@ -40,7 +40,7 @@ def tidy_attention(program: Program) -> None:
                     for x, size in zip(parts, sizes, strict=True)
                 )
             site.args = (query, key, value, *rest)
-        site.meta["shares"] = (bare(key), bare(value)) in cached
+        site.meta["shares"] = (bare(key), bare(value)) in cached and not rest[-1].two_sided
         cached.add((bare(key), bare(value)))
     for node in program.calls(RESHAPE):
         _cut_after_unflattening(program, node)

@@ -42,19 +42,31 @@ def as_predicate(trace: Trace, mask: Node) -> Callable[[Tensor, Tensor], Tensor]
     return sees
 
 
+def find_two_sided_window(sees: Callable[[Tensor, Tensor], Tensor], length: int) -> int | None:
+    """The distance from which no key is seen either way, or 0 if all are. None for any other mask."""
+    keys = torch.arange(length)
+    window = int((~sees(keys[:, None], keys[:1])).int().argmax())
+    rows = _rows_to_check(window, length)
+    return window if torch.equal((rows - keys).abs() < (window or length), sees(rows, keys)) else None
+
+
 def find_reach(sees: Callable[[Tensor, Tensor], Tensor], length: int) -> tuple[int, int] | None:
     """The window and the chunk with which `visible` is this mask, on as many rows as can be afforded."""
     keys = torch.arange(length)
     size = int((~sees(keys[:, None], keys[:1])).int().argmax())
-    edges = [edge + step for edge in (1, size, 2 * size, length - 2) for step in (-1, 0, 1)]
-    spread = torch.randperm(length, generator=torch.Generator().manual_seed(0))[
-        : _MOST_MASK_ENTRIES // length
-    ]
-    rows = torch.cat([torch.tensor(edges).clamp(0, length - 1), spread]).unique()[:, None]
+    rows = _rows_to_check(size, length)
     seen = sees(rows, keys)
     return next(
         (each for each in ((size, 0), (0, size)) if torch.equal(visible(rows, keys, *each), seen)), None
     )
+
+
+def _rows_to_check(size: int, length: int) -> Tensor:
+    edges = [edge + step for edge in (1, size, 2 * size, length - 2) for step in (-1, 0, 1)]
+    spread = torch.randperm(length, generator=torch.Generator().manual_seed(0))[
+        : _MOST_MASK_ENTRIES // length
+    ]
+    return torch.cat([torch.tensor(edges).clamp(0, length - 1), spread]).unique()[:, None]
 
 
 class Region:

@@ -29,7 +29,11 @@ LAYERS = (raised.linear, raised.routed_linear, raised.embedding, *raised.MIXERS)
 
 
 def raise_linears(program: Program) -> None:
+    """A classifier's head is left as it is: it is tiny, and so stays in fp32 whatever is quantized."""
+    head = program.calls(raised.pooled)
     for node in program.calls(aten.matmul.default):
+        if head and node > head[0]:
+            break
         x, matrix = node.args
         if has_rows(matrix) and not has_rows(x) and shape_of(matrix)[-1] == 1:  # a weight times a column
             with program.before(node):

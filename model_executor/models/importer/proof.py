@@ -18,7 +18,7 @@ from model_executor.models.importer import raised
 from model_executor.models.importer.attention import attention_site
 from model_executor.models.importer.origins import Node, Refusal, origin_of
 from model_executor.models.importer.program import Program, Reads, reads, shape_of, size_of
-from model_executor.models.importer.seams import CONV, ROUTE, SCAN
+from model_executor.models.importer.seams import CONV, POOL, ROUTE, SCAN
 from model_executor.models.importer.sizes import (
     at_length,
     is_multiple_of_tokens,
@@ -119,6 +119,9 @@ class _Proof:
                 raise Refusal("shifts or cuts the tokens", node)
         if node.target is attention_site:
             return self._attention(node)
+        if node.target is POOL:
+            self._require_plain_rows(node)
+            return Row(self.program.emit(raised.pooled, self._shaped(node.args[0], row_shape(value)[1:])))
         if node.target is ROUTE:
             return self._route(node)
         if node.target in (CONV, SCAN):
@@ -431,8 +434,5 @@ class _Proof:
         for part in parts:
             count = math.prod(row_shape(_traced(part))[:-2])
             heads.append(self._shaped(part, [count, size_of(self._rows[part].node) // count]))
-        return Row(
-            self.program.emit(
-                raised.attention, *heads, sinks and self._shaped(sinks, [scoring.heads]), scoring
-            )
-        )
+        by_head = sinks and self._shaped(sinks, None if scoring.two_sided else [scoring.heads])
+        return Row(self.program.emit(raised.attention, *heads, by_head, scoring))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compilation.ops import recurrent, reference
+from compilation.ops import encoder, recurrent, reference
 from model_executor.models.importer.attention import Scoring
 from model_executor.models.importer.masks import visible
 
@@ -74,10 +74,19 @@ def all_reduce(x: Tensor) -> Tensor:
     return x
 
 
+def pooled(x: Tensor) -> Tensor:
+    """Marks the hidden state that a pooling model pools."""
+    return x
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring) -> Tensor:
     """Each is [T, heads, features]."""
     if query.is_meta:
         return query.new_empty(*query.shape[:2], value.shape[2])
+    if scoring.two_sided:
+        out, starts = torch.empty_like(query), torch.tensor([0, len(query)])
+        encoder.encoder_attention(query, key, value, sinks, starts, out, scoring.scale, scoring.window)
+        return out
     key, value = (x.repeat_interleave(scoring.heads // x.shape[1], 1) for x in (key, value))
     positions = torch.arange(len(query))
     scores = torch.einsum("qhd,khd->hqk", query, key) * scoring.scale

@@ -16,6 +16,9 @@ for _schema, _fake in {
     ),
     "attend(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor? sinks, float scale, float softcap)"
     " -> Tensor": lambda q, _, v, *__: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
+    "attend_by_distance(Tensor query, Tensor key, Tensor value, Tensor bias, float scale) -> Tensor": (
+        lambda q, *_: q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])
+    ),
     "route(Tensor x, Tensor ids, Tensor stack, bool transposed) -> Tensor": (
         lambda x, ids, stack, transposed: x.new_empty(*ids.shape, stack.shape[2 if transposed else 1])
     ),
@@ -26,15 +29,17 @@ for _schema, _fake in {
     " bool normalize) -> Tensor": lambda _, __, value, *___: value.new_empty(value.shape),
 }.items():
     _library.impl(_library.define(_schema), _fake, "Meta")
+_library.impl(_library.define("pool(Tensor x) -> Tensor"), lambda x: x.clone(), "CompositeExplicitAutograd")
 _ops = torch.ops.compiled_llm_seam
 MASK, ATTEND, ROUTE = _ops.mask.default, _ops.attend.default, _ops.route.default
 CONV, SCAN = _ops.conv.default, _ops.scan.default
+ATTEND_BY_DISTANCE, POOL = _ops.attend_by_distance.default, _ops.pool.default
 
 # Passed on to every function that mixes tokens, and of no effect on its result. The mask has the window.
 _IDLE_ARGUMENTS = {
     *("position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict", "is_causal"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "sliding_window", "dropout"),
-    "position_embeddings",
+    *("position_embeddings", "deterministic"),
 }
 
 

@@ -1,5 +1,6 @@
 """From a config and the names of a checkpoint's tensors to a recipe."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from model_executor.models.importer.functions import raise_functions
 from model_executor.models.importer.latent import raise_latent_attention
 from model_executor.models.importer.matmuls import merge_linears, raise_linears
 from model_executor.models.importer.origins import Refusal
+from model_executor.models.importer.pooling import PoolingAdapter
 from model_executor.models.importer.program import Program, size_of
 from model_executor.models.importer.proof import to_rows
 from model_executor.models.importer.rope import raise_rotations
@@ -41,9 +43,14 @@ def import_model(
     trust_remote_code: bool,
     ranks: int,
     rope_length: int | None,
+    task: str = "generate",
 ) -> Recipe:
-    """`rope_length` is for a RoPE that changes with the length: the length at which to fix it."""
-    kind, named = hf.model_class(values), ", ".join(values.get("architectures") or ["no architecture"])
+    """`rope_length` is for a RoPE that changes with the length: the length at which to fix it.
+
+    `task` is generate, embed or classify.
+    """
+    kind = hf.model_class(values) if task == "generate" else hf.pooling_class(values, task, checkpoint.name)
+    named = ", ".join(values.get("architectures") or ["no architecture"])
     has_code = "AutoModelForCausalLM" in HFConfig(values, checkpoint.name).section("auto_map").values
     if kind is None and has_code and trust_remote_code:
         logger.warning("Running the code of %r itself, as trust_remote_code allows.", checkpoint.name)
@@ -61,7 +68,7 @@ def import_model(
     logger.info("Importing %s from Transformers.", kind.__name__)
     try:
         with torch_internals.quiet_fake_tensors(), hf.without_advice():
-            return make_recipe(kind, values, stored, ranks, rope_length)
+            return make_recipe(kind, values, stored, ranks, rope_length, task)
     except Refusal as refusal:
         raise CheckpointError(f"{kind.__name__} cannot be imported: {refusal}") from refusal
     except CheckpointError:
@@ -80,28 +87,41 @@ def make_recipe(
     stored: Mapping[str, Sequence[int]],
     ranks: int,
     rope_length: int | None,
+    task: str = "generate",
 ) -> Recipe:
     model = hf.build_without_weights(kind, values)
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     context = rope_length or _context_length(model.config.get_text_config(decoder=True))
+    adapter = None if task == "generate" else PoolingAdapter(model, task == "classify")
+    context = adapter.context(context) if adapter else context
     hf.freeze_rotary_tables(model, context)
     splits = shard_parameters(model, ranks)
 
-    traced = trace(model, context)
-    context = mark_attention(traced, context)
+    with adapter.by_token() if adapter else contextlib.nullcontext():
+        # Unlike one that generates, a model that pools is given its last token too.
+        traced = trace(model, context + bool(adapter))
+    context = mark_attention(traced, context, pools=bool(adapter))
     program = to_rows(traced)
     context = finishing.positions_in_tables(program, context)
     _raise(program, context, splits)
-    require_same_logits(model, traced.tensors, program, context)
+    require_same_logits(model, traced.tensors, program, context, adapter.mode if adapter else None)
 
-    head, writer = finishing.find_head(program), Writer(program.token_ids, program.positions)
-    stages, projection = writer.stages(head.hidden), writer.linear(head.projection)
+    writer, encoder = Writer(program.token_ids, program.positions), None
+    if adapter:
+        (seam,) = program.calls(raised.pooled)
+        head = finishing.Head(seam.args[0], seam, 0.0, adapter.has_head)
+        is_causal = not any(site.args[-1].two_sided for site in program.calls(raised.attention))
+        encoder = adapter.describe(is_causal, size_of(program.result))
+    else:
+        head = finishing.find_head(program)
+    stages, projection = writer.stages(head.hidden), {} if adapter else writer.linear(head.projection)
     tail = writer.function(head.projection, program.result) if head.has_tail else None
     tied = {
         name: source for name, source in hf.tied_weights(model).items() if {name, source} & writer.weights
     }
     needed = writer.weights | tied.keys() | set(tied.values())
     renamed, pieces, idle = plan_weights(model, shapes, stored, needed)
+    idle += [name for name in stored if adapter and hf.is_other_head(model, name)]
     own_files = (
         file for file in traced.source_files if not file.startswith(hf.FOLDER) and Path(file).is_file()
     )
@@ -124,6 +144,7 @@ def make_recipe(
         pieces=pieces,
         idle=sorted({*idle, *(name for name in stored if hf.is_ignored(model, name))}),
         sources={file: checksum(Path(file).read_bytes()) for file in own_files},
+        encoder=encoder,
     )
 
 

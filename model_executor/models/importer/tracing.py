@@ -33,7 +33,8 @@ class Trace:
 
 def run_model(model: nn.Module, tensors: dict[str, Tensor], token_ids: Tensor) -> Tensor:
     inputs = {"input_ids": token_ids[None], "use_cache": False}
-    return torch.func.functional_call(model, tensors, (), inputs, tie_weights=False).logits[0]
+    output = torch.func.functional_call(model, tensors, (), inputs, tie_weights=False)
+    return (output.logits if hasattr(output, "logits") else output.last_hidden_state)[0]
 
 
 def trace(model: nn.Module, context: int) -> Trace:

@@ -22,16 +22,19 @@ from transformers.core_model_loading import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.integrations.moe import ExpertsInterface
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.auto import modeling_auto
 
 from compilation.torch_internals import OpInterceptor, schema
 from model_executor.checkpoint import CheckpointError
 from model_executor.models.importer.origins import Refusal
 from model_executor.models.importer.recurrent_seams import STAND_INS
-from model_executor.models.importer.seams import ROUTE, Seams
+from model_executor.models.importer.seams import ATTEND_BY_DISTANCE, ROUTE, Seams
 
 FOLDER, VERSION = str(Path(transformers.__file__).parent), transformers.__version__
-_SEAM = "compiled_llm"
+_SEAM, _COUNTER = "compiled_llm", "create_position_ids_from_input_ids"
+# MPNet gives all keys from this distance on the same bias.
+_MPNET_REACH = 128
 _GENERATIVE = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
 
 
@@ -46,6 +49,49 @@ def model_class(values: Mapping[str, Any]) -> type | None:
     # Some checkpoints name the model without its head, which is tied.
     wanted = {form.lower() for name in named for form in (name, re.sub("Model$", "ForCausalLM", name))}
     return next((each for each in classes if not named or each.__name__.lower() in wanted), None)
+
+
+def pooling_class(values: Mapping[str, Any], task: str, name: str) -> type:
+    """The model without a head to embed, and with its head to classify."""
+    known, kind = transformers.CONFIG_MAPPING, values.get("model_type")
+    classes = (
+        modeling_auto.MODEL_MAPPING
+        if task == "embed"
+        else modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    )
+    if kind not in known or known[kind] not in classes or "AutoModel" in (values.get("auto_map") or ()):
+        raise CheckpointError(
+            f"{name!r} has the model_type {kind!r} and needs code that Transformers {VERSION} lacks, or brings "
+            "its own. A pooling model runs only from Transformers' classes"
+        )
+    return classes[known[kind]]
+
+
+def uncounted_token(base: Any) -> int | None:
+    """RoBERTa and its like count positions from this token's id on, and skip the token itself."""
+    embeddings = getattr(base, "embeddings", None)
+    return embeddings.padding_idx if embeddings is not None and _counter_of(embeddings) else None
+
+
+def positions_replaced(base: Any, positions: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(_counter_of(base.embeddings), _COUNTER, lambda *_, **__: positions)
+
+
+def _counter_of(embeddings: Any) -> Any:
+    owners = (embeddings, sys.modules[type(embeddings).__module__])
+    return next((owner for owner in owners if hasattr(owner, _COUNTER)), None)
+
+
+def base_output(hidden: Tensor, pooler: Any) -> Any:
+    pooled = None if pooler is None else pooler(hidden)
+    return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=pooled)  # type: ignore[arg-type]
+
+
+def is_other_head(model: Any, stored_name: str) -> bool:
+    """Whether the tensor is one that a checkpoint has for another task than the model's."""
+    parts = stored_name.removeprefix(f"{model.base_model_prefix}.").split(".")
+    own = {name for each in (model, model.base_model) for name, _ in each.named_children()}
+    return parts[0] not in own or parts[-1] == "position_ids"
 
 
 def registered_classes(values: Mapping[str, Any]) -> list[type]:
@@ -149,6 +195,7 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
         # The trace is of one sequence, with no padding on its left.
         with (
             _recurrences_replaced(model),
+            _distance_bias_replaced(model),
             mock.patch.object(
                 transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask", lambda *_: None
             ),
@@ -171,6 +218,31 @@ def _recurrences_replaced(model: nn.Module) -> Iterator[None]:
         for file in filter(None, files):
             for name in STAND_INS.keys() & vars(file).keys():
                 patches.enter_context(mock.patch.object(file, name, STAND_INS[name]))
+        yield
+
+
+@contextlib.contextmanager
+def _distance_bias_replaced(model: nn.Module) -> Iterator[None]:
+    """MPNet writes its attention out, and adds a learned bias for each pair of tokens to the scores."""
+
+    def by_distance(encoder: Any, *_: Any) -> Tensor:
+        buckets = encoder.relative_position_bucket(torch.arange(-_MPNET_REACH, _MPNET_REACH + 1))
+        return encoder.relative_attention_bias(buckets).T
+
+    def attend(
+        layer: Any, x: Tensor, _mask: Any = None, position_bias: Any = None, **_: Any
+    ) -> tuple[Tensor]:
+        size = layer.attention_head_size
+        heads = [part(x).unflatten(2, (-1, size)).transpose(1, 2) for part in (layer.q, layer.k, layer.v)]
+        return (layer.o(ATTEND_BY_DISTANCE(*heads, position_bias, size**-0.5).flatten(2)),)
+
+    stand_ins: dict[str, Any] = {
+        "MPNetEncoder": ("compute_position_bias", by_distance),
+        "MPNetSelfAttention": ("forward", attend),
+    }
+    with contextlib.ExitStack() as patches:
+        for kind in {type(part) for part in model.modules() if type(part).__name__ in stand_ins}:
+            patches.enter_context(mock.patch.object(kind, *stand_ins[kind.__name__]))
         yield
 
 

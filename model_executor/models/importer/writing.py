@@ -183,6 +183,9 @@ class Writer:
 
     def _attention(self, node: Node, part: Any, value: Any) -> tuple[str, Any, Any]:
         query, key, values, sinks, scoring = node.args
+        if scoring.two_sided:
+            options = {"kind": "encoder_attention", "scale": scoring.scale, "window": scoring.window}
+            return part(options, query, key, values, sinks)
         description = {
             "kind": "attention",
             "cache": self._caches.setdefault((bare(key), bare(values)), len(self._caches)),

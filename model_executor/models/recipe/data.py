@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from model_executor.pooling.spec import Encoder
+
 Json = dict[str, Any]
 _FILE, _CONSTANTS = "recipe.json", "constants.safetensors"
 
@@ -102,6 +104,7 @@ class Recipe:
     hidden_size: int
     bodies: list[Body]
     # They end in the hidden state, of which `head` makes logits. `tail` is whatever else then follows.
+    # A pooling model has an empty head, and its `tail` takes a text's pooled state.
     stages: list[Stage]
     head: Json
     softcap: float
@@ -119,9 +122,12 @@ class Recipe:
     idle: list[str]
     # The checksum of each traced file outside Transformers.
     sources: dict[str, str]
+    encoder: Encoder | None = None
 
     @property
     def head_features(self) -> int:
+        if self.encoder:
+            return self.encoder.vocab_size
         return self.shapes[self.head["weights"][0]][self.head["transposed"]]
 
     def parts(self, kind: str) -> Iterator[Json]:
@@ -151,6 +157,7 @@ class Recipe:
             stages=[Stage(*stage) for stage in fields["stages"]],
             tables=[Stage(*stage) for stage in fields["tables"]],
             tail=fields["tail"] and Stage(*fields["tail"]),
+            encoder=fields["encoder"] and Encoder(*fields["encoder"]),
             splits={name: Split(*split) for name, split in fields["splits"].items()},
             pieces={name: [Piece(*each) for each in pieces] for name, pieces in fields["pieces"].items()},
         )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kv.specs import EVERY_TOKEN, Reach
-from model_executor.layers.attention import CachedAttention, Heads, PagedAttention
+from model_executor.layers.attention import CachedAttention, EncoderAttention, Heads, PagedAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext, StatefulLayer
 from model_executor.layers.embedding import TiedEmbedding
@@ -116,6 +116,8 @@ class _Builder:
         kind, context = part["kind"], self._context
         if kind == "constant":
             return Constant(self._constant(part["name"]))
+        if kind == "encoder_attention":
+            return EncoderAttention(part["scale"], part["window"], context)
         if kind == "rotary":
             return Rotary(self._table(part["table"]), part, context)
         if kind == "embedding" and self._tied is not None and part["name"] == self._tied.weights[0].name:
@@ -145,11 +147,8 @@ class ImportedModel(CausalLM):
         super().__init__(spec, context)
         assert spec.recipe is not None
         self.recipe = recipe = spec.recipe
-        (head,) = recipe.head["weights"]
-        self._head, self._idle = head, frozenset(recipe.idle)
-        source = recipe.tied.get(head, head) if spec.tie_embeddings else head
-        rows = [context.shard.vocabulary_span(recipe.head_features)]
-        self.lm_head = ImportedLinear({**recipe.head, "weights": [source]}, recipe, context, rows)
+        self._idle = frozenset(recipe.idle)
+        self._head, self.lm_head = self._make_head(context)
         builder = _Builder(recipe, context, self.lm_head if spec.tie_embeddings else None)
         # The compiler traces one layer for all that are like it, if each returns one tensor.
         self.layers, self.others = nn.ModuleList(), nn.ModuleDict()
@@ -171,6 +170,14 @@ class ImportedModel(CausalLM):
         ]
         in_module_order = [layer for layer in self.modules() if isinstance(layer, StatefulLayer)]
         self._places = [in_module_order.index(layer) for layer in in_order]
+
+    def _make_head(self, context: BuildContext) -> tuple[str, Any]:
+        """Its weight's name, and the layer."""
+        recipe = self.recipe
+        (head,) = recipe.head["weights"]
+        source = recipe.tied.get(head, head) if self.spec.tie_embeddings else head
+        rows = [context.shard.vocabulary_span(recipe.head_features)]
+        return head, ImportedLinear({**recipe.head, "weights": [source]}, recipe, context, rows)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         values: list[Tensor] = []
@@ -196,3 +203,16 @@ class ImportedModel(CausalLM):
         tied = (*self.recipe.tied, *self.recipe.tied.values())
         is_other_name = any(stored_name in (name, self.recipe.renamed.get(name)) for name in tied)
         return not (is_other_name or stored_name in self._idle) and super().needs(stored_name)
+
+
+class ImportedPoolingModel(ImportedModel):
+    def _make_head(self, context: BuildContext) -> tuple[str, Any]:
+        return "lm_head.weight", None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """With no vocabulary to score, what is read of a token is its hidden state."""
+        return hidden.float()
+
+    def classify(self, pooled: Tensor) -> Tensor:
+        """Without a classifier's head, this changes nothing."""
+        return pooled if self.tail is None else self.tail(pooled, None, ()).float()

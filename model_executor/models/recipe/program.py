@@ -64,6 +64,7 @@ def as_function(body: Body, parts: Sequence[Json], is_narrow: bool) -> Callable[
         if op == "part":
             function, given = f"self.p{int(args[0])}", given[1:]
             given += ["batch", f"caches[{caches.index(args[0])}]"] if args[0] in caches else []
+            given += ["batch"] if parts[args[0]]["kind"] == "encoder_attention" else []
         elif op.startswith("aten."):
             function = "torch.ops." + ".".join(map(_identifier, op.split(".")))
         else:

@@ -5,6 +5,7 @@ import json
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from model_executor.models.hf_config import HFConfig
 from model_executor.models.recipe.data import Recipe
 from model_executor.models.registry import read_config
 from model_executor.models.spec import LayerSpec, ModelSpec
+from model_executor.pooling.detection import completed
+from model_executor.pooling.spec import PoolingSpec
 
 # For a model without attention. Its length has no natural limit, but a reply that never ends should.
 _NO_ATTENTION, _RECURRENT_DEFAULT_LENGTH = Heads(1, 1, 64, 1.0), 32768
@@ -27,13 +30,20 @@ _latest: dict[str, Recipe] = {}
 
 
 def imported_spec(
-    checkpoint: Checkpoint, model: ModelConfig, cache: CompileCache, ranks: int, dummy: bool
+    checkpoint: Checkpoint,
+    model: ModelConfig,
+    cache: CompileCache,
+    ranks: int,
+    dummy: bool,
+    pooling: PoolingSpec | None = None,
 ) -> ModelSpec:
     values = read_config(checkpoint, model.hf_overrides)
     stored = {} if dummy else _stored_shapes(checkpoint, values)
     trained, limit = _varying_rope(values)
     rope_length = trained and min(max(trained, model.max_model_len or 0), limit)
+    task = "generate" if pooling is None else "classify" if pooling.has_head else "embed"
     factors = {
+        "task": task,
         "config": checksum(json.dumps(values, sort_keys=True, default=repr).encode()),
         "tensors": checksum(json.dumps(stored, sort_keys=True).encode()),
         "ranks": ranks,
@@ -48,7 +58,7 @@ def imported_spec(
             from model_executor.models.importer.steps import import_model
 
             recipe = import_model(
-                checkpoint, values, stored, model.trust_remote_code, ranks, rope_length or None
+                checkpoint, values, stored, model.trust_remote_code, ranks, rope_length or None, task
             )
             _latest.clear()
             _latest[key] = recipe
@@ -63,9 +73,10 @@ def imported_spec(
     config = HFConfig(values, checkpoint.name)
     # Only a recipe that is proved for the whole table says that another one could go further.
     longest = limit if recipe.context == rope_length else recipe.context
-    return _summary(
+    spec = _summary(
         recipe, ranks, config.dtype() or config.section("text_config").dtype(), longest, trained or None
     )
+    return replace(spec, pooling=completed(pooling, recipe.encoder)) if pooling and recipe.encoder else spec
 
 
 def _summary(
@@ -77,8 +88,11 @@ def _summary(
     features |= {"chunks" for each in heads if each.chunk} | {
         "a value size of its own" for each in heads if each.value_dim != each.dim
     }
-    (head,), widest = recipe.head["weights"], max(heads, key=lambda each: each.dim, default=_NO_ATTENTION)
-    default_length = default_length if heads else _RECURRENT_DEFAULT_LENGTH
+    (head,), widest = (
+        recipe.head.get("weights", [""]),
+        max(heads, key=lambda each: each.dim, default=_NO_ATTENTION),
+    )
+    default_length = default_length if heads or recipe.encoder else _RECURRENT_DEFAULT_LENGTH
     source = recipe.tied.get(head, head)
     return ModelSpec(
         architecture=recipe.architecture,

@@ -1,0 +1,1 @@
+"""Models that give one vector for a whole text: embedders, rerankers and classifiers."""
