@@ -12,8 +12,8 @@ from compiled_llm.engine.generation_config import GenerationConfig, load_generat
 from compiled_llm.executor import start_runner
 from compiled_llm.tokenizer import Tokenizer, load_tokenizer
 from model_executor.checkpoint import Checkpoint
+from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.models.selection import find_spec
-from model_executor.pooling.spec import PoolingSpec
 
 logger = logging.getLogger(__name__)
 

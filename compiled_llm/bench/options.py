@@ -211,6 +211,17 @@ class GpuHostOptions:
 
 
 @config
+class EmbedOptions:
+    """The texts, and the peers."""
+
+    num_prompts: int = option(1000, "Texts.", minimum=1)
+    min_len: int = option(10, "Fewest tokens in a text.", minimum=1)
+    max_len: int = option(250, "Most tokens in a text.", minimum=1)
+    onnx_model: str | None = option(None, "A name or folder that has onnx/model.onnx. Default: the model.")
+    cpu_time: bool = option(False, "Measure CPU time, which on one thread is of use on a busy machine.")
+
+
+@config
 class PrefixOptions:
     """The requests, which each want one token."""
 
@@ -253,6 +264,7 @@ _CONFIGS = {
     "speculation": (SpeculationOptions, RoundOptions),
     "host": (HostOptions, RoundOptions),
     "gpu_host": (GpuHostOptions, RoundOptions),
+    "embed": (EmbedOptions, RoundOptions),
     "prefix": (PrefixOptions, RoundOptions),
     "ranks": (WorkloadOptions, RoundOptions),
     "weights": (MeasurementOptions, RoundOptions),

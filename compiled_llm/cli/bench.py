@@ -12,6 +12,7 @@ BENCHMARKS = {
     "throughput": "Requests and tokens a second, over many prompts.",
     "quality": "Perplexity, KL and top-1 agreement against the unquantized model.",
     "compare": "Against llama.cpp, OpenVINO GenAI and Transformers.",
+    "embed": "An embedder, against sentence-transformers and ONNX Runtime.",
     "plot": "Draws saved results of compare.",
     "levels": "Each optimization level, and -O2 less each of its parts.",
     "startup": "Process start to first token, warm and cold, against Transformers.",

@@ -2,7 +2,7 @@
 
 from compilation.errors import ConfigError
 from compiled_llm.config.settings import Settings
-from model_executor.pooling.spec import PoolingSpec
+from model_executor.models.pooling.spec import PoolingSpec
 
 
 def resolve_pooling(settings: Settings, pooling: PoolingSpec | None) -> None:

@@ -22,7 +22,7 @@ from compiled_llm.requests.inputs import RequestError
 from compiled_llm.tokenizer import Tokenizer
 from kv.block_manager import BlockManager
 from model_executor.control import Command, FinishProfiling, Runner, StartProfile, SubmittedStep, T
-from model_executor.pooling.spec import PoolingSpec
+from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.step import ScheduledSequence, Step
 
 logger = logging.getLogger(__name__)

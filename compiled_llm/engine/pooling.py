@@ -20,7 +20,7 @@ from compiled_llm.requests.pooling import (
     PoolingRequestOutput,
     ScoringOutput,
 )
-from model_executor.pooling.detection import wrong_dimensions
+from model_executor.models.pooling.detection import wrong_dimensions
 
 T = TypeVar("T")
 Params = PoolingParams | Sequence[PoolingParams] | None
@@ -184,8 +184,8 @@ class Pooler:
             raise RequestError("the text is empty; it needs at least one token")
         if len(tokens.ids) > longest:
             raise ContextLengthError(
-                f"the text has {len(tokens.ids)} tokens, but at most {longest} fit max_model_len and the cache; "
-                "shorten it, or set truncate_prompt_tokens to -1",
+                f"the text has {len(tokens.ids)} tokens, but at most {longest} fit max_model_len and the "
+                "cache; shorten it, or set truncate_prompt_tokens to -1",
                 len(tokens.ids),
                 longest,
             )

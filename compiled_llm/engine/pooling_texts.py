@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.tokenizer import Tokenizer
-from model_executor.pooling.spec import Encoder
+from model_executor.models.pooling.spec import Encoder
 
 
 class Tokens(NamedTuple):

@@ -20,7 +20,7 @@ from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.requests.structured_outputs import Framed, StructuredOutputsParams, framed
 from compiled_llm.requests.thoughts import TAGS_OF_PARSER, Stage
 from compiled_llm.tokenizer import Tokenizer
-from model_executor.pooling.spec import PoolingSpec
+from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.step import SamplingSpec
 
 if TYPE_CHECKING:

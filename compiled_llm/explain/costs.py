@@ -41,6 +41,9 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
             pool = args[3 if name.endswith("conv") else 6]
             flops = 4 * step.tokens * pool[0].numel() * name.endswith("scan")
             return Cost(everything - pool.nbytes + 2 * pool[0].nbytes, flops)
+        case "encoder_attention":
+            seen = min(step.tokens, 2 * args[7] - 1) if args[7] else step.tokens
+            return Cost(everything, 4 * args[0].numel() * seen)
         case "mixture_of_experts":
             x, _, gate_up, down, top_k, *_ = args
             return _experts_cost(x, [gate_up, down], top_k, (gate_up.numel() + down.numel()) // len(down))

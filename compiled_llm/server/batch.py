@@ -12,7 +12,7 @@ from compiled_llm.requests.inputs import RequestError, is_integer
 from compiled_llm.server.batch_files import Line
 from compiled_llm.server.batch_results import Results
 from compiled_llm.server.errors import ApiError, as_api_error
-from compiled_llm.server.routes import GENERATING
+from compiled_llm.server.routes import GENERATING, RUNNING
 from compiled_llm.server.service import Service
 
 
@@ -46,7 +46,7 @@ async def run_batch(
 async def _answer(service: Service, line: Line, first_use: int, seed: int) -> Json | ApiError:
     if isinstance(line.record, RequestError):
         return as_api_error(line.record)
-    url, body, urls = line.record.get("url"), line.record.get("body"), GENERATING
+    url, body, urls = line.record.get("url"), line.record.get("body"), RUNNING
     for key, is_valid, expected in (
         ("custom_id", isinstance(line.custom_id, str) or is_integer(line.custom_id), "a string"),
         ("custom_id", first_use == line.number, f"unique, but line {first_use} has it too"),
@@ -56,7 +56,8 @@ async def _answer(service: Service, line: Line, first_use: int, seed: int) -> Js
     ):
         if not is_valid:
             return ApiError(400, f"{key} must be {expected}; got {line.record.get(key)!r:.80}", key)
-    return await service.answer(line.record["url"], _seeded(line.record["body"], line.custom_id, seed))
+    url, values = line.record["url"], line.record["body"]
+    return await service.answer(url, _seeded(values, line.custom_id, seed) if url in GENERATING else values)
 
 
 def _seeded(body: Json, custom_id: str | int, seed: int) -> Json:

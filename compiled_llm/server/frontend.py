@@ -87,6 +87,7 @@ class Frontend:
         **sampling: Any,
     ) -> StartedChat:
         """`sampling` has the fields of SamplingParams that the body knows by other names."""
+        self.requests.require_generating()
         model, adapter = self.model(body)
         if (
             conversation.tools

@@ -21,7 +21,7 @@ from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.limits import LARGE_BODY, parse_object
 from compiled_llm.server.metrics import EngineCollector
 from compiled_llm.server.reply import Reply
-from compiled_llm.server.routes import GENERATING, ROUTES
+from compiled_llm.server.routes import ROUTES, RUNNING
 from compiled_llm.server.transport import send_events, send_json
 from model_executor.checkpoint import CheckpointError
 from model_executor.control import Command, T
@@ -97,7 +97,7 @@ class EngineService:
         # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
         run, is_huge = asyncio.get_running_loop().run_in_executor, len(body) > LARGE_BODY
         values = await run(self._llm.executor_for(is_huge, False), parse_object, body, "the body")
-        if path in GENERATING and await self._llm.is_sleeping():
+        if path in RUNNING and await self._llm.is_sleeping():
             raise ApiError(503, "the engine is asleep; POST /wake_up wakes it")
         executor = self._llm.executor_for(is_huge, _has_grammar(values))
         result = await run(executor, ROUTES[path].handle, self._frontend, values, tenant)

@@ -121,6 +121,24 @@ def make_texts(vocab_size: int, max_model_len: int, pools: Sequence[PoolSize]) -
     return texts
 
 
+def make_whole_texts(vocab_size: int, max_model_len: int) -> list[Text]:
+    """For an encoder, which cannot run a part of a text. Their lengths can add up to any size of step."""
+    rng, lengths = random.Random(0), [1 << bit for bit in range(min(max_model_len, _LARGE_STEP).bit_length())]
+    return [Text(rng.choices(range(vocab_size), k=length), [], length - 1) for length in lengths]
+
+
+def make_whole_cases(config: RunnerConfig, texts: Sequence[Text]) -> Iterator[Case]:
+    for size in _sizes(config):
+        chunks, left = [], size
+        for text in reversed(texts):
+            count, left = divmod(left, len(text.token_ids))
+            chunks += [Chunk(text, 0, len(text.token_ids))] * count
+        if size > 1 and len(chunks) <= config.max_num_seqs:
+            yield Case("prefill", chunks)
+        if size <= config.max_num_seqs:  # Texts of one token each take the graphs for decoding.
+            yield Case("decode", [Chunk(texts[0], 0, 1)] * size)
+
+
 def blocks_per_table(texts: Sequence[Text]) -> int:
     return max(sum(len(table) for text in texts for table in text.block_tables[:1]), 1)
 

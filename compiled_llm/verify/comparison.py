@@ -38,7 +38,8 @@ class Comparison:
         self.exact = run_reference(runner, texts, exact=True)
         context, layers = runner.context, runner.model.modules()
         self._rounds_activations = any(isinstance(part, Matrix) and part.rounds_inputs for part in layers)
-        wide = context.kv_format.dtype == "float32" and context.activation_dtype == torch.float32
+        is_cache_exact = context.kv_format.dtype == "float32" or not self._layout.layers
+        wide = is_cache_exact and context.activation_dtype == torch.float32
         in_fp32 = wide and not self._rounds_activations
         self.rounded = run_reference(runner, texts, exact=False)
         self._rounding_kl = None if in_fp32 else _kl(self.exact.logprobs, self.rounded.logprobs)
@@ -48,6 +49,11 @@ class Comparison:
 
     @property
     def measure(self) -> str:
+        states = ", of a softmax over each hidden state" if self.runner.model.spec.pooling else ""
+        return self._measure + states
+
+    @property
+    def _measure(self) -> str:
         if self._rounding_kl is None:
             why = f", as fp32's rounding alone moves this model by {self._sensitivity:.0e}"
             limit = f"{self._limit:.0e}{why if self._limit > LOGPROB_LIMIT else ''}"
@@ -80,12 +86,14 @@ class Comparison:
             for sequel in case.sequels():
                 errors, rows = torch.cat([errors, errors_of(sequel)]), rows + sequel.rows
         if self._drops_rows and len(case.rows) > len(case.chunks):
-            # The step as it is served, which computes only the last token of each sequence to the end.
-            last = list(itertools.accumulate((chunk.length for chunk in case.chunks), initial=-1))[1:]
+            # The step as it is served, which computes only one token of each sequence to the end.
+            starts = list(itertools.accumulate((chunk.length for chunk in case.chunks), initial=0))
             with self.cache_before(case):
                 logits_of = self.runner.forward(step, bucket, all_rows=False)
-            served = measure(self.exact.logprobs[[rows[n] for n in last]], logits_of(last).log_softmax(-1))
-            errors[last] = errors[last].maximum(served)
+            reads_first = self.runner.graphs.inputs.rows_read == "first"
+            read = starts[:-1] if reads_first else [start - 1 for start in starts[1:]]
+            served = measure(self.exact.logprobs[[rows[n] for n in read]], logits_of(read).log_softmax(-1))
+            errors[read] = errors[read].maximum(served)
         graph = f"{bucket.kind} {bucket.size}" if bucket else None
         if (rounding := self._rounding_kl) is None:
             return StepCheck(case.kind, len(case.rows), graph, errors.max().item(), self._limit)

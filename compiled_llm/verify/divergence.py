@@ -75,7 +75,9 @@ def find_divergence(comparison: Comparison, case: Case, graphs: bool, watch: boo
     caveat = "" if watched else " (judged by the cache alone, so the attention before may be at fault)"
     pieces = _pieces_by_stage(runner.program, layers)
     if not layers:
-        return Divergence(0, sorted(set(pieces[0])), "in a model with no attention at which to compare")
+        return Divergence(
+            0, sorted(set(pieces[0])), "in a model with no cached attention at which to compare"
+        )
     # Recurrent layers are not counted.
     noun = "layer" if case.chunks[0].text.snapshots is None else "attention layer"
     for layer in range(layers):

@@ -9,7 +9,13 @@ from compilation.progress import progress
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.verify.bisection import Bisection, fails_without_graphs, worst_first
-from compiled_llm.verify.cases import make_cases, make_texts, with_adapters
+from compiled_llm.verify.cases import (
+    make_cases,
+    make_texts,
+    make_whole_cases,
+    make_whole_texts,
+    with_adapters,
+)
 from compiled_llm.verify.comparison import Comparison
 from compiled_llm.verify.divergence import find_divergence
 from compiled_llm.verify.report import VerifyReport
@@ -30,10 +36,14 @@ def verify(runner: ModelRunner, config: EngineConfig, args: EngineArgs, bisect: 
             and not isinstance(layer, PagedAttention)
         ):
             raise ValueError(f"verify can restore only keys, values and slots, and {name} has other state")
-    texts = make_texts(runner.vocab_size, runner.context.max_model_len, runner.pools)
+    pooling, sizes = runner.model.spec.pooling, (runner.vocab_size, runner.context.max_model_len)
+    is_encoder = pooling is not None and not pooling.encoder.is_causal
+    if is_encoder and runner.pools:
+        raise ValueError("verify cannot check a model whose layers look both ways in part only")
+    texts = make_whole_texts(*sizes) if is_encoder else make_texts(*sizes, runner.pools)
     if config.lora_config.enable_lora:
         texts = with_adapters(texts, config.lora_config.max_loras)
-    cases = list(make_cases(config.runner_config(), texts))
+    cases = list((make_whole_cases if is_encoder else make_cases)(config.runner_config(), texts))
     comparison = Comparison(runner, texts)
     steps = [comparison.check(case) for case in progress(cases, "Verifying", "step")]
     failed = worst_first(cases, steps)

@@ -5,9 +5,9 @@ from compilation.config import CompilationConfig
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import LoadConfig, ModelConfig, RunnerConfig
 from model_executor.models.hf_config import UnsupportedError
+from model_executor.models.pooling.detection import find_pooling
 from model_executor.models.registry import NoFamilyError, read_spec
 from model_executor.models.spec import ModelSpec
-from model_executor.pooling.detection import find_pooling
 
 
 def find_spec(

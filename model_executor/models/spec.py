@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from model_executor.checkpoint import CheckpointError
 from model_executor.layers.rope_spec import RopeSpec
-from model_executor.pooling.spec import PoolingSpec
+from model_executor.models.pooling.spec import PoolingSpec
 
 if TYPE_CHECKING:
     from model_executor.models.recipe.data import Recipe

@@ -110,7 +110,7 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
 def _make_head(model: CausalLM, config: RunnerConfig, sampler: Sampler, device: torch.device) -> Head:
     if model.spec.pooling is None:
         return SamplingHead(model, config, sampler)
-    from model_executor.pooling.head import PoolingHead  # A built-in family needs nothing of recipes.
+    from model_executor.runner.pooling_head import PoolingHead  # A built-in family needs nothing of recipes.
 
     return PoolingHead(model, config, device)
 

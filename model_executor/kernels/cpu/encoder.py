@@ -31,5 +31,6 @@ def encoder_attention(
     kernels["encoder_attention"](
         *strided(query, 3), *strided(key, 3), *strided(value, 3), dense(bias, torch.float32, heads),
         dense(query_starts, torch.int32), dense(out, torch.float32), tokens, len(query_starts) - 1,
-        heads, kv_heads, size, 0 if bias is None else bias.shape[1] // 2, window, torch.get_num_threads(), scale,
+        heads, kv_heads, size, 0 if bias is None else bias.shape[1] // 2, window,
+        torch.get_num_threads(), scale,
     )  # fmt: skip

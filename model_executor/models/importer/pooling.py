@@ -16,7 +16,7 @@ from torch import Tensor
 
 from model_executor.models.importer import transformers_internals as hf
 from model_executor.models.importer.seams import POOL
-from model_executor.pooling.spec import Encoder
+from model_executor.models.pooling.spec import Encoder
 
 
 class PoolingAdapter:

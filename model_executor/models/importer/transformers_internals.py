@@ -61,8 +61,8 @@ def pooling_class(values: Mapping[str, Any], task: str, name: str) -> type:
     )
     if kind not in known or known[kind] not in classes or "AutoModel" in (values.get("auto_map") or ()):
         raise CheckpointError(
-            f"{name!r} has the model_type {kind!r} and needs code that Transformers {VERSION} lacks, or brings "
-            "its own. A pooling model runs only from Transformers' classes"
+            f"{name!r} has the model_type {kind!r} and needs code that Transformers {VERSION} lacks, or "
+            "brings its own. A pooling model runs only from Transformers' classes"
         )
     return classes[known[kind]]
 

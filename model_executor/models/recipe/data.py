@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from model_executor.pooling.spec import Encoder
+from model_executor.models.pooling.spec import Encoder
 
 Json = dict[str, Any]
 _FILE, _CONSTANTS = "recipe.json", "constants.safetensors"

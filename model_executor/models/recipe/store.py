@@ -17,11 +17,11 @@ from model_executor.checkpoint import Checkpoint
 from model_executor.config import ModelConfig
 from model_executor.layers.attention import Heads
 from model_executor.models.hf_config import HFConfig
+from model_executor.models.pooling.detection import completed
+from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.models.recipe.data import Recipe
 from model_executor.models.registry import read_config
 from model_executor.models.spec import LayerSpec, ModelSpec
-from model_executor.pooling.detection import completed
-from model_executor.pooling.spec import PoolingSpec
 
 # For a model without attention. Its length has no natural limit, but a reply that never ends should.
 _NO_ATTENTION, _RECURRENT_DEFAULT_LENGTH = Heads(1, 1, 64, 1.0), 32768

@@ -79,7 +79,7 @@ def test_a_bad_line_gets_an_error_and_the_rest_run(batch):
         line("é").replace("\\u00e9", "é"): "save the file as UTF-8",
         line("a"): "line 1 has it too",
         line(None): "custom_id must be",
-        line("b", url="/v1/embeddings"): "url must be",
+        line("b", url="/v1/images/generations"): "url must be",
         line("c", prompt="x", top_p=7): "top_p must be",
         line("d", prompt="x", stream=True): "stream must be false",
         line("e", prompt="x" * 3000): "longer than max_request_bytes",

@@ -7,7 +7,7 @@ from typing import Any
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.models.hf_config import HFConfig
-from model_executor.pooling.spec import MODES, Dense, PoolingSpec
+from model_executor.models.pooling.spec import MODES, Dense, PoolingSpec
 
 MODULES, _SETTINGS = "modules.json", "config_sentence_transformers.json"
 _OLD_KEYS = (
@@ -47,8 +47,8 @@ def read_sentence_files(checkpoint: Checkpoint) -> PoolingSpec:
             found = replace(found, layers=(*found.layers, layer))
         elif kind != "Dropout":
             raise CheckpointError(
-                f"{MODULES} of {checkpoint.name!r} has the module {kind} in {folder or '.'!r}. Supported is a "
-                "Transformer in the model's own folder, then Pooling, and then any Dense and Normalize"
+                f"{MODULES} of {checkpoint.name!r} has the module {kind} in {folder or '.'!r}. Supported is "
+                "a Transformer in the model's own folder, then Pooling, and then any Dense and Normalize"
             )
     if found.task == "classify" or not found.modes:
         return found

@@ -8,9 +8,9 @@ from compilation.errors import ConfigError
 from model_executor.checkpoint import Checkpoint, CheckpointError
 from model_executor.config import ModelConfig, PoolerConfig
 from model_executor.models.hf_config import HFConfig
+from model_executor.models.pooling.sentence_files import MODULES, read_sentence_files, score_activation
+from model_executor.models.pooling.spec import Encoder, PoolingSpec
 from model_executor.models.registry import read_config
-from model_executor.pooling.sentence_files import MODULES, read_sentence_files, score_activation
-from model_executor.pooling.spec import Encoder, PoolingSpec
 
 _MODE_OF_TYPE = {"CLS": "cls", "MEAN": "mean", "MAX": "max", "LAST": "lasttoken"}
 _ENCODER_HEADS = ("ForMaskedLM", "ForPreTraining")

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.pooling.spec import Dense
+from model_executor.models.pooling.spec import Dense
 
 
 class Normalize(nn.Module):

@@ -10,8 +10,8 @@ from model_executor.checkpoint import Checkpoint
 from model_executor.config import RunnerConfig
 from model_executor.control import SubmittedStep
 from model_executor.models.base import CausalLM
+from model_executor.models.pooling.dense import DenseLayer, Normalize
 from model_executor.models.recipe.model import ImportedPoolingModel
-from model_executor.pooling.dense import DenseLayer, Normalize
 from model_executor.runner.heads import RowsOf
 from model_executor.runner.inputs import InputBuffers
 from model_executor.sampling.transfer import mark_queue, start_download
@@ -46,7 +46,7 @@ class PoolingHead:
         layers = [DenseLayer(layer, checkpoint) if layer else Normalize() for layer in pooling.layers]
         self._model, self._modes, self._layers = model, pooling.modes, nn.Sequential(*layers).to(device)
         self._reads_first = pooling.modes == ("cls",) and pooling.pools_prompt
-        # For each mode, the sum so far of a decoder's text that comes in chunks. An aborted text leaves its own.
+        # What the chunks so far of a decoder's text give in each mode. An aborted text leaves its own.
         self._partial: OrderedDict[int, list[Tensor]] = OrderedDict()
         self._most_partial = 2 * config.max_num_seqs
 

@@ -40,6 +40,9 @@ class Encoder(NamedTuple):
     width: int
 
 
+_NOT_IMPORTED = Encoder(0, False, False, None, None, None, 0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolingSpec:
     task: Literal["embed", "classify"]
@@ -61,7 +64,7 @@ class PoolingSpec:
     lower_case: bool = False
     length: int | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
-    encoder: Encoder = Encoder(0, False, False, None, None, None, 0)
+    encoder: Encoder = _NOT_IMPORTED
 
     @property
     def width(self) -> int:

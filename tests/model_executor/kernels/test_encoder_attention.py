@@ -1,0 +1,33 @@
+import itertools
+
+import pytest
+import torch
+
+import model_executor.kernels.triton  # noqa: F401
+from compilation.cache.store import CompileCache
+from compilation.config import CompilationConfig
+from compilation.ops import find_kernel
+from model_executor.kernels import cpu
+
+
+@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.compiles), "triton"])
+@pytest.mark.parametrize(
+    ("lengths", "kv_heads", "size", "window", "reach"),
+    [([1, 17, 0, 140], 2, 32, 0, 0), ([270, 3], 1, 21, 9, 0), ([70, 33], 2, 64, 0, 20)],
+)
+def test_it_matches_the_reference(cache_root, backend, lengths, kv_heads, size, window, reach):
+    if backend == "cpu":
+        cpu.load_encoder(CompileCache(CompilationConfig(cache_dir=str(cache_root))))
+    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    generator, tokens = torch.Generator().manual_seed(0), sum(lengths)
+    # Parts of one projection, with rows of padding that no token may read.
+    merged = 2 * torch.randn(tokens + 3, 2 + 2 * kv_heads, size, generator=generator).to(device)
+    merged[tokens:] = torch.nan
+    bias = torch.randn(2, 2 * reach + 1, generator=generator).to(device) if reach else None
+    starts = torch.tensor([0, *itertools.accumulate(lengths), tokens], dtype=torch.int32, device=device)
+    actual, expected = (merged.new_empty(tokens + 3, 2, size) for _ in range(2))
+    for name, out in ((backend, actual), ("reference", expected)):
+        find_kernel("encoder_attention", name)(
+            *merged.split([2, kv_heads, kv_heads], 1), bias, starts, out, 0.2, window
+        )
+    torch.testing.assert_close(actual[:tokens], expected[:tokens], atol=2e-5, rtol=1e-5)
