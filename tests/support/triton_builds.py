@@ -167,6 +167,13 @@ def launch_latent_attention(target, tokens, sequences):
     attend(target, target.randn(tokens, HEADS, 64), caches, sequences, 0, 0.0, 0, None, None, latent)
 
 
+def launch_encoder(target, tokens, sequences):
+    starts = integers(torch.int32, tokens, sequences + 1)
+    for size, window, bias in ((32, 0, None), (64, 65, None), (64, 0, torch.zeros(12, 257)), (256, 0, None)):
+        heads = target.randn(tokens, 36, size).split(12, 1)
+        target.kernel("encoder_attention")(*heads, bias, starts, target.randn(tokens, 12, size), 0.1, window)
+
+
 def launch_recurrent(target, tokens, sequences):
     shapes = [
         (torch.int32, sequences, 1),
@@ -248,6 +255,7 @@ LAUNCHERS = {
     "imported_attention": launch_imported_attention,
     "imported_experts": launch_imported_experts,
     "latent": launch_latent_attention,
+    "encoder": launch_encoder,
     "recurrent": launch_recurrent,
 }
 

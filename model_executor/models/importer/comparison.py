@@ -41,7 +41,8 @@ def require_same_logits(
             if mode is not None:
                 (seam,) = program.calls(raised.pooled)
                 hidden = evaluate(seam, known, weights)
-                known = {seam: {"cls": hidden[:1], "lasttoken": hidden[-1:]}.get(mode, hidden.mean(0)[None])}
+                pooled = {"cls": hidden[:1], "lasttoken": hidden[-1:]}.get(mode, hidden.mean(0)[None])
+                known = {seam: pooled, program.positions: torch.arange(1)}
             actual = evaluate(program.result, known, weights)
         errors.append(float((actual - expected).abs().max() / (1 if mode else expected.std())))
         if errors[-1] <= _TOLERANCE:

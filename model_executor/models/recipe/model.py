@@ -215,4 +215,8 @@ class ImportedPoolingModel(ImportedModel):
 
     def classify(self, pooled: Tensor) -> Tensor:
         """Without a classifier's head, this changes nothing."""
-        return pooled if self.tail is None else self.tail(pooled, None, ()).float()
+        if self.tail is None:
+            return pooled
+        # The head was traced as if each text had one token.
+        zeros = pooled.new_zeros(len(pooled), dtype=torch.int64)
+        return self.tail(pooled, Batch(*[zeros] * 4), ()).float()

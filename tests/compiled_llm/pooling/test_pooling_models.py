@@ -221,7 +221,7 @@ def test_weights_can_be_updated_and_survive_sleep(bert):
 def test_a_compiled_reranker_is_fused_graphed_and_verified(tmp_path, model_type, options):
     folder = save_pooling(tmp_path, model_type, labels=1)
     pairs = [("a b", text) for text in TEXTS if 0 < len(text) < 40]
-    with start(folder, optimization_level=2, max_num_seqs=8, **options) as llm:
+    with start(folder, optimization_level=2, cudagraph_capture_sizes=[4, 32], **options) as llm:
         scores = [each.outputs.score for each in llm.score(*zip(*pairs, strict=True), use_activation=False)]
         expected = torch.cat(outputs_of(folder, pairs, classifies=True))
         torch.testing.assert_close(torch.tensor(scores), expected, atol=0.1 if options else 1e-4, rtol=0)
