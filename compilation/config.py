@@ -140,7 +140,8 @@ class CompilationConfig:
     splitting_ops: list[str] | None = option(
         None,
         "Ops, as namespace::name, at which mode 3 splits the graph; [] keeps it whole. vLLM's names for "
-        f"attention and the cache write work too. Attention includes conv and scan. Default: {ATTENTION_OP}.",
+        f"attention and the cache write work too. Attention includes conv, scan and encoder_attention. "
+        f"Default: {ATTENTION_OP}.",
         normalize=_our_op_names,
     )
     compile_sizes: list[int | Literal["cudagraph_capture_sizes"]] | None = option(

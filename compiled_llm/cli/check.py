@@ -41,7 +41,8 @@ def run(namespace: argparse.Namespace) -> int:
     print(f"runs     yes: {how}" if fits else f"runs     no: {how}, but its weights do not fit")
     print(f"weights  {_size(weights)}{where}")
     types = " and ".join(sorted({part.dtype for part, _ in found.state.tensors}))
-    print(f"cache    {_size(state)} in {types.replace('uint8', 'fp8')} for each sequence of {longest} tokens")
+    cache = f"{_size(state)} in {types.replace('uint8', 'fp8')} for each sequence of {longest} tokens"
+    print(f"cache    {cache if types else 'none'}")
     print(f"memory   {_size(weights + state)} for both, of {_size(available)} free on {device}")
     for remark in list(_slow_parts(config, found)) or ["nothing that we know of"]:
         print(f"slow     {remark}")

@@ -51,7 +51,7 @@ class OutputProcessor:
                 opened.request.add_prompt_logprobs(result.prompt_logprobs[sequence_id])
             if sequence_id in result.pooled:
                 opened.request.pooled = result.pooled[sequence_id]
-                self._record_times(opened.request, completion, now)
+                self._record_first_token(opened.request, sequence, now)
                 self._publish(opened, [completion], now)
                 continue
             if (num_before := completion.num_tokens) == sequence.num_output_tokens:

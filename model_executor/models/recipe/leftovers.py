@@ -23,9 +23,9 @@ class Leftover:
 
 
 def left_to_aten(recipe: Recipe) -> list[Leftover]:
-    """The slow ones come first."""
+    """The slow ones come first. A classifier's head runs once for each text, and does not count."""
     ops, runs = defaultdict[tuple[str, int], set[str]](set), Counter[tuple[str, int]]()
-    for stage in filter(None, [*recipe.stages, recipe.tail]):
+    for stage in filter(None, [*recipe.stages, None if recipe.encoder else recipe.tail]):
         body, places = recipe.bodies[stage.body], set()
         for statement in body.statements:
             namespace, name, *_ = [*statement.op.split("."), ""]
