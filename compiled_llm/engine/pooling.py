@@ -109,7 +109,7 @@ class Pooler:
     def _job(
         self, texts: Sequence[tuple[Any, str | None]], params: Params, convert: Callable[[np.ndarray], T]
     ) -> PoolingJob[T]:
-        each = params if isinstance(params, list | tuple) else [params or PoolingParams()] * len(texts)
+        each: Any = params if isinstance(params, list | tuple) else [params or PoolingParams()] * len(texts)
         if len(each) != len(texts):
             raise RequestError(
                 f"pooling_params has {len(each)} entries for {len(texts)} texts; give one, or one each"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,8 @@ from model_executor.models.importer.origins import Refusal
 from model_executor.models.importer.recurrent_seams import STAND_INS
 from model_executor.models.importer.seams import ATTEND_BY_DISTANCE, ROUTE, Seams
 
+logger = logging.getLogger(__name__)
+
 FOLDER, VERSION = str(Path(transformers.__file__).parent), transformers.__version__
 _SEAM, _COUNTER = "compiled_llm", "create_position_ids_from_input_ids"
 # MPNet gives all keys from this distance on the same bias.
@@ -59,11 +62,13 @@ def pooling_class(values: Mapping[str, Any], task: str, name: str) -> type:
         if task == "embed"
         else modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     )
-    if kind not in known or known[kind] not in classes or "AutoModel" in (values.get("auto_map") or ()):
+    if kind not in known or known[kind] not in classes:
         raise CheckpointError(
-            f"{name!r} has the model_type {kind!r} and needs code that Transformers {VERSION} lacks, or "
-            "brings its own. A pooling model runs only from Transformers' classes"
+            f"{name!r} has the model_type {kind!r}, which Transformers {VERSION} has no class to {task} with. "
+            "A pooling model cannot run from a checkpoint's own code"
         )
+    if "AutoModel" in (values.get("auto_map") or ()):
+        logger.warning("%r has code of its own, which may differ. Transformers' class is used instead.", name)
     return classes[known[kind]]
 
 
@@ -84,7 +89,7 @@ def _counter_of(embeddings: Any) -> Any:
 
 def base_output(hidden: Tensor, pooler: Any) -> Any:
     pooled = None if pooler is None else pooler(hidden)
-    return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=pooled)  # type: ignore[arg-type]
+    return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=pooled)
 
 
 def is_other_head(model: Any, stored_name: str) -> bool:
