@@ -64,11 +64,11 @@ def pooling_class(values: Mapping[str, Any], task: str, name: str) -> type:
     )
     if kind not in known or known[kind] not in classes:
         raise CheckpointError(
-            f"{name!r} has the model_type {kind!r}, which Transformers {VERSION} has no class to {task} with. "
+            f"{name!r} has the model_type {kind!r}, which Transformers {VERSION} cannot {task} with. "
             "A pooling model cannot run from a checkpoint's own code"
         )
     if "AutoModel" in (values.get("auto_map") or ()):
-        logger.warning("%r has code of its own, which may differ. Transformers' class is used instead.", name)
+        logger.warning("%r has code of its own, which may differ. Transformers' class is used.", name)
     return classes[known[kind]]
 
 
