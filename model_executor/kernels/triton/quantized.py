@@ -34,8 +34,10 @@ class Tiling(NamedTuple):
     programs_per_processor: int
 
 
-def _tiling(x: Tensor, few: bool, experts: bool = False) -> Tiling:
+def _tiling(x: Tensor, bits: int, few: bool, experts: bool = False) -> Tiling:
     tiling = _pipelined_tiling(x.dtype, few, experts)
+    if Coding.of(bits).bits in (5, 6):  # A word is gathered from several loads, and each takes shared memory.
+        tiling = tiling._replace(stages=tiling.stages - 1)
     # In a pipelined loop, Triton unpacks the next weights into registers that a wgmma may still be reading.
     return tiling._replace(stages=1) if x.element_size() == 2 and has_wgmma(x.device) else tiling
 
@@ -101,7 +103,7 @@ def quantized_linear(
         if group % FP8_BLOCK and group < depth:
             raise ValueError(f"FP8 rows need weights whose groups are a multiple of {FP8_BLOCK}, not {group}")
         x, row_scales = round_to_fp8(x)
-    tiling = _tiling(x, few=tokens <= FEW_TOKENS)
+    tiling = _tiling(x, bits, few=tokens <= FEW_TOKENS)
     tiles = ceil_div(tokens, tiling.rows) * ceil_div(part_features, tiling.features)
     room = count_processors(x.device) * tiling.programs_per_processor // max(tiles * parts, 1)
     steps = ceil_div(depth, tiling.step)
@@ -170,7 +172,7 @@ def quantized_grouped_matmul(
     group: int,
     activation: str | None = None,
 ) -> Tensor:
-    tiling = _tiling(x, few=routing.tokens <= FEW_TOKENS, experts=True)
+    tiling = _tiling(x, bits, few=routing.tokens <= FEW_TOKENS, experts=True)
     out = x.new_empty(routing.choices, features)
     constants = _constants(tiling, weight, scales, features, x.shape[1], bits, group)
     quantized_expert_kernel[(routing.count_row_tiles(tiling.rows) * ceil_div(features, tiling.features),)](
