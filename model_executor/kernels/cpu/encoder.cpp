@@ -22,8 +22,11 @@ template <int N> INLINE void tile(const float* a, i64 stride, i64 step, const La
   Floats total[N][2];
   UNROLL for (int n = 0; n < N; n++)
     UNROLL for (int v = 0; v < 2; v++) total[n][v] = kept ? sums[n][v] * kept[v] : Floats{};
-  for (i64 k = 0; k < depth; k++, a += step) {
-    const Floats first = b[k][0], second = b[k][1];
+  _Pragma("GCC unroll 4") for (i64 k = 0; k < depth; k++, a += step) {
+    Floats first = b[k][0], second = b[k][1];
+#if VECTOR_LANES == 8 && defined(__AVX2__)
+    asm("" : "+x"(first), "+x"(second));  // or GCC loads them again for each row
+#endif
     UNROLL for (int n = 0; n < N; n++) {
       const Floats x = splat(a[n * stride]);
       total[n][0] = add_fused(total[n][0], x, first);
@@ -38,6 +41,7 @@ INLINE void product(const float* a, i64 count, i64 stride, i64 step, const Lanes
   // Two tiles of 4 keep the multipliers busier than one of 6 and two of 1.
   for (; count - n >= TILE && count - n != 8; n += TILE) tile<TILE>(a + n * stride, stride, step, b, depth, kept, sums + n);
   for (; count - n >= 4; n += 4) tile<4>(a + n * stride, stride, step, b, depth, kept, sums + n);
+  for (; count - n >= 2; n += 2) tile<2>(a + n * stride, stride, step, b, depth, kept, sums + n);
   for (; n < count; n++) tile<1>(a + n * stride, stride, step, b, depth, kept, sums + n);
 }
 
@@ -89,6 +93,12 @@ struct Attention {
     return bias ? bias[head * (2 * reach + 1) + reach + std::clamp(distance, -reach, reach)] : 0;
   }
 
+  // A head's part of each row is too short for the processor to see a stream in it.
+  void fetch(const float* from, i64 stride, i64 rows) const {
+    for (i64 row = 0; row < rows; row++)
+      for (i64 d = 0; d < size; d += 16) __builtin_prefetch(from + row * stride + d, 0, 2);
+  }
+
   void run(const Span& span, i64 head) const {
     static thread_local Scratch copies, lanes;
     const i64 low = first_key(span, span.first), count = end_key(span, span.end) - low;
@@ -107,23 +117,32 @@ struct Attention {
     Lanes *queries = lanes.get<Lanes>(2 * size + KEYS + 1), *sums = queries + size, *scores = sums + size;
     for (i64 first = span.first; first < span.end; first += QUERIES) {
       const i64 rows = std::min(QUERIES, span.end - first), begin = first_key(span, first), end = end_key(span, first + rows);
-      float* across = reinterpret_cast<float*>(queries);
-      for (i64 q = 0; q < QUERIES; q++) {
-        const float* row = query.at(first + std::min(q, rows - 1), head);
-        for (i64 d = 0; d < size; d++) across[d * QUERIES + q] = row[d] * scale;
-      }
+      const float* from[QUERIES];
+      for (i64 q = 0; q < QUERIES; q++) from[q] = query.at(first + std::min(q, rows - 1), head);
+      for (i64 d = 0; d < size; d++)
+        UNROLL for (int v = 0; v < 2; v++) {
+          Floats column;
+          UNROLL for (int q = 0; q < LANES; q++) column[q] = from[v * LANES + q][d];
+          queries[d][v] = column * scale;
+        }
       Lanes highest = {splat(-1e30f), splat(-1e30f)}, total = {}, kept;
+      // This thread's next task is most likely the next head.
+      const i64 next = std::min(head + 1, heads - 1), next_own = next / (heads / kv_heads);
       for (i64 k = begin; k < end; k += KEYS) {
-        const i64 seen = std::min(KEYS, end - k);
+        const i64 seen = std::min(KEYS, end - k), ahead = k == begin ? rows : 0;
+        fetch(out + (first * heads + head) * size, heads * size, ahead);
         product(keys + (k - low) * size, seen, size, 1, queries, size, nullptr, scores);
+        fetch(query.at(first, next), query.token_stride, ahead);
         for (i64 i = 0; distances && i < seen; i++)
           UNROLL for (int v = 0; v < 2; v++) scores[i][v] += load(terms + farthest - (k + i - first) + v * LANES);
         soften(scores, seen, highest, total, kept);
+        fetch(key.at(first, next_own), key.token_stride, ahead);
         product(values + (k - low) * size, size, 1, size, scores, seen, k > begin ? kept : nullptr, sums);
+        fetch(value.at(first, next_own), value.token_stride, ahead);
       }
       const Lanes share = {1.f / total[0], 1.f / total[1]};
       for (i64 d = 0; d < size; d++) sums[d][0] *= share[0], sums[d][1] *= share[1];
-      across = reinterpret_cast<float*>(sums);
+      const float* across = reinterpret_cast<float*>(sums);
       for (i64 q = 0; q < rows; q++) {
         float* row = out + ((first + q) * heads + head) * size;
         for (i64 d = 0; d < size; d++) row[d] = across[d * QUERIES + q];
