@@ -64,7 +64,11 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         with report.timing("model"):
             loading = stack.enter_context(loading_model(config, device, cache))
             model, context = loading.model, loading.context
-            adapters = AdapterSlots(model, context, config, cache) if config.lora.enable_lora else None
+            adapters = None
+            if config.lora.enable_lora:
+                # Adapters add parameters to layers, which the loader must not be walking.
+                loading.weights.result()
+                adapters = AdapterSlots(model, context, config, cache)
         if context.ops.backend == "triton":
             from model_executor.runner.gpu_kernels import choose_kernels  # which imports Triton
 

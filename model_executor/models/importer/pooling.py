@@ -76,6 +76,6 @@ class PoolingAdapter:
     def _head(self, hidden: Tensor) -> Tensor:
         if self._scores_last:
             return self._model.score(hidden)
-        texts, pooler = hidden[:, None], getattr(self._base, "pooler", None)
-        with mock.patch.object(self._base, "forward", lambda *_, **__: hf.base_output(texts, pooler)):
+        texts = hidden[:, None]
+        with mock.patch.object(self._base, "forward", lambda *_, **__: hf.base_output(self._base, texts)):
             return type(self._model).forward(self._model, inputs_embeds=texts).logits

@@ -87,8 +87,12 @@ def _counter_of(embeddings: Any) -> Any:
     return next((owner for owner in owners if hasattr(owner, _COUNTER)), None)
 
 
-def base_output(hidden: Tensor, pooler: Any) -> Any:
-    pooled = None if pooler is None else pooler(hidden)
+def base_output(base: Any, hidden: Tensor) -> Any:
+    """What the model without its head gives, if these are its last hidden states."""
+    if hasattr(base, "pooler_activation") and base.pooler is not None:  # ALBERT
+        pooled = base.pooler_activation(base.pooler(hidden[:, 0]))
+    else:
+        pooled = base.pooler(hidden) if getattr(base, "pooler", None) else None
     return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=pooled)
 
 

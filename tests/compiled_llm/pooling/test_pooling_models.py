@@ -57,7 +57,7 @@ def test_encoders_embed_as_transformers_does(tmp_path, model_type, overrides):
     [
         ("bert", {}),
         ("qwen3", {}),
-        *(slow(name, {}) for name in ("xlm-roberta", "distilbert", "modernbert")),
+        *(slow(name, {}) for name in ("xlm-roberta", "distilbert", "modernbert", "albert", "electra")),
         slow("modernbert", {"classifier_pooling": "mean"}),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import pytest
 
@@ -8,7 +9,7 @@ from compiled_llm.config.server import ServerConfig
 from compiled_llm.server.app import create_app
 from compiled_llm.server.frontend import Frontend
 from tests.support.pooling import TEXTS, assert_close, outputs_of, save_pooling
-from tests.support.servers import serving_here
+from tests.support.servers import REAL, ROOT, serving_here
 
 
 def serve(folder):
@@ -91,3 +92,14 @@ def test_a_batch_embeds_and_reranks(embedder, tmp_path):
         [answers["/v1/embeddings"]["data"][0]["embedding"]], [outputs_of(embedder.folder, ["a b"])[0].mean(0)]
     )
     assert [each["index"] for each in answers["/v1/rerank"]["results"]] == [1, 0]
+
+
+@pytest.mark.slow
+def test_replicas_answer_a_batch(embedder, tmp_path):
+    lines = [json.dumps({"custom_id": x, "url": "/v1/embeddings", "body": {"input": x}}) for x in TEXTS]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    flags = ["-O0", "--data-parallel-size", "2", "-i", source, "-o", tmp_path / "out.jsonl"]
+    subprocess.run([*REAL, "run-batch", embedder.folder, *flags], check=True, cwd=ROOT, timeout=300)
+    results = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    vectors = {each["custom_id"]: each["response"]["body"]["data"][0]["embedding"] for each in results}
+    assert_close([vectors[x] for x in TEXTS], [rows.mean(0) for rows in outputs_of(embedder.folder, TEXTS)])
