@@ -1,5 +1,6 @@
 """Resolves the options whose right value depends on how a model pools."""
 
+from compilation.config import CUDAGraphMode
 from compilation.errors import ConfigError
 from compiled_llm.config.settings import Settings
 from model_executor.models.pooling.spec import PoolingSpec
@@ -14,6 +15,9 @@ def resolve_pooling(settings: Settings, pooling: PoolingSpec | None) -> None:
     if not pooling.encoder.is_causal:
         for name in ("enable_chunked_prefill", "enable_prefix_caching"):
             _turn_off(settings, name, "each token of an encoder also depends on those after it")
+        if settings["device"] == "cpu" and settings["optimization_level"] >= 2:
+            # Every step is a prefill, and one launch list spares a short text the returns to Python.
+            settings.fill("cudagraph_mode", CUDAGraphMode.FULL, "model")
     elif pooling.modes != ("lasttoken",):
         _turn_off(settings, "enable_prefix_caching", "it pools over all tokens, and cached ones are skipped")
 

@@ -63,7 +63,13 @@ KERNELS_BY_KIND = {
         "sum_splits_kernel",
     },
 }
-MATMULS = {"_expert_matmul_kernel", "attention_kernel", "quantized_expert_kernel", "quantized_linear_kernel"}
+MATMULS = {
+    "encoder_attention_kernel",
+    "_expert_matmul_kernel",
+    "attention_kernel",
+    "quantized_expert_kernel",
+    "quantized_linear_kernel",
+}
 CAPPED_WINDOW = {"window": 4096, "softcap": 50.0}
 
 
