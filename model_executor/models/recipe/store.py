@@ -38,7 +38,7 @@ def imported_spec(
     pooling: PoolingSpec | None = None,
 ) -> ModelSpec:
     values = read_config(checkpoint, model.hf_overrides)
-    stored = {} if dummy else _stored_shapes(checkpoint, values)
+    stored = {} if dummy else {name: list(each.shape) for name, each in checkpoint.tensor_headers().items()}
     trained, limit = _varying_rope(values)
     rope_length = trained and min(max(trained, model.max_model_len or 0), limit)
     task = "generate" if pooling is None else "classify" if pooling.has_head else "embed"
@@ -143,19 +143,6 @@ def _fingerprint(kind: type) -> str:
     path = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
     source = f"{path.resolve()} {checksum(path.read_bytes())}" if path.is_file() else uuid.uuid4().hex
     return f"{kind.__qualname__} {source}"
-
-
-def _stored_shapes(checkpoint: Checkpoint, values: Mapping[str, Any]) -> dict[str, list[int]]:
-    """A quantized layer goes by the name and the shape that its weight would have."""
-    shapes = {name: list(header.shape) for name, header in checkpoint.tensor_headers().items()}
-    groups = HFConfig(values, checkpoint.name).section("quantization_config").section("config_groups")
-    bits = {groups.section(name).section("weights").size("num_bits", 8) for name in groups.values}
-    for weight in [name.removesuffix("_scale") for name in shapes if name.endswith(".weight_scale")]:
-        if packed := shapes.get(f"{weight}_packed"):
-            shapes[weight] = [packed[0], packed[1] * 32 // min(bits, default=8)]
-        for suffix in ("_packed", "_scale", "_shape", "_zero_point", "_g_idx"):
-            shapes.pop(weight + suffix, None)
-    return shapes
 
 
 def _varying_rope(values: Mapping[str, Any]) -> tuple[int, int]:
