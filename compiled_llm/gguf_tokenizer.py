@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file's metadata stands for."""
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +12,16 @@ from model_executor.checkpoint.gguf_header import Strings
 from model_executor.checkpoint.gguf_model import GGUFModel
 
 _SPACE = "\u2581"
+# Gemma's vocabulary gives half a million.
+_MOST_MERGES = 1 << 21
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_letters(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
 
 
 def _by_case(digits: str, ending: str) -> str:
@@ -47,9 +50,10 @@ _SPLITTINGS = {
         "gpt-2 phi-2 smollm": Splitting((_GPT2,)),
         "mpt olmo": Splitting((_GPT2,), composes=True),
         "starcoder refact command-r codeshell minerva-7b": Splitting((r"\p{N}", _GPT2)),
-        "llama3 llama-v3 llama-bpe falcon3": Splitting((_by_letters("{1,3}"),), False, True, True),
+        "llama3 llama-v3 llama-bpe falcon3 lfm2": Splitting((_by_letters("{1,3}"),), False, True, True),
         "dbrx smaug-bpe": Splitting((_by_letters("{1,3}"),)),
         "qwen2 deepseek-r1-qwen megrez": Splitting((_by_letters(""),), composes=True),
+        "qwen35": Splitting((_by_letters("", r"\p{L}\p{M}"),), composes=True),
         "stablelm2": Splitting((_by_letters(""),)),
         "tekken": Splitting((_by_case("", ""),), False, True, True),
         "gpt-4o llama4": Splitting((_by_case("{1,3}", f"{_CONTRACTION}?"),), takes_whole_words=True),
@@ -130,13 +134,15 @@ def _sentencepiece(model: GGUFModel, tokens: list[str], kinds: list[int]) -> Tok
     ):  # Its scores are not in the order of its merges, but its ids are.
         scores = [-index for index in range(len(tokens))]
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    ranked = sorted(
+    joins = (
         (-scores[index], -cut, index, token[:cut], token[cut:])
         for index, token in enumerate(tokens)
         if kinds[index] in (TokenType.NORMAL, TokenType.USER_DEFINED) and len(token) <= 256
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     )
+    if len(ranked := sorted(islice(joins, _MOST_MERGES + 1))) > _MOST_MERGES:
+        raise CheckpointError(f"its vocabulary stands for over {_MOST_MERGES} merges")
     unknown = tokens[kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
     merges = [each[-2:] for each in ranked]
     tokenizer = Tokenizer(

@@ -97,12 +97,19 @@ class Checkpoint:
         """Empty unless the model is in GGUF files, which then stand for all of its others."""
         if self._filename:
             return gguf_names.shards_of(self._filename)
-        if not self._tag and (self._has("config.json") or not gguf_names.models_among(self._filenames())):
+        if not self._tag and (self._is_transformers() or not gguf_names.models_among(self._filenames())):
             return []
         here = gguf_names.models_among(self._filenames(remote=False), self._tag)
         if len(here) == 1 and self._tag:  # spares a request
             return gguf_names.shards_of(here[0])
         return gguf_names.shards_of(gguf_names.choose(self._where, self._filenames(), self._tag))
+
+    def _is_transformers(self) -> bool:
+        """Many repositories of GGUF files have a config.json too, but nothing else of the original."""
+        others = ("tokenizer.json", "tokenizer_config.json", *_WEIGHTS)
+        return self._has("config.json") and (
+            any((self.folder / each).is_file() for each in others) or any(map(self._has, others))
+        )
 
     def gguf(self, download: bool = False) -> "GGUFModel":
         """Without `download`, only the parts that are read are fetched."""

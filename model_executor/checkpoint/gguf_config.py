@@ -16,7 +16,11 @@ Json = dict[str, Any]
 _LONGEST_CONTEXT = 1 << 24
 # A file names one end token, and llama.cpp knows the others by their text.
 _END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>")
-_OWN_END_TOKENS = {"phi3": ("<|end|>",), "gpt-oss": ("<|return|>", "<|call|>")}
+_OWN_END_TOKENS = {
+    "phi3": ("<|end|>",),
+    "gpt-oss": ("<|return|>", "<|call|>"),
+    **dict.fromkeys(("gemma2", "gemma3"), ("<eos>",)),
+}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -34,7 +38,18 @@ def model_config(model: GGUFModel) -> Json:
             f"{model.name!r} has the GGUF architecture {model.architecture!r:.60}; these are read: "
             f"{', '.join(sorted(_ARCHITECTURES))}. Use the model's safetensors, with quantization int4"
         )
-    return _ARCHITECTURES[model.architecture](model, _decoder(model))
+    if not model.setting("attention.causal", bool, True):
+        raise CheckpointError(
+            f"{model.name!r} is an encoder, which is not read from GGUF; use its safetensors"
+        )
+    if _has(model, "ffn_down.0.weight"):
+        raise CheckpointError(
+            f"{model.name!r} stores each expert by itself, as llama.cpp no longer does; use a newer file"
+        )
+    config = _stack(model)
+    if model.architecture != "mamba":
+        config |= _attention_and_mlp(model, config)
+    return _ARCHITECTURES[model.architecture](model, config)
 
 
 def generation_config(model: GGUFModel) -> Json:
@@ -66,29 +81,45 @@ def _require(model: GGUFModel, key: str, value: int, least: int, most: int) -> i
     return value
 
 
-def _decoder(model: GGUFModel) -> Json:
+def _stack(model: GGUFModel) -> Json:
     """No size is taken on trust, since memory is set aside by them."""
     vocabulary, hidden = _matrix(model, "token_embd")
-    layers = len({name.split(".")[1] for name in model.tensors if name.startswith("blk.")})
-    queries = _matrix(model, "blk.0.attn_output")[1]
-    heads = _require(model, "head_count", model.setting("attention.head_count"), 1, queries)
+    blocks = len({name.split(".")[1] for name in model.tensors if name.startswith("blk.")})
+    _require(model, "block_count", model.setting("block_count"), blocks, blocks)
+    # The last blocks may be for predicting further tokens.
+    extra = _require(
+        model, "nextn_predict_layers", model.setting("nextn_predict_layers", int, 0), 0, blocks - 1
+    )
     return {
         "vocab_size": vocabulary,
         "hidden_size": _require(model, "embedding_length", model.setting("embedding_length"), hidden, hidden),
-        "num_hidden_layers": _require(model, "block_count", model.setting("block_count"), layers, layers),
+        "num_hidden_layers": blocks - extra,
+        "tie_word_embeddings": "output.weight" not in model.tensors,
+        "bos_token_id": model.value("tokenizer.ggml.bos_token_id", int, None),
+        "eos_token_id": model.value("tokenizer.ggml.eos_token_id", int, None),
+        "pad_token_id": None,
+    }
+
+
+def _attention_and_mlp(model: GGUFModel, config: Json) -> Json:
+    queries = _in_any_layer(model, config, "attn_output")[1]
+    heads = _require(model, "head_count", model.setting("attention.head_count"), 1, queries)
+    kv_heads = model.metadata.get(f"{model.architecture}.attention.head_count_kv")
+    # A hybrid has a count for each layer, which is 0 where that does not attend.
+    is_listed = isinstance(kv_heads, np.ndarray) and kv_heads.dtype.kind in "iu"
+    kv_heads = (
+        int(np.max(kv_heads, initial=0))
+        if is_listed
+        else model.setting("attention.head_count_kv", int, heads)
+    )
+    return {
         "num_attention_heads": heads,
-        "num_key_value_heads": _require(
-            model, "head_count_kv", model.setting("attention.head_count_kv", int, heads), 1, heads
-        ),
+        "num_key_value_heads": _require(model, "head_count_kv", kv_heads, 1, heads),
         "head_dim": queries // heads,
         "intermediate_size": _matrix(model, "blk.0.ffn_down", "blk.0.ffn_down_exps")[1],
         "max_position_embeddings": _require(
             model, "context_length", model.setting("context_length"), 1, _LONGEST_CONTEXT
         ),
-        "tie_word_embeddings": "output.weight" not in model.tensors,
-        "bos_token_id": model.value("tokenizer.ggml.bos_token_id", int, None),
-        "eos_token_id": model.value("tokenizer.ggml.eos_token_id", int, None),
-        "pad_token_id": None,
     }
 
 
@@ -135,6 +166,12 @@ def _rope_scaling(model: GGUFModel, theta: float) -> Json | None:
         for key, name in (("attn_factor", "attention_factor"), ("beta_fast",) * 2, ("beta_slow",) * 2):
             if value := _number(model, f"rope.scaling.yarn_{key}", 0):
                 scaling[name] = value
+        # The converter also puts vLLM's attn_factor there, which Transformers ignores. It is a multiplier,
+        # and DeepSeek's Qwen3 sets it to the inverse of the usual factor.
+        if factor > 1 and math.isclose(
+            scaling.get("attention_factor", 0) * (1 + math.log(factor) / 10), 1, rel_tol=1e-5
+        ):
+            del scaling["attention_factor"]
     return scaling
 
 
@@ -196,9 +233,12 @@ def _qwen_experts(model: GGUFModel) -> Json:
     }
 
 
+def _shared_expert(model: GGUFModel) -> Json:
+    return {"shared_expert_intermediate_size": _matrix(model, "blk.0.ffn_down_shexp")[1]}
+
+
 def _qwen2_moe(model: GGUFModel, config: Json) -> Json:
-    shared = {"shared_expert_intermediate_size": _matrix(model, "blk.0.ffn_down_shexp")[1]}
-    config = _llama_like(model, config) | _qwen_experts(model) | shared
+    config = _llama_like(model, config) | _qwen_experts(model) | _shared_expert(model)
     return _named("Qwen2MoeForCausalLM", "qwen2_moe", config, norm_topk_prob=False)
 
 
@@ -296,6 +336,85 @@ def _falcon(model: GGUFModel, config: Json) -> Json:
     return _named("FalconForCausalLM", "falcon", _without(_rotary(model, config), "head_dim"), **own)
 
 
+def _layer_types(model: GGUFModel, config: Json, other: str) -> list[str]:
+    layers = range(config["num_hidden_layers"])
+    return [
+        "full_attention" if f"blk.{each}.attn_output.weight" in model.tensors else other for each in layers
+    ]
+
+
+def _in_any_layer(model: GGUFModel, config: Json, role: str) -> tuple[int, ...]:
+    return _matrix(model, *(f"blk.{layer}.{role}" for layer in range(config["num_hidden_layers"])))
+
+
+def _lfm2(model: GGUFModel, config: Json) -> Json:
+    own = {
+        "layer_types": _layer_types(model, config, "conv"),
+        "conv_L_cache": _in_any_layer(model, config, "shortconv.conv")[1],
+        "conv_bias": any(name.endswith("shortconv.conv.bias") for name in model.tensors),
+        "block_auto_adjust_ff_dim": False,
+        "norm_eps": _number(model, "attention.layer_norm_rms_epsilon"),
+    }
+    return _named("Lfm2ForCausalLM", "lfm2", _rotary(model, config), **own)
+
+
+def _mamba(model: GGUFModel, config: Json) -> Json:
+    if model.setting("ssm.dt_b_c_rms", bool, False):
+        raise CheckpointError(
+            f"{model.name!r} is a Falcon Mamba, which is not read from GGUF; use its safetensors"
+        )
+    inner, kernel = _matrix(model, "blk.0.ssm_conv1d")
+    hidden, rank = config["hidden_size"], _matrix(model, "blk.0.ssm_dt")[1]
+    own = {
+        "expand": _require(model, "ssm.inner_size", inner, 2 * hidden, 2 * hidden) // hidden,
+        "conv_kernel": kernel,
+        "time_step_rank": rank,
+        "state_size": model.tensor("blk.0.ssm_a").shape[-1],
+        "use_bias": _has(model, "ssm_in.bias"),
+        "use_conv_bias": _has(model, "ssm_conv1d.bias"),
+        "layer_norm_epsilon": _number(model, "attention.layer_norm_rms_epsilon"),
+    }
+    return _named("MambaForCausalLM", "mamba", config, **own)
+
+
+def _delta_rule(model: GGUFModel, config: Json) -> Json:
+    """Text has the same position on each axis of the multimodal RoPE, so its sections do not matter."""
+    channels, kernel = _in_any_layer(model, config, "ssm_conv1d")
+    values, value_heads = (
+        _in_any_layer(model, config, "ssm_out")[1],
+        _in_any_layer(model, config, "ssm_beta")[0],
+    )
+    key_heads = _require(model, "ssm.group_count", model.setting("ssm.group_count"), 1, value_heads)
+    if (
+        value_heads % key_heads
+        or values % value_heads
+        or channels <= values
+        or (channels - values) % (2 * key_heads)
+    ):
+        raise CheckpointError(f"{model.name!r} is damaged: its ssm.group_count does not fit its tensors")
+    return (
+        {"partial_rotary_factor": 1.0}
+        | _llama_like(model, config)
+        | {
+            "layer_types": _layer_types(model, config, "linear_attention"),
+            "linear_conv_kernel_dim": kernel,
+            "linear_num_key_heads": key_heads,
+            "linear_num_value_heads": value_heads,
+            "linear_key_head_dim": (channels - values) // (2 * key_heads),
+            "linear_value_head_dim": values // value_heads,
+        }
+    )
+
+
+def _qwen35(model: GGUFModel, config: Json) -> Json:
+    return _named("Qwen3_5ForCausalLM", "qwen3_5_text", _delta_rule(model, config))
+
+
+def _qwen35_moe(model: GGUFModel, config: Json) -> Json:
+    config = _delta_rule(model, config) | _qwen_experts(model) | _shared_expert(model)
+    return _named("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", config)
+
+
 _ARCHITECTURES: dict[str, Callable[[GGUFModel, Json], Json]] = {
     "bloom": _bloom,
     "falcon": _falcon,
@@ -303,12 +422,16 @@ _ARCHITECTURES: dict[str, Callable[[GGUFModel, Json], Json]] = {
     "gemma3": _gemma3,
     "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
+    "lfm2": _lfm2,
     "llama": _llama,
+    "mamba": _mamba,
     "nemotron": _nemotron,
     "phi3": _phi3,
     "qwen2": _qwen2,
     "qwen2moe": _qwen2_moe,
     "qwen3": _qwen3,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35_moe,
     "qwen3moe": _qwen3_moe,
     "stablelm": _stablelm,
     "starcoder2": _starcoder2,

@@ -18,13 +18,13 @@ def shards_of(filename: str) -> list[str]:
 def models_among(filenames: Iterable[str], tag: str = "") -> list[str]:
     """The first file of each. A tag is the end of a name, such as Q4_K_M. Vision projectors do not count."""
     ending = re.compile(rf"(^|[-._/]){re.escape(tag)}\.gguf$" if tag else r"\.gguf$", re.IGNORECASE)
-    return sorted(
-        {
-            _SHARD.sub(r"-00001-of-\1", name)
-            for name in filenames
-            if ending.search(_SHARD.sub("", name)) and "mmproj" not in name.lower()
-        }
-    )
+    found = {
+        _SHARD.sub(r"-00001-of-\1", name)
+        for name in filenames
+        if ending.search(_SHARD.sub("", name)) and "mmproj" not in name.lower()
+    }
+    # Qwen publishes a model both whole and split.
+    return sorted(name for name in found if not (_SHARD.search(name) and _SHARD.sub("", name) in found))
 
 
 def advice(where: str, models: list[str]) -> str:

@@ -37,7 +37,10 @@ class QuantizedMatrix:
         (rows, columns), coding = kept, Coding.of(self.bits)
         span, scales = coding.span(self.group), self.scales[rows]
         if self.order is not None and (columns.start, columns.stop) != (0, self.shape[1]):
-            raise CheckpointError("a checkpoint with activation order cannot be divided among ranks; use one")
+            raise CheckpointError(
+                "a matrix whose inputs are stored in another order, as with activation order, "
+                "cannot be divided among ranks; use one"
+            )
         if coding.is_nested or self.shape[1] > span:
             if columns.start % span:
                 raise CheckpointError(

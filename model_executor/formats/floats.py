@@ -31,6 +31,10 @@ class _FloatMatrix(Matrix):
         self.experts_op = storage.ops.kernel("mixture_of_experts")
         self.ops = storage.ops
 
+    @property
+    def cache_key(self) -> str:
+        return f"{super().cache_key} {self.weight.dtype}"
+
     def mix(self, x: Tensor, router_logits: Tensor, down: Any, *routing: Any) -> Tensor:
         return self.experts_op(x, router_logits, self.weight, down.weight, *routing)
 

@@ -27,6 +27,10 @@ class MergedMatrix(Matrix):
             self.runs[str(index)] = kind(MatrixShape(size, shape.columns, 1, balanced_parts), storage)
         self.weight_limit = min(matrix.weight_limit for matrix in self._matrices())
 
+    @property
+    def cache_key(self) -> str:
+        return f"{super().cache_key} {self.sizes}"
+
     def _matrices(self) -> list[Any]:
         return list(self.runs.values())
 

@@ -3,6 +3,7 @@
 import collections
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -33,7 +34,8 @@ def gguf_layers(checkpoint: Checkpoint, prefixes: tuple[str, ...], is_exact: boo
     formats: dict[str, Format] = {}
     for name, view in matrices.items():
         if view.kind in BLOCK_TYPES and name not in widened:
-            formats[name.removesuffix(".weight")] = BLOCK_TYPES[view.kind].scheme
+            scheme = replace(BLOCK_TYPES[view.kind].scheme, order=int(view.inputs is not None))
+            formats[name.removesuffix(".weight")] = scheme
         elif (dtype := wide if name in widened else FLOAT_DTYPES[view.kind]) != usual:
             formats[name.removesuffix(".weight")] = Floats(dtype)
     head = "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
@@ -86,9 +88,9 @@ class GGUFWeights(StoredWeights):
         return Stack(target.shape, lambda expert: _matrix(rows[expert], view, place))
 
     def _rows(self, view: View) -> np.ndarray:
-        """The bytes of each feature, for a bias too."""
+        """The bytes of each feature, for a vector too."""
         parts = [self._model.read(source, view.expert) for source in view.sources]
-        if view.sources[0].endswith(".bias") and view.kind in FLOAT_KINDS:
+        if (view.sources[0].endswith(".bias") or len(view.shape) == 1) and view.kind in FLOAT_KINDS:
             parts = [part.reshape(*part.shape[:-1], -1, FLOAT_DTYPES[view.kind].itemsize) for part in parts]
         rows = parts[0] if len(parts) == 1 else np.stack(parts, axis=2).reshape(*view.shape[:2], -1)
         return rows if view.order is None else rows[view.order]
@@ -97,6 +99,8 @@ class GGUFWeights(StoredWeights):
 def _matrix(rows: np.ndarray, view: View, place: str) -> QuantizedMatrix | Transposed:
     matrix = decode(rows, view.kind)
     check_scales(place, matrix)
+    if view.inputs is not None:  # A block of codes may span two heads, so its columns stay where they are.
+        matrix = replace(matrix, order=torch.from_numpy(view.inputs))
     return matrix.T if view.transposed else matrix
 
 
@@ -113,4 +117,6 @@ def _floats(rows: np.ndarray, view: View, place: str) -> Tensor:
             ) from None
     tensor = tensor.reshape(view.shape)
     tensor = tensor.float() - view.offset if view.offset else tensor
+    tensor = tensor.float().neg().log() if view.is_decay else tensor
+    tensor = tensor if view.inputs is None else tensor[..., view.inputs.argsort()]
     return tensor.mT if view.transposed else tensor

@@ -23,7 +23,7 @@ def declared_scheme(name: str, config: HFConfig) -> Scheme:
     if method == "mxfp4":
         return MXFP4
     if method == "fp8":
-        if (kind := config.get("fmt", "e4m3")) != "e4m3":
+        if (kind := config.get("fmt", "e4m3")) not in ("e4m3", "float8_e4m3fn"):
             raise unsupported(name, f"FP8 of the kind {kind}")
         return replace(FP8, group=_group(name, _block_size(name, config)[1]))
     if method == "awq" and (version := str(config.get("version", "gemm")).lower()) != "gemm":
@@ -72,10 +72,15 @@ def published_layers(
     checkpoint: Checkpoint, config: HFConfig, prefixes: tuple[str, ...], head: str
 ) -> ListedLayers:
     method, usual = config.get("quant_method"), declared_scheme(checkpoint.name, config)
+    stored = checkpoint.stored_headers
+    for name in stored:
+        # AWQ divides the GELU of Falcon, StarCoder and others by these, and multiplies the next matrix.
+        if name.endswith(".scales") and not any(
+            f"{name[:-7]}.{part}" in stored for part in ("qweight", "qzeros")
+        ):
+            raise unsupported(checkpoint.name, f"scales for an activation function ({name})")
     formats = {
-        name.removesuffix(".weight"): _scheme_of(
-            checkpoint.name, name, checkpoint.stored_headers, method, usual
-        )
+        name.removesuffix(".weight"): _scheme_of(checkpoint.name, name, stored, method, usual)
         for name, header in checkpoint.tensor_headers().items()
         if header.dtype == QUANTIZED
     }

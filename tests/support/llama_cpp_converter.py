@@ -13,4 +13,5 @@ if __name__ == "__main__":
         settings = conversion.ModelBase.load_hparams(folder, False)
         kind = conversion.get_model_class(settings["architectures"][0])
         kind.set_vocab = lambda self: None
-        kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf")).write()
+        stored = gguf.LlamaFileType["MOSTLY_Q8_0" if folder.name.endswith("q8_0") else "ALL_F32"]
+        kind(folder, stored, folder.with_suffix(".gguf")).write()

@@ -1,5 +1,6 @@
 """GGUF files. The gguf package decodes them for Transformers, which is the oracle."""
 
+import collections
 import random
 import shutil
 import struct
@@ -14,6 +15,7 @@ import torch
 from compiled_llm import SamplingParams
 from compiled_llm.cli.main import main
 from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.formats.base import Matrix
 from model_executor.loader.gguf_blocks import BLOCK_TYPES, decode
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
@@ -136,6 +138,61 @@ def test_a_name_must_mean_one_file(mixed, tmp_path):
         generate(f"{tmp_path}/b.gguf")
 
 
+def test_a_repository_as_people_publish_it(mixed, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    for name in ("a-q4_k_m.gguf", "a-q4_k_m-00001-of-00002.gguf", "a-q4_k_m-00002-of-00002.gguf"):
+        shutil.copy(mixed[0], tmp_path / name)
+    for name in (str(tmp_path), f"{tmp_path}:Q4_K_M"):
+        assert Checkpoint(name).gguf_files == ["a-q4_k_m.gguf"]
+    shutil.copy(mixed[0], tmp_path / "a-q8_0.gguf")
+    with pytest.raises(CheckpointError, match=f"as in {tmp_path}:q4_k_m"):
+        generate(str(tmp_path))
+
+
+@pytest.mark.parametrize(("stored", "read"), [(0.8782488562869419, None), (1.5, 1.5)])
+def test_the_attention_factor_of_yarn(llama, tmp_path, stored, read):
+    def edit(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4.0)
+        writer.add_rope_scaling_orig_ctx_len(96)
+        writer.add_float32("llama.rope.scaling.yarn_attn_factor", stored)
+
+    model, _ = save_gguf(llama, tmp_path / "m.gguf", lambda _: "F16", edit)
+    assert Checkpoint(model).read_json("config.json")["rope_scaling"].get("attention_factor") == read
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ({"attn_v": "Q4_0"}, {"attn_k": "Q4_0", "attn_v": "Q4_0"}),
+        ({"ffn_down": "F32"}, {"attn_output": "F32"}),
+    ],
+    ids=["runs", "floats"],
+)
+def test_files_with_other_types_do_not_share_compiled_code(llama, tmp_path, changes):
+    keys, usual = [], "F16" if "F32" in changes[0].values() else "Q8_0"
+    for index, kinds in enumerate(changes):
+        model, _ = save_gguf(
+            llama, tmp_path / f"{index}.gguf", collections.defaultdict(lambda: usual, kinds).__getitem__
+        )
+        with start(model, optimization_level=0) as llm:
+            keys.append(
+                [each.cache_key for each in runner_of(llm).model.modules() if isinstance(each, Matrix)]
+            )
+    assert keys[0] != keys[1]
+
+
+def test_a_vocabulary_that_stands_for_too_many_merges_is_refused(llama, tmp_path, monkeypatch):
+    def edit(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens := ["a" * length for length in range(1, 100)])
+        writer.add_token_types([gguf.TokenType.NORMAL] * len(tokens))
+
+    monkeypatch.setattr("compiled_llm.gguf_tokenizer._MOST_MERGES", 1000)
+    with pytest.raises(CheckpointError, match="over 1000 merges"):
+        generate(save_gguf(llama, tmp_path / "m.gguf", lambda _: "F16", edit)[0])
+
+
 def test_the_tokenizer_and_the_template_come_from_the_file(mixed):
     with start(mixed[0], optimization_level=0) as llm:
         (output,) = llm.chat([{"role": "user", "content": "ab é"}], SamplingParams(max_tokens=1))
@@ -231,6 +288,8 @@ def test_no_damage_to_a_header_gives_another_error(mixed, tmp_path):
     ("edit", "message"),
     [
         (lambda writer: writer.add_string("general.architecture", "rwkv7"), "architecture 'rwkv7'"),
+        (lambda writer: writer.add_causal_attention(False), "is an encoder"),
+        (lambda writer: writer.add_tensor("blk.0.ffn_down.0.weight", np.ones(1, np.float32)), "newer file"),
         (lambda writer: writer.add_type("adapter"), "no language model"),
         (lambda writer: writer.add_tensor("blk.0.attn_q.scale", np.ones(1, np.float32)), "attn_q.scale"),
         (lambda writer: writer.add_tokenizer_pre("unheard"), "pre-tokenizer is 'unheard'.*tokenizer="),

@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from compiled_llm.tokenizer import Tokenizer
 from tests.support import llama_cpp_converter, oracle
@@ -36,7 +39,21 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 96}
 LONG = {"rope_type": "longrope", "long_factor": [3.0] * 8, "short_factor": [1.0, 1.5] * 4}
 GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 8}
+DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "mtp_num_hidden_layers": 1,
+    "head_dim": 32,
+}
 MODELS = {
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
+    "mamba": ("mamba", {"vocab_size": 264, "intermediate_size": 128}),
+    "qwen35": ("qwen3_5_text", DELTA_RULE),
+    "qwen35_q8_0": ("qwen3_5_text", DELTA_RULE),
+    "qwen35_moe": ("qwen3_5_moe_text", DELTA_RULE | EXPERTS | {"shared_expert_intermediate_size": 48}),
     "llama": ("llama", {"head_dim": 32, "attention_bias": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "llama3_short": (
@@ -62,6 +79,16 @@ MODELS = {
 }
 
 
+def as_q8_0(tensor):
+    """So that the converter has nothing left to round."""
+    kind = gguf.GGMLQuantizationType.Q8_0
+    return (
+        torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), kind), kind))
+        if tensor.ndim == 2
+        else tensor
+    )
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
@@ -73,6 +100,12 @@ def converted(tmp_path_factory):
             )
             values = {key: value for key, value in (SIZES | settings).items() if value is not None}
             save_tiny(folder / name, model_type, torch.float32, **values)
+        tensors = load_file(path := folder / name / "model.safetensors")
+        if "mtp_num_hidden_layers" in settings:
+            tensors["mtp.fc.weight"] = torch.ones(64, 128)
+        if name.endswith("q8_0"):
+            tensors = {key: as_q8_0(tensor) for key, tensor in tensors.items()}
+        save_file(tensors, path, {"format": "pt"})
     command = [sys.executable, llama_cpp_converter.__file__, PEERS / "llama.cpp"]
     subprocess.run([*command, *(folder / name for name in MODELS)], check=True)
     return folder
@@ -81,7 +114,8 @@ def converted(tmp_path_factory):
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", MODELS)
 def test_each_architecture_is_the_model_that_was_converted(converted, name):
-    with start(str(converted / f"{name}.gguf"), optimization_level=0, skip_tokenizer_init=True) as llm:
+    options = {"quantize_activations": False, "skip_tokenizer_init": True}
+    with start(str(converted / f"{name}.gguf"), optimization_level=0, **options) as llm:
         results = oracle.generate(llm, oracle.random_prompts([40], 250), 2)
     oracle.assert_float32_promise(str(converted / name), results)
 
@@ -93,6 +127,7 @@ def test_each_architecture_is_the_model_that_was_converted(converted, name):
         "phi-3",
         "llama-bpe",
         "qwen2",
+        "qwen35",
         "gpt-2",
         "starcoder",
         "refact",
@@ -111,6 +146,8 @@ def test_ids_are_those_that_llama_cpp_recorded_from_the_original(name):
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     for text, ids in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         expected = list(map(int, ids.split()))
+        if name == "qwen35" and not unicodedata.is_normalized("NFC", text):
+            continue  # The original composes such a text, and the record does not.
         # SentencePiece adds a space even to a text that begins with one. AutoTokenizer does not.
         text = f" {text}" if name == "llama-spm" and text.startswith(" ") else text
         assert tokenizer.encode(text, add_special_tokens=False).ids == expected, text
@@ -118,7 +155,6 @@ def test_ids_are_those_that_llama_cpp_recorded_from_the_original(name):
 
 @pytest.mark.compiles
 def test_a_real_model_in_q4_k_m():
-    import gguf
     from transformers import AutoModelForCausalLM
 
     from compiled_llm.bench import peers

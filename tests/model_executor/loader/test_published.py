@@ -43,7 +43,10 @@ FORMATS = {
     "awq": awq(),
     "fp8_by_block": fp8(QWEN_FP8, "weight_scale_inv", (128, 128)),
     "fp8_by_tensor": fp8(
-        {"quantization_config": {"quant_method": "fp8"}}, "weight_scale", (0, 0), torch.squeeze
+        {"quantization_config": {"quant_method": "fp8", "fmt": "float8_e4m3fn"}},
+        "weight_scale",
+        (0, 0),
+        torch.squeeze,
     ),
     "modelopt_by_channel": fp8(modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "weight_scale", (1, 0), torch.flatten),
     "modelopt_by_block": fp8(
@@ -264,6 +267,15 @@ def test_damaged_tensors_are_refused(llama, tmp_path, name, part, change, messag
     model, key = converted(llama, tmp_path, *FORMATS[name])[0], f"model.layers.0.mlp.up_proj.{part}"
     with pytest.raises(CheckpointError, match=message):
         generate(edited_copy(model, tmp_path / "damaged", tensors=lambda old: old | {key: change(old[key])}))
+
+
+def test_scales_for_an_activation_function_are_refused(llama, tmp_path):
+    model, scales = (
+        converted(llama, tmp_path, *FORMATS["awq"])[0],
+        {"model.layers.0.mlp.act.scales": torch.ones(192)},
+    )
+    with pytest.raises(CheckpointError, match=r"scales for an activation function .*act\.scales"):
+        generate(edited_copy(model, tmp_path / "scaled", tensors=lambda old: old | scales))
 
 
 def pickled(source, folder, content=None, **options):
