@@ -53,9 +53,10 @@ def survey(config: RunnerConfig) -> Survey:
             raise CheckpointError(
                 f"{name} has the shape {list(shape)}, but config.json implies {list(target.shape)}"
             )
-    size = sum(
-        tensor.nbytes
+    # Layers share their rotary table.
+    sizes = {
+        tensor.untyped_storage(): tensor.nbytes
         for tensor in (*model.parameters(), *model.buffers())
         if not hasattr(tensor, "is_reserve")
-    )
-    return Survey(spec, context, size, state_layout(model))
+    }
+    return Survey(spec, context, sum(sizes.values()), state_layout(model))

@@ -25,7 +25,7 @@ def test_the_sizes_are_those_that_an_engine_then_takes(tiny_llama, capsys, monke
         tiny_llama, optimization_level=0, num_gpu_blocks_override=24, quantization=quantization
     ) as llm:
         model, caches = runner_of(llm).model, runner_of(llm).caches
-        weights = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+        weights = sum({x.data_ptr(): x.nbytes for x in (*model.parameters(), *model.buffers())}.values())
         assert (status, rows["runs"], rows["weights"]) == (0, "yes: LlamaForCausalLM, built in", str(weights))
         assert rows["cache"].startswith(
             f"{sum(each.nbytes for each in caches)} in float32 for each sequence of 384"

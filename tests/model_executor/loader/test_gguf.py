@@ -213,10 +213,10 @@ def test_new_weights_and_sleep(llama, mixed):
     assert oracle.mean_kl(expected, [each.logprobs for each in results]) < 0.2
 
 
-def test_check_counts_the_stored_size(mixed, capsys):
-    assert main(["check", mixed[0], "-O0"]) == 0
+def test_check_counts_the_stored_size_and_one_rotary_table(mixed, capsys):
+    assert main(["check", mixed[0], "-O0", "--hf-overrides", '{"max_position_embeddings": 4096}']) == 0
     mebibytes = float(capsys.readouterr().out.split("weights")[1].split()[0])
-    assert mebibytes == pytest.approx(Path(mixed[0]).stat().st_size / 2**20, abs=0.25)  # and the rotary table
+    assert mebibytes == pytest.approx(Path(mixed[0]).stat().st_size / 2**20 + 1, abs=0.1)
 
 
 def refusal(path):
