@@ -101,8 +101,8 @@ def test_a_weight_format_loads_runs_updates_and_verifies(tmp_path, backend):
 
 
 def test_a_format_is_refused_by_name_where_it_cannot_work(tiny_llama, tmp_path):
-    with pytest.raises(ValueError, match="one of int8, int4, compressed-tensors, row-scaled; got 'fp8'"):
-        start(tiny_llama, quantization="fp8")
+    with pytest.raises(ValueError, match=r"one of int8, int4, .*, row-scaled; got 'nf4'"):
+        start(tiny_llama, quantization="nf4")
     experts = save_tiny(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
     with pytest.raises(ValueError, match="RowScaled cannot hold experts"):
         start(experts, quantization="row-scaled", optimization_level=0)
