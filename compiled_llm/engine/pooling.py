@@ -145,7 +145,7 @@ class Pooler:
                 else "it was aborted"
             )
             raise RuntimeError(f"text {output.prompt_index} has no result, as {cause}")
-        vector = request.pooled[: params.dimensions or pooling.dimensions]
+        vector = request.pooled[: params.dimensions or pooling.dimensions or pooling.truncate_dim]
         choices = (params.use_activation, params.normalize, pooling.use_activation)
         activates = next(choice for choice in choices if choice is not None)
         return _ACTIVATIONS[pooling.activation](vector) if activates else vector

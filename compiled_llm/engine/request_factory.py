@@ -144,7 +144,9 @@ class RequestFactory:
 
     def require_generating(self) -> None:
         if self.pooling is not None:
-            raise RequestError(f"this model cannot generate: {self._purpose}", "model")
+            may = self.pooling.encoder.is_causal and not self.pooling.has_head
+            remedy = '. To generate with it, start it with runner="generate"' if may else ""
+            raise RequestError(f"this model cannot generate: {self._purpose}{remedy}", "model")
 
     @property
     def _purpose(self) -> str:

@@ -177,7 +177,7 @@ def running_engine(args: EngineArgs) -> Iterator[Service]:
 def start_engine_service(args: EngineArgs) -> EngineService:
     frontend = Frontend(args)
     # Transformers takes seconds to import, which would stall the streams beside the first chat request.
-    if args.serving:
+    if args.serving and frontend.requests.pooling is None:
         announce("chat template")
         try:
             with contextlib.suppress(RequestError):  # There is no tokenizer, or no template.

@@ -80,8 +80,9 @@ class PoolingHead:
             return None
         start = max(sequence.start, first)
         parts = [_reduce(mode, rows[start - sequence.start :], start) for mode in self._modes]
+        # A preempted text starts again, and must not keep its old place among those to forget.
+        earlier = self._partial.pop(sequence.sequence_id, [])
         if start > first:
-            earlier = self._partial.pop(sequence.sequence_id)
             parts = [_join(*each) for each in zip(self._modes, earlier, parts, strict=True)]
         if not sequence.samples:
             self._partial[sequence.sequence_id] = parts

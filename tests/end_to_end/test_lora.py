@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from compiled_llm import AsyncLLM, EngineArgs, RequestError, SamplingParams
 from compiled_llm.requests.lora_request import LoRARequest
+from model_executor.loader import build
+from model_executor.lora import slots
 from model_executor.lora.slots import AdapterSlots
 from tests.support import engines, oracle
 from tests.support.adapters import LORA, assert_promise, generate, save_adapter, save_each_kind
@@ -43,6 +46,25 @@ def mix(loras):
 def llm(tiny_llama):
     with start(tiny_llama) as engine:
         yield engine
+
+
+def test_slots_are_added_only_once_the_loader_has_walked_the_layers(tiny_llama, monkeypatch):
+    load, add_slots, added, order = build.load_weights, slots.add_slots, threading.Event(), []
+
+    def load_late(*arguments):
+        added.wait(1)
+        load(*arguments)
+        order.append("weights")
+
+    def add(*arguments):
+        order.append("slots")
+        added.set()
+        return add_slots(*arguments)
+
+    monkeypatch.setattr(build, "load_weights", load_late)
+    monkeypatch.setattr(slots, "add_slots", add)
+    with eager(tiny_llama):
+        assert order == ["weights", "slots"]
 
 
 def test_mixed_batch_keeps_the_promise_in_one_graph(tiny_llama, llm, mix, caplog):

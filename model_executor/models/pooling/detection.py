@@ -40,8 +40,7 @@ def find_pooling(checkpoint: Checkpoint, model: ModelConfig) -> PoolingSpec | No
         return None
     found = read_sentence_files(checkpoint)
     if is_classifier and not found.modes and model.convert != "embed":
-        activation = found.activation if found.task == "classify" else "identity"
-        found = replace(found, task="classify", has_head=True, activation=activation)
+        found = replace(found, task="classify", has_head=True)
     elif model.convert == "embed" and found.task == "classify":
         found = replace(found, task="embed", layers=(), activation="normalize")
     elif not found.modes and "classify" in (model.convert, found.task):
@@ -94,9 +93,9 @@ def _activation(
     checkpoint: Checkpoint, config: HFConfig, found: PoolingSpec, labels: Mapping[str, str]
 ) -> Any:
     count = found.width if found.layers else len(labels) or config.size("num_labels", 2)
-    if named := score_activation(checkpoint, config):
-        # Several labels have probabilities, though sentence-transformers records that it leaves them raw.
-        return "softmax" if named == "identity" and count > 1 else named
+    # Several labels have probabilities, though sentence-transformers records that it leaves them raw.
+    if (named := score_activation(checkpoint, config)) and (named != "identity" or count == 1):
+        return named
     problem = config.get("problem_type")
     if problem == "regression" and count > 1:
         return "identity"

@@ -20,8 +20,12 @@ _OLD_KEYS = (
 )
 _MODEL_FILES = [
     f"sentence_{family}_config.json"
-    for family in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+# The arguments for Transformers that a model's file may hold, by their old and new names.
+_ARGUMENTS = ("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs")
+_HARMLESS_ARGUMENTS = ("trust_remote_code", "use_fast", "padding", "padding_side", "pad_to_multiple_of")
+_USUAL_ARGUMENTS = (("truncation", True), ("truncation", "longest_first"), ("add_special_tokens", True))
 _DENSE_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 
 
@@ -48,10 +52,15 @@ def read_sentence_files(checkpoint: Checkpoint) -> PoolingSpec:
         elif kind != "Dropout":
             raise CheckpointError(
                 f"{MODULES} of {checkpoint.name!r} has the module {kind} in {folder or '.'!r}. Supported is "
-                "a Transformer in the model's own folder, then Pooling, and then any Dense and Normalize"
+                "a Transformer in the model's own folder, then Pooling, and then any Dense and Normalize. "
+                'To generate with a model that can, pass runner="generate"'
             )
     if found.task == "classify" or not found.modes:
         return found
+    if (size := settings.get("truncate_dim")) is not None:
+        if type(size) is not int or size < 1:
+            raise CheckpointError(f"{_SETTINGS}: truncate_dim must be a positive integer; got {size!r}")
+        return replace(found, truncate_dim=size, use_activation=False)
     normalizes = found.layers[-1:] == (None,)
     return replace(found, layers=found.layers[:-1] if normalizes else found.layers, use_activation=normalizes)
 
@@ -102,7 +111,19 @@ def _with_model(found: PoolingSpec, values: dict[str, Any]) -> PoolingSpec:
         raise CheckpointError(f"{_MODEL_FILES[0]}: the transformer_task {task!r} is not supported")
     if "message" in (values.get("modality_config") or ()):
         raise CheckpointError(f"{_MODEL_FILES[0]}: texts that go through a chat template are not supported")
-    return replace(found, length=values.get("max_seq_length"), lower_case=bool(values.get("do_lower_case")))
+    calls = HFConfig(values, _MODEL_FILES[0]).section("processing_kwargs")
+    sections = [HFConfig(values, _MODEL_FILES[0]).section(key) for key in _ARGUMENTS]
+    length = values.get("max_seq_length")
+    for section in (*sections, calls.section("common"), calls.section("text")):
+        for key, value in section.values.items():
+            if key in ("model_max_length", "max_length"):
+                length = value
+            elif key not in _HARMLESS_ARGUMENTS and (key, value) not in _USUAL_ARGUMENTS:
+                raise CheckpointError(
+                    f"{_MODEL_FILES[0]}: the argument {key}={value!r} for Transformers is not supported; "
+                    "move it to config.json or tokenizer_config.json"
+                )
+    return replace(found, length=length, lower_case=bool(values.get("do_lower_case")))
 
 
 def _with_pooling(found: PoolingSpec, values: dict[str, Any], folder: str) -> PoolingSpec:

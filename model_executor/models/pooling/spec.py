@@ -56,6 +56,8 @@ class PoolingSpec:
     activation: Literal["normalize", "softmax", "sigmoid", "tanh", "identity"] = "normalize"
     use_activation: bool = True
     dimensions: int | None = None
+    # sentence-transformers' cut, which follows its normalization. `dimensions` replaces it.
+    truncate_dim: int | None = None
     # The sizes that it was trained to be cut to, if it names any.
     allowed_dimensions: tuple[int, ...] = ()
     prompts: Mapping[str, str] = field(default_factory=dict)

@@ -1,6 +1,10 @@
 import asyncio
 import pickle
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +14,10 @@ from safetensors.torch import load_file, save_file
 from compilation.errors import ConfigError
 from compiled_llm import AsyncLLM, CompiledLLM, EngineArgs, PoolingParams, RequestError
 from model_executor.checkpoint import CheckpointError
+from model_executor.models.pooling.spec import PoolingSpec
+from model_executor.models.recipe.model import ImportedPoolingModel
+from model_executor.runner.pooling_head import PoolingHead
+from model_executor.step import ScheduledSequence, Step
 from tests.support.marks import slow
 from tests.support.pooling import LENGTH, TEXTS, assert_close, outputs_of, save_pooling
 
@@ -125,6 +133,8 @@ def test_a_chat_model_converts_to_an_embedder_that_reuses_prefixes(tiny_llama):
     with start(tiny_llama, convert="embed") as llm:
         outputs = [llm.embed(text)[0] for text in texts]
         assert llm.verify()
+        with pytest.raises(RequestError, match='runner="generate"'):
+            llm.generate("a")
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(tiny_llama, dtype=torch.float32)
@@ -143,6 +153,42 @@ def test_dimensions_cosines_and_pooler_config(bert, embedder):
     with start(bert, pooler_config={"pooling_type": "CLS", "normalize": False}, async_scheduling=True) as llm:
         assert_close(vectors(llm.embed(TEXTS)), [rows[0] for rows in hidden])
         assert pickle.loads(pickle.dumps(llm.config)) == llm.config
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({"max_length": 9}, 9), ({"truncation": True}, LENGTH), ({"truncation": True, "max_length": 9}, 9)],
+)
+def test_tokenization_kwargs_truncate_as_in_transformers(embedder, options, count):
+    assert len(embedder.embed("a " * LENGTH, tokenization_kwargs=options)[0].prompt_token_ids) == count
+
+
+def test_a_saved_truncate_dim_cuts_the_normalized_vector(tmp_path):
+    files = {"config_sentence_transformers.json": {"truncate_dim": 6}}
+    folder = save_pooling(tmp_path, modules=[MEAN, ("Normalize", None)], files=files)
+    cut = [F.normalize(rows.mean(0), dim=0)[:6] for rows in outputs_of(folder, TEXTS)]
+    with start(folder) as llm:
+        assert_close(vectors(llm.embed(TEXTS)), cut)
+        assert_close(vectors(llm.embed(TEXTS, normalize=True)), [F.normalize(each, dim=0) for each in cut])
+
+
+def test_preempted_and_aborted_texts_leave_the_sums_of_others_alone():
+    spec = SimpleNamespace(pooling=PoolingSpec(task="embed", modes=("mean",)))
+    model = mock.Mock(ImportedPoolingModel, classify=lambda pooled: pooled)
+    model.spec = spec
+    with mock.patch("model_executor.runner.pooling_head.Checkpoint"):
+        head = PoolingHead(model, mock.Mock(max_num_seqs=2), torch.device("cpu"))
+
+    def step(*chunks):
+        """Each is a text's number, its position, whether it ends there, and its one feature."""
+        items = [ScheduledSequence(number, at, [0], [], ends) for number, at, ends, _ in chunks]
+        return head.run(Step(items), lambda _: torch.tensor([each[3:] for each in chunks])).result().pooled
+
+    for number in range(4):  # The first is preempted, and the others are aborted.
+        step((number, 0, False, 100.0))
+    step((0, 0, False, 1.0), (4, 0, False, 10.0))
+    pooled = step((0, 1, True, 3.0), (4, 1, True, 30.0))
+    assert {number: vector.item() for number, vector in pooled.items()} == {0: 2, 4: 20}
 
 
 def test_the_async_forms_agree(bert, embedder):
@@ -164,6 +210,13 @@ def test_the_async_forms_agree(bert, embedder):
         ),
         (lambda llm: llm.embed("a", truncate_prompt_tokens=LENGTH + 1), "at most 48"),
         (lambda llm: llm.embed("a b c", truncate_prompt_tokens=2), "at least 3"),
+        (
+            lambda llm: llm.embed("a " * LENGTH, tokenization_kwargs={"truncation": "do_not_truncate"}),
+            "50 tokens",
+        ),
+        (lambda llm: llm.score("a", "b", tokenization_kwargs={"truncation": "only_second"}), "longest_first"),
+        (lambda llm: llm.embed("a", tokenization_kwargs={"add_special_tokens": "no"}), "must be a bool"),
+        (lambda llm: llm.embed("a", tokenization_kwargs=["truncation"]), "must be a dict"),
         (lambda llm: llm.embed("a", dimensions=33), "at most 32"),
         (lambda llm: llm.embed("a", dimension=3), "dimensions"),
         (lambda llm: llm.embed("a", prompt_name="query"), "not among the model's prompts"),
@@ -239,3 +292,13 @@ def test_the_published_embedder_and_reranker_give_the_values_of_sentence_transfo
     with start("cross-encoder/ms-marco-MiniLM-L6-v2") as llm:
         (output,) = llm.score(*["What is the capital of France?"] * 2)
     assert output.outputs.score == pytest.approx(5.82444, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_example_answers_from_the_right_file(pytestconfig, tmp_path):
+    (tmp_path / "pets.md").write_text("\n\n".join(f"The name of Ada's cat is Biscuit{end}" for end in ".!;"))
+    (tmp_path / "stocks.txt").write_text("Stocks fell on Monday.")
+    command = [sys.executable, pytestconfig.rootpath / "examples/ask_folder.py", tmp_path, "-O0"]
+    command[3:3] = ["What is the name of Ada's cat?", "--chat", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    printed = subprocess.check_output(command, text=True)
+    assert "Biscuit" in printed and f"Sources: {tmp_path / 'pets.md'}\n" in printed

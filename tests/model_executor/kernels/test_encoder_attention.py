@@ -4,20 +4,35 @@ import pytest
 import torch
 
 import model_executor.kernels.triton  # noqa: F401
-from compilation.cache.store import CompileCache
-from compilation.config import CompilationConfig
 from compilation.ops import find_kernel
 from model_executor.kernels import cpu
+from tests.support.cpu_builds import BUILDS, in_use
 
 
-@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.compiles), "triton"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(
+            pytest.param(*each.values, id=each.id, marks=[*each.marks, pytest.mark.compiles])
+            for each in BUILDS
+        ),
+        "triton",
+    ],
+)
+def backend(request, cache_root):
+    if request.param == "triton":
+        yield "triton"
+        return
+    with in_use(request.param, cache_root) as load:
+        load(cpu.load_encoder)
+        yield "cpu"
+
+
 @pytest.mark.parametrize(
     ("lengths", "kv_heads", "size", "window", "reach"),
     [([1, 17, 0, 140], 2, 32, 0, 0), ([270, 3], 1, 21, 9, 0), ([70, 33], 2, 64, 0, 20)],
 )
-def test_it_matches_the_reference(cache_root, backend, lengths, kv_heads, size, window, reach):
-    if backend == "cpu":
-        cpu.load_encoder(CompileCache(CompilationConfig(cache_dir=str(cache_root))))
+def test_it_matches_the_reference(backend, lengths, kv_heads, size, window, reach):
     device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
     generator, tokens = torch.Generator().manual_seed(0), sum(lengths)
     # Parts of one projection, with rows of padding that no token may read.
