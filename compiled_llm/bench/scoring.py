@@ -63,6 +63,7 @@ def _lend_runners(
 ) -> list[ModelRunner]:
     runners = []
     for llm in engines:
+        llm.engine.requests.require_generating()
         llm.reset_prefix_cache()
         runner = stack.enter_context(llm.engine.paused())
         if not isinstance(runner, ModelRunner):

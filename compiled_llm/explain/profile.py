@@ -39,7 +39,7 @@ class KernelRow:
 
 
 def example_steps(config: EngineConfig, runner: Runner) -> dict[str, Step]:
-    """One prompt, and the token after it."""
+    """One prompt, and the token after it if the model generates."""
     longest = config.model_config.max_model_len
     most_tokens = config.scheduler_config.max_num_batched_tokens
     assert longest and most_tokens, "the config is resolved"
@@ -57,7 +57,10 @@ def example_steps(config: EngineConfig, runner: Runner) -> dict[str, Step]:
             [ScheduledSequence(0, start, prompt[start:end], blocks.block_tables(0), True, slots=slots)]
         )
 
-    return {"prefill": step(0, max(position, 1)), "decode": step(position, position + 1)}
+    steps = {"prefill": step(0, max(position, 1))}
+    if config.model_config.runner != "pooling":
+        steps["decode"] = step(position, position + 1)
+    return steps
 
 
 @torch.no_grad()

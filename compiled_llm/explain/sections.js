@@ -70,7 +70,7 @@ function profileSection() {
     );
   };
   return [
-    ["decode", "prefill"].map(describeStep),
+    ["decode", "prefill"].filter((name) => name in report.profile).map(describeStep),
     note(
       `The limits were measured in this run on ${machine.device}, with ${plural(machine.threads, "thread")}. `,
       "Each step is timed as the engine runs it, and its kernels one by one without graphs. Bytes and FLOPs are ",

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import pickle
 import subprocess
 import sys
@@ -12,7 +13,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from compilation.errors import ConfigError
-from compiled_llm import AsyncLLM, CompiledLLM, EngineArgs, PoolingParams, RequestError
+from compiled_llm import AsyncLLM, CompiledLLM, EngineArgs, LoRARequest, PoolingParams, RequestError
+from compiled_llm.bench import scoring
+from compiled_llm.cli.main import main
 from model_executor.checkpoint import CheckpointError
 from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.models.recipe.model import ImportedPoolingModel
@@ -226,6 +229,7 @@ def test_the_async_forms_agree(bert, embedder):
         (lambda llm: llm.score(["a", "b"], ["a", "b", "c"]), "2 queries for 3 documents"),
         (lambda llm: llm.classify("a"), "cannot classify"),
         (lambda llm: llm.generate("a"), "cannot generate"),
+        (lambda llm: scoring.score([llm], [[4] * 8]), "cannot generate"),
     ],
 )
 def test_bad_requests_are_refused(embedder, call, message):
@@ -248,6 +252,28 @@ def test_bad_requests_are_refused(embedder, call, message):
 def test_wrong_options_are_refused(bert, options, message):
     with pytest.raises(ConfigError, match=message):
         EngineArgs(bert, **options).create_engine_config()
+
+
+def test_check_and_explain_take_an_encoder(bert, tmp_path, capsys):
+    assert main(["check", bert]) == 0
+    assert "cache    none" in capsys.readouterr().out
+    assert main(["explain", bert, "-O0", "--output", str(tmp_path)]) == 0
+    assert list(json.loads((tmp_path / "report.json").read_text())["profile"]) == ["prefill"]
+
+
+def test_an_adapter_changes_only_its_own_texts(bert, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModel
+
+    torch.manual_seed(0)
+    options = LoraConfig(target_modules=["query", "value"], init_lora_weights=False)
+    tuned = get_peft_model(AutoModel.from_pretrained(bert), options).eval()
+    tuned.save_pretrained(tmp_path)
+    with start(bert, enable_lora=True) as llm:
+        (output,) = llm.embed(TEXTS[0], lora_request=LoRARequest("a", 1, str(tmp_path)), normalize=False)
+        plain = vectors(llm.embed(TEXTS[0], normalize=False))
+    assert_close(vectors([output]), tuned(torch.tensor([output.prompt_token_ids]))[0].mean(1).detach())
+    assert_close(plain, [outputs_of(bert, TEXTS[:1])[0].mean(0)])
 
 
 def test_an_unknown_module_is_refused(tmp_path):
