@@ -106,12 +106,10 @@ def _attention_and_mlp(model: GGUFModel, config: Json) -> Json:
     heads = _require(model, "head_count", model.setting("attention.head_count"), 1, queries)
     kv_heads = model.metadata.get(f"{model.architecture}.attention.head_count_kv")
     # A hybrid has a count for each layer, which is 0 where that does not attend.
-    is_listed = isinstance(kv_heads, np.ndarray) and kv_heads.dtype.kind in "iu"
-    kv_heads = (
-        int(np.max(kv_heads, initial=0))
-        if is_listed
-        else model.setting("attention.head_count_kv", int, heads)
-    )
+    if isinstance(kv_heads, np.ndarray) and kv_heads.dtype.kind in "iu":
+        kv_heads = int(kv_heads.max(initial=0))
+    else:
+        kv_heads = model.setting("attention.head_count_kv", int, heads)
     return {
         "num_attention_heads": heads,
         "num_key_value_heads": _require(model, "head_count_kv", kv_heads, 1, heads),
