@@ -110,10 +110,11 @@ def test_new_weights_come_as_a_trainer_has_them_or_as_a_checkpoint_does(saved, t
 def test_int8_weights_are_smaller_and_close(saved, model_type):
     # With every expert chosen, rounding cannot send a token to another.
     model, sizes, results = saved(model_type, num_experts_per_tok=8, topk_group=2, **SHALLOW), [], []
+    prompts = oracle.random_prompts([40, 3] * 16)  # since the divergence of a few tokens is mostly chance
     for quantization in (None, "int8"):
         with zoo.start(model, quantization=quantization) as llm:
             sizes.append(sum(each.nbytes for each in runner_of(llm).model.parameters()))
-            results.append([each.logprobs for each in oracle.generate(llm, PROMPTS, 1)])
+            results.append([each.logprobs for each in oracle.generate(llm, prompts, 1)])
     assert sizes[1] < 0.55 * sizes[0]
     assert 0 < oracle.mean_kl(*results) < 5e-3
 
