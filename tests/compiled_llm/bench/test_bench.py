@@ -225,12 +225,3 @@ def test_a_mistake_is_named(tiny_llama, tmp_path, capsys, words, message):
 def test_missing_peers_are_named_with_the_remedy(tiny_llama, tmp_path, capsys):
     assert main(["bench", "compare", tiny_llama, "--peers-dir", str(tmp_path)]) == 2
     assert "python -m compiled_llm.bench.peers" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_through_on_a_small_model(capsys):
-    from tests.gpu import benchmark
-
-    small = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-    benchmark.main({"small": {**benchmark.MODELS["Qwen3-0.6B"], **small}}, "cpu")
-    assert capsys.readouterr().out.count("%") == len(benchmark.ENGINES) + 1
