@@ -36,8 +36,10 @@ def test_two_ranks(tmp_path, variant, changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["int4", "int8"])
 def test_quantized_with_a_tied_head(tmp_path, quantization):
-    """The ranks cut between groups here, so they round as one rank does."""
-    model = save(tmp_path, "qwen3", head_dim=32, intermediate_size=128)
+    """The ranks cut between groups here, and between the 256 inputs that share a float16 in int4,
+    so they round as one rank does.
+    """
+    model = save(tmp_path, "qwen3", head_dim=256, intermediate_size=512)
     options = {"quantization": quantization, "quantization_group_size": 32, "quantize_activations": False}
     with start(model, **options, **KERNELS) as llm:
         assert_same(answers(llm), one_rank_answers(model, **options, **KERNELS))
@@ -46,7 +48,7 @@ def test_quantized_with_a_tied_head(tmp_path, quantization):
 @pytest.mark.slow
 def test_balanced_int4_through_the_passes(tmp_path):
     """Each rank has two slices of queries, and the one key/value head that both keep."""
-    sizes = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 128}
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128, "intermediate_size": 512}
     model = save(tmp_path, "qwen3", **sizes)
     options = {"quantization": "int4", "quantization_group_size": 32, "quantize_activations": False}
     with start(model, ranks=1, **options, **KERNELS) as llm:
