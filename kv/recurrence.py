@@ -27,7 +27,8 @@ class Recurrence:
 
     @property
     def held(self) -> list[int]:
-        return [*self._slots.values(), *([] if self._spare is None else [self._spare])]
+        states = [self._slots[at] for at in sorted(self._slots)]
+        return states if self._spare is None else [*states, self._spare]
 
     def start(self, keys: Sequence[BlockKey]) -> None:
         """From the snapshot after these blocks, if there are any. The caller has checked `num_free`."""
@@ -86,9 +87,8 @@ class Recurrence:
         self._release([at for at in self._slots if at > length])
 
     def free(self) -> None:
-        self._release(list(self._slots))
-        if self._spare is not None:
-            self._pool.release(self._spare)
+        for slot in self.held:
+            self._pool.release(slot)
 
     def _release(self, lengths: Iterable[int]) -> None:
         for at in sorted(lengths):
