@@ -1,6 +1,7 @@
 """Small random checkpoints, written by Transformers itself."""
 
 import copy
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -44,7 +45,8 @@ def save_tiny(folder, model_type="llama", dtype=torch.bfloat16, seed=0, shard_si
     values = copy.deepcopy({**TINY, **overrides})  # Transformers edits the dicts that it is given
     if model_type == "gemma3":
         values = {"text_config": values, "vision_config": dict(TINY_VISION), "mm_tokens_per_image": 4}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **values))
+    with seeded():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **values))
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
@@ -61,6 +63,14 @@ def edited_copy(source, folder, config=None, tensors=None):
         edited = tensors(load_file(Path(source) / "model.safetensors"))
         save_file(edited, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
+
+
+@contextlib.contextmanager
+def seeded():
+    """For building a model: `randomise` keeps what Transformers drew for its vectors, such as decay rates."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
 
 
 @torch.no_grad()

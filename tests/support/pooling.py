@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from tests.support.checkpoints import randomise
+from tests.support.checkpoints import randomise, seeded
 
 WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *"abcdefghijklmnopqrstuvwxyz"]
 LENGTH = 48
@@ -42,7 +42,8 @@ def save_pooling(folder, model_type="bert", labels=0, modules=None, files=None, 
         "num_labels": labels or 2,
     }
     config = AutoConfig.for_model(model_type, **values | overrides)
-    model = (AutoModelForSequenceClassification if labels else AutoModel).from_config(config)
+    with seeded():
+        model = (AutoModelForSequenceClassification if labels else AutoModel).from_config(config)
     randomise(model, 0)
     model.save_pretrained(folder)
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "[UNK]"))

@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.support import engines, oracle
-from tests.support.checkpoints import randomise
+from tests.support.checkpoints import randomise, seeded
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCABULARY = 301
@@ -88,6 +88,7 @@ def tiny_values(config_class, sizes=_SIZES):
     return values | _OWN_VALUES.get(config_class.model_type, {})
 
 
+@seeded()
 def build(model_type, **overrides):
     config_class = transformers.CONFIG_MAPPING[model_type]
     config = config_class(**copy.deepcopy(tiny_values(config_class) | overrides))
