@@ -1,16 +1,24 @@
 """One folder of the compile cache: its files, and a manifest that vouches for them."""
 
+import contextlib
 import json
+import mmap
 import os
 import shutil
 import stat
-from collections.abc import Mapping
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
+from compilation.cache.workshop import Workshop
+
 MANIFEST = "manifest.json"
+# A larger file is read in parts of this size, side by side.
+_PART_BYTES = 64 << 20
 
 
 class UnusableEntryError(Exception):
@@ -19,6 +27,25 @@ class UnusableEntryError(Exception):
 
 def checksum(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
+
+
+def file_checksum(path: Path) -> str:
+    if (size := path.stat().st_size) <= _PART_BYTES:
+        return checksum(path.read_bytes())
+
+    def of_part(start: int) -> bytes:
+        length = min(_PART_BYTES, size - start)
+        with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as part:
+            # What is read from the disk then comes in huge pages, and stored weights can be mapped so.
+            with contextlib.suppress(AttributeError, OSError):
+                part.madvise(mmap.MADV_HUGEPAGE)
+            return xxhash.xxh3_128_digest(part)
+
+    with path.open("rb") as file, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        try:
+            return checksum(b"".join(pool.map(of_part, range(0, size, _PART_BYTES))))
+        except ValueError as error:
+            raise OSError(f"{path.name} has shrunk") from error
 
 
 @dataclass(frozen=True)
@@ -60,23 +87,26 @@ class Entry:
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UnusableEntryError(f"it cannot be read ({error})") from error
 
-    def publish(self, built: Path, factors: Mapping[str, str]) -> None:
+    def publish(self, write: Callable[[Path], object], factors: Mapping[str, str], private: bool) -> None:
         """Readers see the whole entry or none. The caller holds the entry's lock."""
-        partial = self.folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
-            partial.mkdir(mode=0o755)
-            for path in built.iterdir():
-                shutil.copyfile(path, partial / path.name)
-            (partial / MANIFEST).write_text(
-                json.dumps({"factors": factors, "files": _checksums(built)}, indent=1)
-            )
-            for path in partial.iterdir():
-                path.chmod(0o644)
+        for stale in self.folder.parent.glob(f"{self.folder.name}*.partial"):
+            shutil.rmtree(stale, ignore_errors=True)
+        # The name is its own, since a killed process's folder may be removed a moment later.
+        partial = self.folder.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+        with Workshop(partial):
+            partial.mkdir(mode=0o700)
+            write(partial)
+            manifest = {"factors": factors, "files": _checksums(partial)}
+            (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+            Entry(partial).set_readers(private)
             self.remove()
             partial.rename(self.folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+
+    def set_readers(self, private: bool) -> None:
+        """The folder of a private entry stays open, so that others can list and prune the cache."""
+        for path in self.folder.iterdir():
+            path.chmod(0o600 if private else 0o644)
+        self.folder.chmod(0o755)
 
     def remove(self) -> None:
         if self.folder.exists():
@@ -84,4 +114,4 @@ class Entry:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    return {path.name: checksum(path.read_bytes()) for path in folder.iterdir() if path.name != MANIFEST}
+    return {path.name: file_checksum(path) for path in folder.iterdir() if path.name != MANIFEST}

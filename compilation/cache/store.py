@@ -5,9 +5,12 @@ import json
 import logging
 import os
 import re
+import shutil
 import stat
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from compilation.cache.entry import Entry, UnusableEntryError, checksum
 from compilation.cache.temporary_root import claim, temporary_root
+from compilation.cache.workshop import AbandonedError, Workshop
 from compilation.config import CompilationConfig, CompilationMode
 from compilation.errors import CompilationError, ToolchainError
 
@@ -22,7 +26,52 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Only folders with such a name are ours to delete; the user may have chosen a folder that holds more.
-_ENTRY_NAME = re.compile(r"(program|kernels|launcher|limits|tokenizer|recipe)-[0-9a-f]{32}(\.partial)?")
+_KINDS = ("program", "kernels", "launcher", "limits", "tokenizer", "recipe", "fingerprint", "weights")
+_ENTRY_NAME = re.compile(rf"({'|'.join(_KINDS)})-[0-9a-f]{{32}}((\.[0-9a-f]{{8}})?\.partial)?")
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the entry for some factors is, or would be."""
+
+    entry: Entry
+    factors: Mapping[str, str]
+    abandoned: threading.Event
+
+    def load(self, load: Callable[[Path], T]) -> T:
+        """Raises an UnusableEntryError unless the entry is there and sound."""
+        self.entry.verify(self.factors)
+        try:
+            loaded = load(self.entry.folder)
+        except OSError as error:
+            raise UnusableEntryError(f"it cannot be loaded ({error})") from error
+        with contextlib.suppress(OSError):  # the cache may be mounted read-only
+            os.utime(self.entry.folder)
+        return loaded
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Raises an OSError if the entry cannot be written."""
+        lock, timeout = _lock(self.entry), 0.0
+        self.entry.folder.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        while not lock.is_locked:
+            if self.abandoned.is_set():
+                raise AbandonedError
+            try:
+                lock.acquire(timeout)
+            except Timeout:
+                if not timeout:
+                    logger.info("Waiting for another process that is building %s.", self.entry.folder)
+                timeout = _POLL_SECONDS
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def publish(self, write: Callable[[Path], object], private: bool = False) -> None:
+        """`write` fills an empty folder. Only its owner can read a `private` entry. Hold the lock for it."""
+        self.entry.publish(write, self.factors, private)
 
 
 class CompileCache:
@@ -36,6 +85,8 @@ class CompileCache:
         self.unstored: set[str] = set()
         self._announce = announce
         self._contents = "the model" if config.mode is CompilationMode.VLLM_COMPILE else "the kernels"
+        self.abandoned = threading.Event()
+        self._workshops: list[Workshop] = []
 
     def fetch(
         self,
@@ -51,18 +102,17 @@ class CompileCache:
         may raise UnusableEntryError. `require_tools` raises if `build` could not succeed, before the log
         promises that it will.
         """
-        flat = dict(_flattened(factors))
-        entry = self._entry(kind, flat)
-        if entry is None:
+        place = self.place(kind, factors)
+        if place is None:
             self.misses[kind] = "the cache is not in use"
             self.unstored.add(kind)
-            with _built(build) as folder:
+            with self._built(build) as folder:
                 return load(folder)
         with contextlib.suppress(UnusableEntryError):
-            return _load_entry(entry, flat, load)
-        with _locked(entry) as writable:
+            return place.load(load)
+        with _locked_if_writable(place) as writable:
             try:
-                return _load_entry(entry, flat, load)  # another process may have built it meanwhile
+                return place.load(load)  # another process may have built it meanwhile
             except UnusableEntryError as problem:
                 require_tools()
                 if writable and self._announce:
@@ -73,12 +123,18 @@ class CompileCache:
                         self._contents,
                         self.root,
                     )
-                self._explain_miss(entry, flat, problem)
-            with _marked_unfinished(entry), _built(build) as folder:
+                self._explain_miss(place.entry, place.factors, problem)
+            with _marked_unfinished(place.entry), self._built(build) as folder:
                 loaded = load(folder)
-                if not (writable and self._store(entry, folder, flat)):
+                if not (writable and self._store(place, folder)):
                     self.unstored.add(kind)
                 return loaded
+
+    def abandon(self) -> None:
+        """Ends what other threads are building through this object, or are waiting for."""
+        self.abandoned.set()
+        for workshop in list(self._workshops):
+            workshop.stop()
 
     def entries(self) -> list[Entry]:
         """Most recently used first."""
@@ -91,9 +147,12 @@ class CompileCache:
         return [Entry(path) for _, path in sorted(found, reverse=True)]
 
     def prune(self, max_bytes: int, keep: Entry | None = None) -> list[Entry]:
-        """Removes the least recently used entries until the rest fit, and returns them."""
+        """Removes the least recently used entries until the rest fit, and returns them.
+
+        Weights go first: one such entry would otherwise push out thousands that took as long to make.
+        """
         removed, total = [], 0
-        for entry in self.entries():
+        for entry in sorted(self.entries(), key=lambda entry: entry.kind == "weights"):
             # An entry whose lock is taken is being built.
             with contextlib.suppress(FileNotFoundError, Timeout):
                 total += entry.size()
@@ -103,7 +162,8 @@ class CompileCache:
                     removed.append(entry)
         return removed
 
-    def _entry(self, kind: str, factors: Mapping[str, str]) -> Entry | None:
+    def place(self, kind: str, factors: Mapping[str, Any]) -> Place | None:
+        """None if the cache is not in use."""
         if self.root is None:
             return None
         try:
@@ -116,7 +176,9 @@ class CompileCache:
                 error,
             )
             return None
-        return Entry(self.root / f"{kind}-{checksum(json.dumps(factors, sort_keys=True).encode())}")
+        flat = dict(_flattened(factors))
+        entry = Entry(self.root / f"{kind}-{checksum(json.dumps(flat, sort_keys=True).encode())}")
+        return Place(entry, flat, self.abandoned)
 
     def _explain_miss(self, entry: Entry, factors: Mapping[str, str], problem: UnusableEntryError) -> None:
         if os.path.exists(entry.folder):
@@ -126,18 +188,40 @@ class CompileCache:
         others = [other.factors() for other in self.entries() if other.kind == entry.kind]
         nearest = min((_differences(factors, other) for other in others if other), key=len, default=None)
         self.misses[entry.kind] = "there is no entry yet"
-        if nearest:
+        if nearest and entry.kind != "kernels":  # Most of those are other libraries, and not older ones.
             self.misses[entry.kind] = reason = f"the nearest entry differs in {', '.join(nearest[:8])}"
             logger.info("Compile cache miss for the %s: %s.", entry.kind, reason)
 
-    def _store(self, entry: Entry, built: Path, factors: Mapping[str, str]) -> bool:
+    def _store(self, place: Place, built: Path) -> bool:
         try:
-            entry.publish(built, factors)
-            self.prune(self.max_bytes, keep=entry)
+            place.publish(lambda to: [shutil.copyfile(path, to / path.name) for path in built.iterdir()])
+            self.prune(self.max_bytes, keep=place.entry)
         except OSError as error:
-            _warn_unwritable(entry, error)
+            _warn_unwritable(place.entry, error)
             return False
         return True
+
+    @contextlib.contextmanager
+    def _built(self, build: Callable[[Path], None]) -> Iterator[Path]:
+        """Builds outside the cache, so that a full or read-only one cannot fail the build."""
+        with contextlib.ExitStack() as stack:
+            try:
+                workshop = stack.enter_context(Workshop(Path(tempfile.mkdtemp(prefix="compiled-llm-"))))
+                self._workshops.append(workshop)
+                stack.callback(self._workshops.remove, workshop)
+                if self.abandoned.is_set():
+                    raise AbandonedError
+                build(workshop.folder)
+            except (OSError, CompilationError) as error:
+                if not any(
+                    sign in str(error) for sign in ("No space left", "quota exceeded", "No usable temporary")
+                ):
+                    raise
+                raise ToolchainError(
+                    "Compiling needs room in the temporary folder, which is full or unwritable. Free some, "
+                    "or name another in TMPDIR; -O0 (optimization_level=0) runs without."
+                ) from error
+            yield workshop.folder
 
 
 def _check_safe(root: Path) -> None:
@@ -146,36 +230,6 @@ def _check_safe(root: Path) -> None:
         claim(root)
     elif os.path.exists(root) and root.stat().st_mode & stat.S_IWOTH:
         raise PermissionError("every user can write to it (chmod o-w stops that)")
-
-
-def _load_entry(entry: Entry, factors: Mapping[str, str], load: Callable[[Path], T]) -> T:
-    entry.verify(factors)
-    try:
-        loaded = load(entry.folder)
-    except OSError as error:
-        raise UnusableEntryError(f"it cannot be loaded ({error})") from error
-    with contextlib.suppress(OSError):  # the cache may be mounted read-only
-        os.utime(entry.folder)
-    return loaded
-
-
-@contextlib.contextmanager
-def _built(build: Callable[[Path], None]) -> Iterator[Path]:
-    """Builds outside the cache, so that a full or read-only one cannot fail the build."""
-    with contextlib.ExitStack() as stack:
-        try:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compiled-llm-")))
-            build(folder)
-        except (OSError, CompilationError) as error:
-            if not any(
-                sign in str(error) for sign in ("No space left", "quota exceeded", "No usable temporary")
-            ):
-                raise
-            raise ToolchainError(
-                "Compiling needs room in the temporary folder, which is full or unwritable. Free some, or "
-                "name another in TMPDIR; -O0 (optimization_level=0) runs without."
-            ) from error
-        yield folder
 
 
 @contextlib.contextmanager
@@ -195,26 +249,19 @@ def _marked_unfinished(entry: Entry) -> Iterator[None]:
 
 def _lock(entry: Entry) -> FileLock:
     """The kernel releases it when its holder dies."""
-    return FileLock(entry.folder.parent / "locks" / f"{entry.folder.stem}.lock")
+    return FileLock(entry.folder.parent / "locks" / f"{entry.folder.name.partition('.')[0]}.lock")
 
 
 @contextlib.contextmanager
-def _locked(entry: Entry) -> Iterator[bool]:
-    """Yields whether the entry can be written."""
-    lock = _lock(entry)
-    try:
-        entry.folder.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+def _locked_if_writable(place: Place) -> Iterator[bool]:
+    with contextlib.ExitStack() as stack:
         try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            logger.info("Waiting for another process that is building %s.", entry.folder)
-            lock.acquire()
-    except OSError as error:
-        _warn_unwritable(entry, error)
-    try:
-        yield lock.is_locked
-    finally:
-        lock.release()
+            stack.enter_context(place.locked())
+            writable = True
+        except OSError as error:
+            _warn_unwritable(place.entry, error)
+            writable = False
+        yield writable
 
 
 def _warn_unwritable(entry: Entry, error: OSError) -> None:

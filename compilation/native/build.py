@@ -9,11 +9,11 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from compilation.cache.factors import host_factors, source_checksum
 from compilation.cache.store import CompileCache
+from compilation.cache.workshop import run_in
 from compilation.errors import CompilationError, CompilerNotFoundError
 
 # No -ffast-math: it would let the compiler reorder sums differently for each tile size.
@@ -63,14 +63,8 @@ def load_library(
     factors = {"source": source_checksum(sources), "flags": flags, **host_factors()}
 
     def build(folder: Path) -> None:
-        command = [*find_compiler(), *flags]
-        objects = {source: folder / f"{source.stem}.o" for source in sources if source.suffix == ".cpp"}
-        # One core is left for the thread that traces meanwhile.
-        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - 1)) as pool:
-            list(pool.map(_run, ([*command, "-c", source, "-o", path] for source, path in objects.items())))
-        _run([*command, "-shared", *objects.values(), "-o", folder / "library.so"])
-        for path in objects.values():
-            path.unlink()
+        files = [source for source in sources if source.suffix == ".cpp"]
+        _run(folder, [*find_compiler(), *flags, "-pipe", "-shared", *files, "-o", folder / "library.so"])
         if self_check and not _passes_self_check(folder / "library.so"):
             (folder / "library.so").rename(folder / "failed")
 
@@ -88,7 +82,7 @@ def load_library(
 def _passes_self_check(library: Path) -> bool:
     """In a process of its own, since it may crash. Raises if it ends for a reason that says nothing of it."""
     command = [sys.executable, "-I", "-S", "-c", _SELF_CHECK, str(library)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    result = run_in(library.parent, command)
     crashed = -result.returncode in (
         signal.SIGILL,
         signal.SIGSEGV,
@@ -103,8 +97,8 @@ def _passes_self_check(library: Path) -> bool:
     return result.stdout == "1\n"
 
 
-def _run(command: Sequence[str | Path]) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+def _run(folder: Path, command: Sequence[str | Path]) -> None:
+    result = run_in(folder, command)
     if result.returncode:
         raise CompilationError(
             "The C++ compiler failed; it must support C++17 and OpenMP. Name another in CXX, or use -O0.\n"
