@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kv.block_pool import BlockPool
 from kv.block_table import BlockTable, Group
-from kv.prefix_cache import BlockKey, BlockKeys
+from kv.prefix_cache import BlockKey, BlockKeys, Content
 from kv.recurrence import Recurrence
 from kv.slot_pool import SlotPool
 from kv.specs import PoolSize, StateSlots
@@ -74,6 +74,7 @@ class BlockManager:
         max_cached: int,
         salt: bytes | None,
         worth_waiting: int | None = None,
+        contents: Sequence[Content] = (),
     ) -> int | ComingPrefix | None:
         """Gives a sequence room for `token_ids`, and returns how many of them are already cached.
 
@@ -84,7 +85,7 @@ class BlockManager:
         size = self._block_size
         # The next in line may ask at every step, and hashing a long prompt takes milliseconds.
         if self._last_asked[0] is not token_ids:
-            self._last_asked = token_ids, BlockKeys(salt or b"", size)
+            self._last_asked = token_ids, BlockKeys(salt or b"", size, contents)
         keys, most = self._last_asked[1], 0 if salt is None else max_cached // size
         keys.cover(token_ids, most)
         matched = self._cached_blocks(keys, most)

@@ -1,10 +1,19 @@
 """Finds a full block by its tokens and all the tokens before them."""
 
+import bisect
 from array import array
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import xxhash
+
+
+class Content(NamedTuple):
+    """Tokens whose ids do not say what they hold, as an image's do not."""
+
+    start: int
+    end: int
+    digest: bytes
 
 
 class BlockKey(NamedTuple):
@@ -13,27 +22,34 @@ class BlockKey(NamedTuple):
     # The digest of the block before, or the sequence's salt for its first block.
     parent: bytes
     tokens: bytes
+    # The digest of each `Content` that has tokens in the block, with where it starts.
+    contents: bytes = b""
 
     @classmethod
-    def of(cls, parent: bytes, token_ids: Sequence[int]) -> "BlockKey":
-        return cls(parent, array("I", token_ids).tobytes())
+    def of(cls, parent: bytes, token_ids: Sequence[int], contents: bytes = b"") -> "BlockKey":
+        return cls(parent, array("I", token_ids).tobytes(), contents)
 
     def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(self.parent + self.tokens)
+        return xxhash.xxh3_128_digest(self.parent + self.tokens + self.contents)
 
 
 class BlockKeys(list[BlockKey]):
-    """Those of one sequence's blocks, as far as they have been asked for."""
+    """Those of one sequence's blocks, as far as they have been asked for. `contents` are in order."""
 
-    def __init__(self, salt: bytes, block_size: int) -> None:
-        self._salt, self._block_size = salt, block_size
+    def __init__(self, salt: bytes, block_size: int, contents: Sequence[Content] = ()) -> None:
+        self._salt, self._block_size, self._contents = salt, block_size, contents
 
     def cover(self, token_ids: Sequence[int], num_blocks: int) -> None:
         size = self._block_size
         for first in range(len(self) * size, num_blocks * size, size):
-            self.append(
-                BlockKey.of(self[-1].digest() if self else self._salt, token_ids[first : first + size])
-            )
+            parent = self[-1].digest() if self else self._salt
+            contents = self._contents_between(first, first + size) if self._contents else b""
+            self.append(BlockKey.of(parent, token_ids[first : first + size], contents))
+
+    def _contents_between(self, start: int, end: int) -> bytes:
+        first = bisect.bisect_right(self._contents, start, key=lambda each: each.end)
+        last = bisect.bisect_left(self._contents, end, key=lambda each: each.start)
+        return b"".join(each.start.to_bytes(4) + each.digest for each in self._contents[first:last])
 
 
 class PrefixCache:

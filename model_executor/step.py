@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kv.specs import StateSlots
 
@@ -81,6 +81,34 @@ class Adapter:
     checksum: str
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Tile:
+    """An image, or a part of one, that the vision tower encodes by itself."""
+
+    digest: bytes
+    # NumPy arrays: uint8 [patches, channels, values], and what the model takes for each [channel, byte].
+    # Patches that merge into one token are neighbours.
+    pixels: Any
+    levels: Any
+    # The rows and columns of patches.
+    grid: tuple[int, int]
+    num_tokens: int
+    # How far it advances the positions of RoPE.
+    num_positions: int
+
+
+class PlacedTile(NamedTuple):
+    # The position of its first token.
+    start: int
+    # Tiles with equal keys may share their results.
+    key: bytes
+    tile: Tile
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tile.num_tokens
+
+
 @dataclass(slots=True)
 class ScheduledSequence:
     sequence_id: int
@@ -97,6 +125,9 @@ class ScheduledSequence:
     adapter: Adapter | None = None
     # For a model with recurrent layers.
     slots: StateSlots | None = None
+    # Those that have any of the new tokens, and what the tiles before them add to a position for RoPE.
+    tiles: Sequence[PlacedTile] = ()
+    rope_shift: int = 0
 
     @property
     def num_tokens(self) -> int:

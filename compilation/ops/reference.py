@@ -134,6 +134,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
     latent_query: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> None:
     """Causal attention of query [T, heads, D] over the cache, into the contiguous `out` [T, heads, value D].
 
@@ -148,6 +149,9 @@ def paged_attention(
     its score.
 
     A `latent_query` [T, heads, value D] meets the values as the query meets the keys. Both products count.
+
+    `ahead` is int32 [T or more]. A row also sees so many of the keys after its own, which are of this step.
+    No row sees further than the next one of its sequence does.
     """
     block_size, kv_heads = key_cache.shape[1:3]
     starts = query_starts.tolist()
@@ -175,8 +179,9 @@ def paged_attention(
             age, reach = positions - key_positions, min(window or length, length)
             if slopes is not None:
                 scores -= slopes.view(kv_heads, -1, 1, 1) * age
+            least_age = 0 if ahead is None else -ahead[rows, None]
             scores.masked_fill_(
-                (age < 0) | (age >= reach) | (age > positions % (chunk or length)), -torch.inf
+                (age < least_age) | (age >= reach) | (age > positions % (chunk or length)), -torch.inf
             )
             if sinks is not None:
                 scores = torch.cat(

@@ -79,7 +79,7 @@ class Scheduler:
         for behind, sequence in zip(reversed(range(len(ready))), ready, strict=True):
             if budget and sequence.status is _RUNNING:
                 # A long prompt leaves a token for each sequence behind it.
-                budget -= self._extend(step, sequence, budget - behind)
+                budget -= self._extend(step, sequence, budget, behind)
         # A victim must not come back while its last step is in flight, and others would share its fate.
         if self._stats.num_preemptions == num_preemptions:
             while admitted := self._admit_next(budget):
@@ -143,6 +143,8 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """For its next token. False if it must sit this step out."""
         sequence_id, length = sequence.sequence_id, sequence.num_scheduled + 1
+        if sequence.images:
+            length = sequence.images.earliest_end(sequence.num_scheduled)
         while sequence.status is _RUNNING and not self.blocks.grow(sequence_id, length):
             if self.blocks.will_release(sequence_id, sequence.num_scheduled):
                 return False
@@ -188,7 +190,8 @@ class Scheduler:
             if budget < (sequence.length if whole else 1):
                 break
             prefix = sequence.token_ids, sequence.max_cached_tokens, sequence.salt
-            found = self.blocks.admit(sequence.sequence_id, *prefix, TOKENS_WORTH_WAITING)
+            contents = sequence.images.contents if sequence.images else ()
+            found = self.blocks.admit(sequence.sequence_id, *prefix, TOKENS_WORTH_WAITING, contents)
             if found is None:
                 self._crowded_out = sequence
                 break
@@ -212,16 +215,25 @@ class Scheduler:
                 self._stats.prefix_cache_queries += sequence.length
                 self._stats.prefix_cache_hits += num_cached
 
-    def _extend(self, step: Step, sequence: Sequence, budget: int) -> int:
-        """Adds the sequence's next token to the step, and more up to the budget. Returns how many."""
+    def _extend(self, step: Step, sequence: Sequence, budget: int, spared: int = 0) -> int:
+        """Adds the sequence's next token to the step, and more up to the budget. Returns how many.
+
+        It leaves `spared` tokens of the budget, unless an image that cannot be chunked needs them.
+        """
         sequence_id, start, length = sequence.sequence_id, sequence.num_scheduled, sequence.length
-        end = start + 1
-        if length > end and budget > 1:
-            end = self.blocks.grow_towards(sequence_id, min(length, start + budget))
+        end, limit, images = start + 1, start + budget - spared, sequence.images
+        if images:
+            limit = max(limit, min(images.earliest_end(start), start + budget))
+        if length > end and limit > end:
+            end = self.blocks.grow_towards(sequence_id, min(length, limit))
+        if images and (end := images.latest_end(start, end)) == start:
+            return 0
         token_ids = None if sequence.num_in_flight else sequence.token_ids[start:end]
         tables = self.blocks.block_tables(sequence_id)
         item = ScheduledSequence(sequence_id, start, token_ids, tables, end == length)
         item.adapter = sequence.adapter
+        if images:
+            images.describe(item)
         if sequence.num_prompt_logprobs is not None:
             item.prompt_logprobs = sequence.take_prompt_logprobs(start, end)
         if item.samples:

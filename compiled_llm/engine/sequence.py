@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from compiled_llm.engine.image_spans import ImageSpans
 from compiled_llm.requests.outputs import GRAMMAR_FAILED, FinishReason
 from model_executor.step import Adapter, Penalties, PromptLogprobsSpec, SamplingSpec
 
@@ -58,6 +59,7 @@ class Sequence:
     grammar: "Grammar | None" = None
     adapter: Adapter | None = None
     call: Call | None = None
+    images: ImageSpans | None = None
 
     status: Status = Status.WAITING
     finish_reason: FinishReason | None = None

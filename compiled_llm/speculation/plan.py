@@ -42,6 +42,8 @@ class Draft:
         )
         slots = blocks.slots(sequence_id, length - 1, length, tentative=True)
         row.adapter, row.slots = imagined.adapter, slots and slots._replace(read=FROM_ROW_BEFORE)
+        if imagined.images:
+            imagined.images.describe(row)
         self.rows.append(row)
         return True
 

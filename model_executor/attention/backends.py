@@ -8,7 +8,8 @@ from typing import Literal
 
 from compilation.errors import ConfigError, suggest
 
-ATTENTION_FEATURES = ("ALiBi", "a latent cache", "a value size of its own", "chunks", "sinks")
+LOOKING_AHEAD = "tokens that look ahead"
+ATTENTION_FEATURES = ("ALiBi", "a latent cache", "a value size of its own", "chunks", "sinks", LOOKING_AHEAD)
 
 
 @dataclass(frozen=True)

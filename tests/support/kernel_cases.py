@@ -232,7 +232,7 @@ def assert_attention_matches(out, inputs, window=0, softcap=0.0, **more):
 
 
 def attention_case_inputs(
-    target, window=0, softcap=0.0, chunk=0, sinks=False, slopes=False, latent=False, **shape
+    target, window=0, softcap=0.0, chunk=0, sinks=False, slopes=False, latent=False, spans=(), **shape
 ):
     """The tensors and the options of `run_attention`, from the arguments of a case."""
     inputs, options = attention_inputs(target, **shape), {"window": window, "softcap": softcap}
@@ -245,6 +245,10 @@ def attention_case_inputs(
         options["slopes"] = torch.logspace(-1, -8, heads, base=2, device=target.device)
     if latent:
         options["latent_query"] = target.randn(len(inputs[0]), heads, shape["value_size"] + 1)[..., 1:]
+    if spans:  # of rows that see each other
+        options["ahead"] = target.tensor([0] * (len(inputs[0]) + 5), torch.int32)
+        for start, end in spans:
+            options["ahead"][start:end] = torch.arange(end - start).flip(0)
     if target.block_size is None:  # Blocks that no row sees have been given back.
         for table, (rows, length) in zip(inputs[3], shape["sequences"], strict=True):
             table[: Reach(window, chunk).first_visible(max(length - rows, 0)) // inputs[1].shape[1]] = (
@@ -418,6 +422,8 @@ IMPORTED_POINTWISE_CASES = [
 ]
 
 IMPORTED_ATTENTION_CASES = [
+    attention("ahead", [(1, 9), (170, 270), (6, 6)], kv_heads=1, spans=[(4, 162), (164, 171), (171, 175)]),
+    attention("ahead_window", [(70, 150)], kv_heads=1, window=21, spans=[(0, 60)]),
     attention("latent", [(1, 139), (9, 20)], heads=7, kv_heads=1, head_size=16, value_size=32, latent=True),
     attention("latent_odd", decode(33, 2), kv_heads=1, head_size=8, value_size=20, window=7, latent=True),
     attention("chunked", [*MIXED, (150, 200)], chunk=24),

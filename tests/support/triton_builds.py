@@ -167,6 +167,12 @@ def launch_latent_attention(target, tokens, sequences):
     attend(target, target.randn(tokens, HEADS, 64), caches, sequences, 0, 0.0, 0, None, None, latent)
 
 
+def launch_looking_ahead(target, tokens, sequences):
+    """At Gemma 3's sizes."""
+    caches, ahead = (target.randn(4, 16, 4, 256),) * 2, torch.zeros(tokens, dtype=torch.int32)
+    attend(target, target.randn(tokens, HEADS, 256), caches, sequences, 1024, 0.0, 0, None, None, None, ahead)
+
+
 def launch_encoder(target, tokens, sequences):
     starts = integers(torch.int32, tokens, sequences + 1)
     for size, window, bias in ((32, 0, None), (64, 65, None), (64, 0, torch.zeros(12, 257)), (256, 0, None)):
@@ -256,6 +262,7 @@ LAUNCHERS = {
     "imported_experts": launch_imported_experts,
     "latent": launch_latent_attention,
     "encoder": launch_encoder,
+    "ahead": launch_looking_ahead,
     "recurrent": launch_recurrent,
 }
 

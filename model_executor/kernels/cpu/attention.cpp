@@ -25,6 +25,7 @@ struct Problem {
   i64 table_stride;
   const float *sinks, *slopes, *latent_query;
   i64 latent_token_stride, latent_head_stride;
+  const int32_t* ahead;
   float* out;
   // With DOUBLE_INT8, `head_dim` counts both codes of a feature, and the query is repeated to match.
   i64 heads, kv_heads, head_dim, query_dim, value_dim, block_size, window, chunk, exponents;
@@ -36,13 +37,14 @@ struct Problem {
   i64 padded_dim() const { return round_up(value_dim, LANES); }
   // A row's state: the weighted sum of values, then the largest score and the sum of weights.
   i64 state_stride() const { return padded_dim() + LANES; }
+  i64 keys_ahead(i64 token) const { return ahead ? ahead[token] : 0; }
   i64 first_visible(i64 position) const {
     return std::max(window ? position + 1 - window : 0, chunk ? position - position % chunk : 0);
   }
 };
 
 struct Task {
-  i64 sequence, kv_head, first_token, tokens, first_position, first_partition, partitions;
+  i64 sequence, kv_head, first_token, tokens, first_position, end_key, first_partition, partitions;
   float* states = nullptr;  // where a task that was split by partition leaves its result
 };
 
@@ -185,7 +187,7 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
   }
   // A block's keys for one head lie together, so this divides them among its runs as the values are.
   const int32_t* later_table = p.block_tables + later.task.sequence * p.table_stride;
-  const i64 last_key = later.task.first_position + later.task.tokens - 1;
+  const i64 last_key = later.task.end_key - 1;
   for (i64 run = 0; run < used; run++) {
     const uint32_t key = std::min(later.partition * PARTITION + run * LANES, last_key / LANES * LANES);
     const i64 head = later_table[key / block_size] * p.kv_heads + later.task.kv_head;
@@ -265,7 +267,7 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, Later l
   static constexpr auto tiles = tile_table<T>(std::make_index_sequence<TILE_ROWS>());
   static constexpr auto latent = latent_tiles<T>(std::make_index_sequence<TILE_ROWS>());
   const i64 first_key = std::max(partition * PARTITION, p.first_visible(task.first_position) / LANES * LANES);
-  const i64 end_key = std::min((partition + 1) * PARTITION, task.first_position + task.tokens);
+  const i64 end_key = std::min((partition + 1) * PARTITION, task.end_key);
   Runs<T> runs;
   find_runs(p, task, first_key, end_key, later, runs);
   const i64 group = p.group(), rows = task.tokens * group, dim = p.padded_dim(), stride = p.state_stride();
@@ -280,7 +282,8 @@ void attend_partition(const Problem& p, const Task& task, i64 partition, Later l
       float* own = scores + r * PARTITION;
       if (p.softcap != 0) cap(own, runs.count, p.softcap);
       if (p.slopes) subtract_ages(own, runs.count, position - first_key, p.slopes[task.kv_head * group + head]);
-      states[(row + r) * stride + dim] = mask(own, runs.count, p.first_visible(position) - first_key, std::min(position, end_key - 1) - first_key);
+      const i64 last = position + p.keys_ahead(task.first_token + position - task.first_position);
+      states[(row + r) * stride + dim] = mask(own, runs.count, p.first_visible(position) - first_key, std::min(last, end_key - 1) - first_key);
       if (++head == group) head = 0, position++;
     }
     for (i64 r = 0; r < tile_rows; r++) {
@@ -345,11 +348,11 @@ template <class T> void run_task(const Problem& p, const Task& task, const Task&
 extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_stride, const void* keys,
                                 const void* values, i64 dtype, const int32_t* block_tables, i64 table_stride,
                                 const int32_t* query_starts, const int32_t* seq_lens, const float* sinks, const float* slopes,
-                                const float* latent_query, i64 latent_token_stride, i64 latent_head_stride,
+                                const float* latent_query, i64 latent_token_stride, i64 latent_head_stride, const int32_t* ahead,
                                 float* out, i64 tokens, i64 sequences, i64 heads, i64 kv_heads, i64 head_dim, i64 value_dim,
                                 i64 block_size, i64 window, i64 chunk, i64 threads, float scale, float softcap) {
   const Problem p{query, token_stride, head_stride, keys, values, block_tables, table_stride, sinks, slopes,
-                  latent_query, latent_token_stride, latent_head_stride, out, heads,
+                  latent_query, latent_token_stride, latent_head_stride, ahead, out, heads,
                   kv_heads, head_dim * (dtype == DOUBLE_INT8 ? 2 : 1), head_dim, value_dim, block_size, window, chunk,
                   exponent_features(dtype), scale, softcap};
   // Padding rows are zeroed: stale bytes there could be denormals, which slow every later matmul.
@@ -372,8 +375,9 @@ extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_s
     // Last tokens first: they see the most keys, and short tasks balance the threads at the end.
     for (i64 stop = end; stop > start; stop -= task_tokens) {
       const i64 count = std::min(task_tokens, stop - start), position = seq_lens[s] - (end - stop) - count;
-      const i64 first = p.first_visible(position) / PARTITION, partitions = ceil_div(position + count, PARTITION) - first;
-      for (i64 head = 0; head < kv_heads; head++) whole.push_back({s, head, stop - count, count, position, first, partitions});
+      const i64 end_key = std::min<i64>(position + count + p.keys_ahead(stop - 1), seq_lens[s]);
+      const i64 first = p.first_visible(position) / PARTITION, partitions = ceil_div(end_key, PARTITION) - first;
+      for (i64 head = 0; head < kv_heads; head++) whole.push_back({s, head, stop - count, count, position, end_key, first, partitions});
       split_size += kv_heads * partitions * count * p.group() * p.state_stride();
     }
   }
@@ -382,7 +386,7 @@ extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_s
     for (Task& task : whole) {
       task.states = states;
       for (i64 i = 0; i < task.partitions; i++, states += task.tokens * p.group() * p.state_stride())
-        split.push_back({task.sequence, task.kv_head, task.first_token, task.tokens, task.first_position,
+        split.push_back({task.sequence, task.kv_head, task.first_token, task.tokens, task.first_position, task.end_key,
                          task.first_partition + i, 1, states});
     }
   }

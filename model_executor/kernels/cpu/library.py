@@ -22,7 +22,7 @@ _MATMUL = "piipipiiipppppippp" + "iiiii" + _TUNING + "if"
 _SIGNATURES = {
     "packed_linear": _MATMUL,
     "packed_rows": "pippiii",
-    "paged_attention": _HEADS + "ppipipppp" + _HEADS + "p" + 10 * "i" + "ff",
+    "paged_attention": _HEADS + "ppipipppp" + _HEADS + "pp" + 10 * "i" + "ff",
     "rms_norm": _HEADS + "ppiiiif",
     "add_rms_norm": "pipipppiiif",
     "gated_activation": "pipiiii",

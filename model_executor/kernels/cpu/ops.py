@@ -62,6 +62,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
     latent_query: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> None:
     tokens, heads, head_dim = query.shape
     sequences, table_width = block_tables.shape
@@ -70,13 +71,15 @@ def paged_attention(
         raise ValueError(
             f"a latent query {list(latent_query.shape)} does not suit the values of {list(out.shape)}"
         )
+    if ahead is not None and len(ahead) < tokens:
+        raise ValueError(f"ahead has {len(ahead)} entries for {tokens} tokens")
     kernels["paged_attention"](
         *strided(query, 3), *cache[:3], dense(block_tables, torch.int32), table_width,
         dense(query_starts, torch.int32, sequences + 1), dense(seq_lens, torch.int32, sequences),
         dense(sinks, torch.float32, heads), dense(slopes, torch.float32, heads),
         *((None, 0, 0) if latent_query is None else strided(latent_query, 3)),
-        dense(out, torch.float32, tokens), tokens, sequences, heads, *cache[3:], window, chunk,
-        torch.get_num_threads(), scale, softcap,
+        dense(ahead, torch.int32), dense(out, torch.float32, tokens), tokens, sequences, heads,
+        *cache[3:], window, chunk, torch.get_num_threads(), scale, softcap,
     )  # fmt: skip
 
 

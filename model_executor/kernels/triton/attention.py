@@ -109,6 +109,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
     latent_query: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> None:
     require_readable_caches(key_cache, value_cache)
     tokens, sequences = len(query), len(seq_lens)
@@ -118,7 +119,7 @@ def paged_attention(
 
     def run(like_decode: bool, takes: int) -> None:
         tiling = Heads(like_decode, query.dtype, key_cache.dtype, features, group).best_tiling(query.device)
-        launch(tiling, takes, *tensors, scale, window, softcap, chunk, sinks, slopes, latent_query)
+        launch(tiling, takes, *tensors, scale, window, softcap, chunk, sinks, slopes, latent_query, ahead)
 
     # Either tiling is right for any batch; the guess only decides the speed.
     if tokens <= sequences or sequences == 1:
@@ -149,6 +150,7 @@ def launch(
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
     latent_query: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> None:
     tokens, heads, head_size = query.shape
     _, block_size, kv_heads, _ = key_cache.shape
@@ -181,6 +183,7 @@ def launch(
         sinks,
         slopes,
         None if latent_query is None else latent_query.contiguous(),
+        ahead,
         out,
         partials,
         log_sums,

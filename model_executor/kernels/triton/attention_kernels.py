@@ -67,6 +67,7 @@ def _attend(
     queries,
     latent_queries,
     positions,
+    last_seen,
     peak,
     slopes,
     head_keys,
@@ -130,7 +131,7 @@ def _attend(
             scores -= slopes[:, None] * (positions[:, None] - key_positions[None, :])
         if (first_key < common_start) | (first_key + KEYS > common_end):
             # A split is whole tiles of keys, so whatever lies past key_end is also in every row's future.
-            visible = key_positions[None, :] <= positions[:, None]
+            visible = key_positions[None, :] <= last_seen[:, None]
             if WINDOW > 0:
                 visible &= key_positions[None, :] > positions[:, None] - WINDOW
             if CHUNK > 0:
@@ -160,6 +161,7 @@ def attention_kernel(
     sinks,
     slopes,
     latent_query,
+    ahead,
     out,
     partials,
     log_sums,
@@ -232,13 +234,20 @@ def attention_kernel(
     # Blocks before seen_start may have been freed, so not even their table entries are read.
     first_position, last_position = past_tokens + first_row // GROUP, past_tokens + last_row // GROUP
     seen_start, seen_end = _first_seen(first_position, WINDOW, CHUNK), last_position + 1
+    positions = past_tokens + rows // GROUP
+    last_seen = positions
+    if ahead is not None:
+        last_seen += tl.load(ahead + tokens, rows <= last_row, 0)
+        seen_end += tl.load(ahead + query_start + last_row // GROUP)
+        seen_end = tl.minimum(seen_end, past_tokens + new_tokens)
     keys_per_split = tl.cdiv(seen_end - seen_start, splits * KEYS) * KEYS
     key_start = seen_start + split * keys_per_split
     key_end = tl.minimum(key_start + keys_per_split, seen_end)
     result, log_sum = _attend(
         queries,
         latent_queries,
-        past_tokens + rows // GROUP,
+        positions,
+        last_seen,
         peak,
         slopes,
         key_cache + kv_head * STORED,

@@ -36,6 +36,7 @@ KERNELS_BY_KIND = {
     "plain": KERNELS,
     "linear": {"linear_kernel"},
     "latent": {"attention_kernel", "merge_splits_kernel"},
+    "ahead": {"attention_kernel", "merge_splits_kernel"},
     "encoder": {"encoder_attention_kernel"},
     "recurrent": {"conv_kernel", "scan_kernel", "chunked_scan_kernel"},
     "sampler": {"count_tokens_kernel", "adjust_kernel", "draw_kernel"},
@@ -234,7 +235,7 @@ def test_kernels_build_at_every_head_size(check_builds, arch, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["recurrent", "latent", "encoder"])
+@pytest.mark.parametrize("kind", ["recurrent", "latent", "encoder", "ahead"])
 def test_the_kernels_for_other_kinds_of_state_build(check_builds, kind):
     check_builds([{"arch": arch, "dtype": "bfloat16", "kind": kind} for arch in (80, 90)])
 
