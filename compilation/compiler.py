@@ -113,7 +113,7 @@ class Compiler:
             stored, constants = StoredProgram.read(folder)
             check_dependencies(stored.dependencies)
             constants = {name: tensor.to(context.device) for name, tensor in constants.items()}
-            loader = PieceLoader(folder, constants, functools.cache(lambda: Launcher(self._cache)))
+            loader = PieceLoader(folder, constants, functools.partial(Launcher.of, self._cache))
             with report.timing("load program"):
                 return Program(stored, {**module_state(target.module), **constants}, loader)
 

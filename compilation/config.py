@@ -201,7 +201,7 @@ class CompilationConfig:
     enable_cache: bool = runtime_option(
         True, "Store and reuse compiled code. COMPILED_LLM_DISABLE_COMPILE_CACHE=1 turns it off."
     )
-    cache_max_bytes: int = runtime_option(5 << 30, "Size limit of the compile cache.", minimum=1)
+    cache_max_bytes: int = runtime_option(20 << 30, "Size limit of the compile cache.", minimum=1)
 
     def __post_init__(self) -> None:
         self._check_custom_ops()

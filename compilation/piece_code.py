@@ -18,6 +18,9 @@ from compilation.cache.entry import checksum
 from compilation.native.launch import Launcher, NativeKernel, active_recorder, empty_strided
 from compilation.ops.registry import recordable_kernels
 
+# The library of all of a program's C++ kernels.
+KERNELS_FILE = "kernels.so"
+
 
 @dataclass(frozen=True)
 class PieceCode:
@@ -26,7 +29,7 @@ class PieceCode:
     # An Inductor module runs only with Inductor imported; Python runs with torch alone.
     kind: Literal["python", "inductor_module"]
     source: str
-    # By the names that the source uses: [library file, signature], and keys of the program's constants.
+    # By the names that the source uses: [symbol, signature], and keys of the program's constants.
     kernels: dict[str, list[str]] = field(default_factory=dict)
     constants: dict[str, str] = field(default_factory=dict)
 
@@ -90,10 +93,9 @@ class PieceLoader:
         if code.kind == "inductor_module":
             return torch_internals.load_with_inductor(code.source, constants)
         namespace: dict[str, Any] = {**PROVIDED_NAMES, **constants}
-        for name, (file, signature) in code.kernels.items():
-            namespace[name] = NativeKernel(
-                self.launcher(), ctypes.CDLL(str(self.folder / file)), "kernel", signature, name
-            )
+        for name, (symbol, signature) in code.kernels.items():
+            library = ctypes.CDLL(str(self.folder / KERNELS_FILE))
+            namespace[name] = NativeKernel(self.launcher(), library, symbol, signature, name)
         source = code.source
         for op in recordable_kernels:
             if f"torch.ops.{op}(" in source:

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 _follower: ContextVar[Callable[[str], None] | None] = ContextVar("follower", default=None)
+# When a command's process began, by `perf_counter`, until its first start has counted that time.
+process_launch: list[float] = []
 
 
 @contextlib.contextmanager
@@ -40,6 +42,8 @@ class CompileReport:
     cache_miss_reason: str | None = None
     # Whether the next start will find the program in the cache.
     cache_stored: bool = False
+    # Whether the weights came from the cache, already packed.
+    weights_cache_hit: bool = False
     # Compilations that this engine ran: one for each distinct piece and size range.
     compilations: int = 0
     pass_matches: dict[str, int] = field(default_factory=dict)

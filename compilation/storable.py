@@ -1,6 +1,9 @@
 """Turns Inductor's output into code that can be stored. On CPU that code runs without Inductor."""
 
 import ast
+import functools
+import itertools
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +14,14 @@ from torch import Tensor
 from compilation import torch_internals
 from compilation.cache.entry import checksum
 from compilation.errors import CompilationError
-from compilation.piece_code import PROVIDED_NAMES, PieceCode
+from compilation.native.build import run_compiler
+from compilation.piece_code import KERNELS_FILE, PROVIDED_NAMES, PieceCode
 
 _SCALAR_LETTERS = {"int64_t": "i", "uintptr_t": "i", "float": "f"}
+_INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
+# Precompiling torch's headers takes as long as two builds, so it pays only in a process that makes more.
+_BUILDS_BEFORE_PRECOMPILING = 2
+_builds = itertools.count()
 
 
 class CodeCollector:
@@ -21,7 +29,8 @@ class CodeCollector:
 
     def __init__(self, constants: Mapping[str, Tensor]) -> None:
         self.constants = dict(constants)
-        self._kernels: dict[str, tuple[list[str], str]] = {}
+        # Their sources, by symbol.
+        self._kernels: dict[str, str] = {}
 
     def add(self, output: torch_internals.InductorOutput, device: torch.device) -> PieceCode:
         first = len(self.constants)
@@ -35,9 +44,9 @@ class CodeCollector:
             match statement:
                 case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), arguments)):
                     types, source = map(ast.literal_eval, arguments)
-                    file = f"{checksum(source.encode())}.so"
-                    self._kernels[file] = types, source
-                    kernels[name] = [file, "".join(map(_signature_letter, types))]
+                    symbol = f"kernel_{checksum(source.encode())}"
+                    self._kernels[symbol] = source
+                    kernels[name] = [symbol, "".join(map(_signature_letter, types))]
         source = _needed_by_call(statements, {*PROVIDED_NAMES, *kernels, *keys})
         if "async_compile" in source:
             raise CompilationError(
@@ -48,14 +57,22 @@ class CodeCollector:
     def build_kernels(self, folder: Path, settings: Mapping[str, Any]) -> None:
         if not self._kernels:
             return
-        # Precompiling torch's headers takes as long as building two kernels without.
-        options = {"cpp_cache_precompile_headers": len(self._kernels) > 2, **settings}
-        try:
-            libraries = torch_internals.build_cpp_kernels(list(self._kernels.values()), options)
-        except torch_internals.compiler_errors() as error:
-            raise CompilationError(f"Inductor's C++ did not build; -O0 runs without it.\n{error}") from error
-        for file, library in zip(self._kernels, libraries, strict=True):
-            (folder / file).write_bytes(library.read_bytes())
+        options = {"cpp_cache_precompile_headers": next(_builds) >= _BUILDS_BEFORE_PRECOMPILING, **settings}
+        run = functools.partial(
+            run_compiler, folder, failure="Inductor's C++ did not build; -O0 runs without it."
+        )
+        library = torch_internals.build_cpp(_as_one_file(self._kernels), options, run)
+        (folder / KERNELS_FILE).write_bytes(library.read_bytes())
+
+
+def _as_one_file(kernels: Mapping[str, str]) -> str:
+    """Torch's headers take ten times as long to compile as a kernel does."""
+    ordered = sorted(kernels.items())
+    parts = list(dict.fromkeys(line for _, source in ordered for line in _INCLUDE.findall(source)))
+    for symbol, source in ordered:
+        body = re.sub(r"\bkernel\(", f"{symbol}(", _INCLUDE.sub("", source), count=1)
+        parts.append(f"namespace of_{symbol} {{\n{body}\n}}")
+    return "\n".join(parts)
 
 
 def _signature_letter(c_type: str) -> str:

@@ -7,9 +7,9 @@ import contextlib
 import importlib
 import inspect
 import logging
+import shlex
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -272,7 +272,7 @@ def inductor_folders() -> tuple[str, str]:
 def compile_with_inductor(
     module: fx.GraphModule, inputs: Sequence[Any], fake_mode: Any, options: Mapping[str, Any]
 ) -> InductorOutput:
-    """Takes ownership of the module. Its C++ kernels are left for `build_cpp_kernels`."""
+    """Takes ownership of the module. Its C++ kernels are left for `build_cpp`."""
     from torch._functorch import config as aot_config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
@@ -335,17 +335,26 @@ def cpp_kernel_comments() -> Iterator[dict[str, str]]:
         yield comments
 
 
-def build_cpp_kernels(kernels: Sequence[tuple[list[str], str]], options: Mapping[str, Any]) -> list[Path]:
-    """Builds (argument types, source) pairs side by side, and returns their libraries."""
+def build_cpp(source: str, options: Mapping[str, Any], run: Callable[[list[str]], None]) -> Path:
+    """Builds a library with Inductor's flags and through its cache. `run` is given each command."""
+    from unittest import mock
+
     from torch._inductor import config
     from torch._inductor.codecache import CppPythonBindingsCodeCache
+    from torch._inductor.cpp_builder import CppBuilder
 
-    with config.patch(dict(options)), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        pending = [
-            CppPythonBindingsCodeCache.load_pybinding_async(*kernel, submit_fn=pool.submit)
-            for kernel in kernels
-        ]
-        return [Path(result().__self__.__file__) for result in pending]
+    their_build, thread = CppBuilder.build, threading.current_thread()
+
+    def build(builder: Any) -> None:
+        if threading.current_thread() is not thread:
+            return their_build(builder)
+        Path(builder.get_target_file_path()).parent.mkdir(parents=True, exist_ok=True)
+        return run(shlex.split(builder.get_command_line()))
+
+    # Inductor wants one function of this name to bind.
+    source += '\nextern "C" void kernel(int64_t) {}\n'
+    with config.patch(dict(options)), mock.patch.object(CppBuilder, "build", build):
+        return Path(CppPythonBindingsCodeCache.load_pybinding(["int64_t"], source).__self__.__file__)
 
 
 def load_with_inductor(source: str, constants: Mapping[str, Tensor]) -> Callable[[list[Any]], Any]:

@@ -153,6 +153,11 @@ class LoadConfig:
     download_dir: str | None = option(
         None, "Folder for downloads. Default: the Hugging Face cache.", normalize=expand_home
     )
+    store_weights: Literal["auto", "map", "copy", "never"] = option(
+        "auto",
+        "On CPU, keep packed weights in the compile cache. map shares them between processes, and copy gives "
+        "each its own. auto maps them unless that would slow decoding, and stores no tiny model.",
+    )
 
 
 @config

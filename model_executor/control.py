@@ -202,8 +202,20 @@ class GetCompileReport(Command[CompileReport]):
             cache_hit=all(report.cache_hit for report in answers),
             cache_miss_reason=next(filter(None, (report.cache_miss_reason for report in answers)), None),
             cache_stored=all(report.cache_stored for report in answers),
+            weights_cache_hit=all(report.weights_cache_hit for report in answers),
             compilations=sum(report.compilations for report in answers),
         )
+
+
+@dataclass(frozen=True)
+class SetStartupSeconds(Command[None]):
+    """A runner has timed only its own phases."""
+
+    seconds: Mapping[str, float]
+    changes_runner = False
+
+    def run(self, runner: ModelRunner) -> None:
+        runner.graphs.report.startup_seconds = dict(self.seconds)
 
 
 @dataclass(frozen=True)

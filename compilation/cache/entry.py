@@ -25,7 +25,7 @@ class UnusableEntryError(Exception):
     """The entry is damaged, out of date, or not to be trusted."""
 
 
-def checksum(content: bytes) -> str:
+def checksum(content: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 

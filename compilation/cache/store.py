@@ -86,6 +86,8 @@ class CompileCache:
         self._announce = announce
         self._contents = "the model" if config.mode is CompilationMode.VLLM_COMPILE else "the kernels"
         self.abandoned = threading.Event()
+        # For threads that want the same entry, of which only one should fetch it.
+        self.turn = threading.Lock()
         self._workshops: list[Workshop] = []
 
     def fetch(

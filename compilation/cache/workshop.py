@@ -39,7 +39,7 @@ class Workshop:
     def __init__(self, folder: Path) -> None:
         """Takes over `folder`, and removes it on closing."""
         self.folder, self._running, self._stopped, self._lock = folder, 0, False, threading.RLock()
-        command = [sys.executable, "-I", "-S", "-c", _JANITOR, folder]
+        command = [sys.executable, "-I", "-S", "-c", _JANITOR, str(folder)]
         self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
         _open[folder] = self
 

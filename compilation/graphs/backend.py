@@ -16,6 +16,9 @@ class Graph(Protocol):
 class GraphBackend(Protocol):
     """Its graphs share one pool of memory, so a replay may overwrite any other's results."""
 
+    # Whether a graph may be captured between two steps, in about the time that a step takes.
+    captures_on_demand: bool
+
     @property
     def unrecorded_ops(self) -> Collection[str]:
         """Ops that replays call from Python."""

@@ -14,6 +14,7 @@ from compilation.torch_internals import clear_cublas_workspaces, unowned
 
 class CudaGraphBackend:
     unrecorded_ops = ()
+    captures_on_demand = False
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()

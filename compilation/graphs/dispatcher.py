@@ -1,10 +1,12 @@
-"""Decides which graphs exist, captures them at start-up, and picks one for each step."""
+"""Decides which graphs exist, captures them, and picks one for each step."""
 
 import bisect
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from compilation.config import CompilationConfig, CUDAGraphMode
@@ -48,13 +50,14 @@ class GraphDispatcher:
         self.decode_sizes = [bucket.size for bucket in self._decode]
         # It owns the graphs' memory.
         self._backend: GraphBackend | None = None
+        self._capture_later: Callable[[Sequence[Bucket]], None] | None = None
 
     @property
     def is_captured(self) -> bool:
         return self._backend is not None
 
     def release(self) -> None:
-        self._graphs, self._backend = {}, None
+        self._graphs, self._backend, self._capture_later = {}, None, None
 
     def select(self, num_tokens: int, decode_only: bool) -> Bucket | None:
         """The bucket to pad the step to, or None if it runs without a graph."""
@@ -70,11 +73,37 @@ class GraphDispatcher:
         decode: Callable[..., Tensor],
         padding_step: Callable[[Bucket], Sequence[Tensor]],
     ) -> None:
-        """`padding_step` fills the persistent input buffers with a step that touches no live data."""
+        """`padding_step` fills the persistent input buffers with a step that touches no live data.
+
+        Where the rest can wait for `prepare`, only the smallest of each kind is captured, to show any fault.
+        """
+        capture = functools.partial(self._capture, backend, forward, decode, padding_step)
+        if backend.captures_on_demand:
+            capture([*self._decode[:1], *self._mixed[:1]])
+        else:
+            capture(progress(self.buckets, "Capturing graphs", "graph"))
+        self._backend, self._capture_later = backend, capture
+
+    def prepare(self, bucket: Bucket) -> None:
+        """Must come before a step's inputs are filled in, since a capture overwrites them."""
+        if bucket not in self._graphs:
+            assert self._capture_later is not None
+            with torch.inference_mode(False), torch.no_grad():
+                self._capture_later([bucket])
+
+    def _capture(
+        self,
+        backend: GraphBackend,
+        forward: Callable[..., Tensor],
+        decode: Callable[..., Tensor],
+        padding_step: Callable[[Bucket], Sequence[Tensor]],
+        buckets: Iterable[Bucket],
+    ) -> None:
         with backend.capturing():
-            for bucket in progress(self.buckets, "Capturing graphs", "graph"):
+            for bucket in buckets:
                 arguments = padding_step(bucket)
                 run = decode if bucket.kind == "full_decode" else forward
+                self._addresses[bucket] = [argument.data_ptr() for argument in arguments]
                 try:
                     for _ in range(self._config.cudagraph_num_of_warmups or 0):
                         run(*arguments)
@@ -90,10 +119,8 @@ class GraphDispatcher:
                         "Otherwise an op cannot be captured: add it to splitting_ops and set cudagraph_mode "
                         "to PIECEWISE, or set cudagraph_mode to NONE."
                     ) from error
-                self._addresses[bucket] = [argument.data_ptr() for argument in arguments]
-        self._backend = backend
-        self._report.unrecorded_ops = sorted(backend.unrecorded_ops)
-        if backend.unrecorded_ops:
+        if (unrecorded := sorted(backend.unrecorded_ops)) != self._report.unrecorded_ops:
+            self._report.unrecorded_ops = unrecorded
             logger.info(
                 "These ops are not native kernels, so replays call them from Python: %s.",
                 ", ".join(self._report.unrecorded_ops),

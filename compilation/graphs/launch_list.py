@@ -32,8 +32,10 @@ class LaunchList:
 
 
 class LaunchListBackend:
-    def __init__(self) -> None:
-        self.pool = MemoryPool()
+    captures_on_demand = True
+
+    def __init__(self, in_any_order: bool = False) -> None:
+        self.pool = MemoryPool(rounds_up=in_any_order)
         self.unrecorded_ops: set[str] = set()
 
     def capturing(self) -> contextlib.AbstractContextManager[None]:

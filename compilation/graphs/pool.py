@@ -34,7 +34,9 @@ class _Block:
 class MemoryPool:
     """Lends a block again once its tensor is gone, but never frees one: launches still point there."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_up: bool = False) -> None:
+        """`rounds_up` is for graphs that come in any order, of which each larger one would need new blocks."""
+        self._rounds_up = rounds_up
         self._blocks: list[_Block] = []  # smallest first
         self._sizes: list[int] = []
         self._by_address: dict[int, _Block] = {}
@@ -46,10 +48,11 @@ class MemoryPool:
             if block.loan is None or block.loan() is None:
                 break
         else:
-            memory = _zeros(size)
+            room = 1 << (size - 1).bit_length() if self._rounds_up else size
+            memory = _zeros(room)
             block = self._by_address[memory.data_ptr()] = _Block(memory, memory.numpy().data)
-            self._blocks.insert(bisect.bisect_left(self._sizes, size), block)
-            bisect.insort(self._sizes, size)
+            self._blocks.insert(bisect.bisect_left(self._sizes, room), block)
+            bisect.insort(self._sizes, room)
         loan = block.buffer[:size]
         block.loan = weakref.ref(loan)
         return torch.frombuffer(loan, dtype=dtype).as_strided(shape, strides)

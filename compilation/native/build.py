@@ -26,6 +26,7 @@ _FLAGS = [
     "-fno-strict-aliasing",
     "-fopenmp",
 ]
+_FAILURE = "The C++ compiler failed; it must support C++17 and OpenMP. Name another in CXX, or use -O0."
 _SELF_CHECK = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).passes_self_check() & 255)"
 
 
@@ -64,7 +65,7 @@ def load_library(
 
     def build(folder: Path) -> None:
         files = [source for source in sources if source.suffix == ".cpp"]
-        _run(folder, [*find_compiler(), *flags, "-pipe", "-shared", *files, "-o", folder / "library.so"])
+        run_compiler(folder, [*find_compiler(), *flags, "-shared", *files, "-o", folder / "library.so"])
         if self_check and not _passes_self_check(folder / "library.so"):
             (folder / "library.so").rename(folder / "failed")
 
@@ -97,10 +98,8 @@ def _passes_self_check(library: Path) -> bool:
     return result.stdout == "1\n"
 
 
-def _run(folder: Path, command: Sequence[str | Path]) -> None:
+def run_compiler(folder: Path, command: Sequence[str | Path], failure: str = _FAILURE) -> None:
+    """`folder` is the one that the compile cache has given to this build."""
     result = run_in(folder, command)
     if result.returncode:
-        raise CompilationError(
-            "The C++ compiler failed; it must support C++17 and OpenMP. Name another in CXX, or use -O0.\n"
-            f"{shlex.join(map(str, command))}\n{result.stderr[-2000:]}"
-        )
+        raise CompilationError(f"{failure}\n{shlex.join(map(str, command))}\n{result.stderr[-2000:]}")

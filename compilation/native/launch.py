@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import struct
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -39,6 +40,15 @@ def kernel_name(launch: bytes) -> str:
 class Launcher:
     # A thread can be in one team only, so a process keeps to the first copy that it loads.
     _library: ClassVar[ctypes.CDLL | None] = None
+    _by_cache: ClassVar[MutableMapping[CompileCache, "Launcher"]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, cache: CompileCache) -> "Launcher":
+        """Fetched once, though every library of a start asks for it."""
+        with cache.turn:
+            if cache not in cls._by_cache:
+                cls._by_cache[cache] = cls(cache)
+            return cls._by_cache[cache]
 
     def __init__(self, cache: CompileCache) -> None:
         sources = [Path(__file__).with_name(name) for name in ("launcher.cpp", "team.cpp")]

@@ -1,9 +1,12 @@
 """From arguments to a running engine."""
 
+import contextlib
 import logging
 
+from compilation.collector import collector_paused
 from compilation.errors import ToolchainError
-from compilation.report import announce
+from compilation.report import CompileReport, announce
+from compiled_llm.api.start_clock import start_clock
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.logs import configure_logging
@@ -20,12 +23,24 @@ logger = logging.getLogger(__name__)
 
 def start_engine(args: EngineArgs) -> Engine:
     configure_logging()
-    announce("config")
-    config = args.create_engine_config()
-    announce("tokenizer")
+    clock = start_clock()
+    with collector_paused():
+        engine = _start_engine(args, clock.report)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(engine.close)
+        clock.add_runner(engine.runner)
+        on_failure.pop_all()
+    clock.log()
+    return engine
+
+
+def _start_engine(args: EngineArgs, report: CompileReport) -> Engine:
+    with report.timing("config"):
+        config = args.create_engine_config()
     # These come first so that a fault in them shows before the weights are loaded and compiled.
-    tokenizer = load_tokenizer(config)
-    generation = load_generation_config(config.model_config, config.load_config)
+    with report.timing("tokenizer"):
+        tokenizer = load_tokenizer(config)
+        generation = load_generation_config(config.model_config, config.load_config)
     announce("model")
     try:
         return _start(args, config, tokenizer, generation)

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cache-dir", help="Default: COMPILED_LLM_CACHE_ROOT, else the user's cache directory."
     )
     parser.add_argument(
-        "--max-bytes", default=CompilationConfig().cache_max_bytes, help="Such as 500M. Default: 5G."
+        "--max-bytes", default=CompilationConfig().cache_max_bytes, help="Such as 500M. Default: 20G."
     )
 
 
@@ -48,5 +48,10 @@ def _described(entry: Entry) -> str:
         return "damaged"
     keys = ("architecture.architecture", "architecture.hidden_size", "model.dtype", "device.device")
     with contextlib.suppress(KeyError, ValueError):
+        if entry.kind == "weights":
+            architecture, quantization = (
+                json.loads(factors[key]) for key in ("architecture", "quantization")
+            )
+            return f"{architecture}, {quantization or 'as in its checkpoint'}"
         return "{} of width {}, dtype {}, on {}".format(*(json.loads(factors[key]) for key in keys))
     return ""

@@ -1,6 +1,7 @@
 """compiled-llm compile"""
 
 import argparse
+import contextlib
 
 from compilation.config import CompilationMode
 from compiled_llm.config.engine import EngineConfig
@@ -36,13 +37,15 @@ def run(namespace: argparse.Namespace) -> None:
 
 
 def _compile(config: EngineConfig) -> str:
+    from compiled_llm.api.start_clock import start_clock
     from compiled_llm.executor import start_runner
-    from model_executor.control import GetCompileReport
 
     compilation = config.compilation_config
-    runner = start_runner(config)
-    report = runner.control(GetCompileReport())
-    runner.close()
+    clock = start_clock()
+    with contextlib.closing(start_runner(config)) as runner:
+        clock.add_runner(runner)
+    clock.log()
+    report = clock.report
     if not report.cache_stored:
         raise ValueError(
             f"the model compiled, but {compilation.cache_dir} cannot keep it; see the warning above"

@@ -6,10 +6,14 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
+from compilation.cache.workshop import clean_up_and_die
 from compilation.errors import suggest
+from compilation.report import process_launch
 from compiled_llm.config.logs import configure_logging
 from compiled_llm.config.parser import Parser
 
@@ -36,6 +40,9 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # The process is ours.
+        process_launch.append(time.perf_counter() - time.process_time())
+        signal.signal(signal.SIGTERM, clean_up_and_die)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model may write any character, whatever the locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from compilation.errors import ConfigError
 from compilation.report import following_phases
+from compiled_llm.api.start_clock import longer_start
 from compiled_llm.config.server import ServerConfig
 from compiled_llm.server.access import Access, is_loopback
 from compiled_llm.server.app import create_app
@@ -129,12 +130,13 @@ def serve(options: ServerConfig, starting: AbstractContextManager[Service], list
         loop = _result(server.loop, running)
         logger.info("Listening on %s; starting the engine.", url)
 
-        with following_phases(partial(setattr, gate, "phase")):
-            service = stack.enter_context(starting)
-        app = create_app(service, access, options)
-        # A full collection over all of torch's objects would stall every stream.
-        gc.freeze()
-        _result(asyncio.run_coroutine_threadsafe(gate.open(service, app), loop), running)
+        with longer_start("server"):
+            with following_phases(partial(setattr, gate, "phase")):
+                service = stack.enter_context(starting)
+            app = create_app(service, access, options)
+            # A full collection over all of torch's objects would stall every stream.
+            gc.freeze()
+            _result(asyncio.run_coroutine_threadsafe(gate.open(service, app), loop), running)
         with _draining_on_signals(server):
             logger.info("Serving %s on %s", service.offer.models[0]["id"], url)
             _result(running, running)

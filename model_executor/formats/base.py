@@ -70,6 +70,7 @@ class Matrix(nn.Module):
         if shape.stack and not self.holds_experts:
             raise CheckpointError(f"the weight format {type(self).__name__} cannot hold experts")
         self.features, self.columns, self.depth = shape.features, shape.columns, len(shape.columns)
+        self.stack = shape.stack
 
     @property
     def cache_key(self) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from compilation.cache.store import CompileCache
+from compilation.cache.workshop import AbandonedError
 from compilation.progress import progress
 from model_executor.checkpoint import Checkpoint, CheckpointError
+from model_executor.checkpoint.fingerprint import WeightFiles
 from model_executor.config import RunnerConfig
-from model_executor.formats.bfloats import BFloatMatrix
-from model_executor.formats.integers import IntegerMatrix
 from model_executor.kernels import cpu
-from model_executor.layers.attention import EncoderAttention
 from model_executor.layers.context import BuildContext, Target, weighted_layers
-from model_executor.layers.recurrent import CausalConv, Scan
+from model_executor.loader.cached import CachedWeights, cached_weights
+from model_executor.loader.kernels import packing_libraries, step_libraries
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.outliers import key_outliers, largest_key_bias, widen_keys
 from model_executor.loader.plain import find_plain_tensors, place_plain_tensors
@@ -39,6 +39,7 @@ from model_executor.models.base import CausalLM
 from model_executor.models.registry import model_class
 from model_executor.models.selection import spec_for
 from model_executor.models.spec import ModelSpec
+from model_executor.platforms.cores import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +51,13 @@ class LoadingModel:
     model: CausalLM
     context: BuildContext
     weights: Future[None]
-    kernels: Future[None] | None
+    kernels: Sequence[Future[None]]
+    # Ends once the weights are in the compile cache too, and tells whether they came from there.
+    caching: Future[bool]
 
     def wait(self, weights: bool = True) -> None:
-        if weights:
-            self.weights.result()
-        if self.kernels is not None:
-            self.kernels.result()
+        for work in [self.caching] * weights + [*self.kernels]:
+            work.result()
 
 
 @contextlib.contextmanager
@@ -64,27 +65,62 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     options = config.model
     checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
     spec = spec_for(checkpoint, config)
-    layers = stored_layers(checkpoint, config, spec)
+    layers, files = stored_layers(checkpoint, config, spec), None
     source: Source
     if config.load.load_format == "dummy":
         source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device)
         context = build_context(config, device, source.dtype, layers)
     else:
+        files = WeightFiles(checkpoint)  # first, so that no later change goes unnoticed
         source = open_weights(checkpoint, layers)
         context = build_context(config, device, source.dtype, layers, source)
-    if context.ops.panel_width and context.weight_dtype == torch.bfloat16:
-        cpu.load_bfloat_packing(cache)
     model = _build_for(source, spec, context)
-    abandoned = threading.Event()
-    with ThreadPoolExecutor() as background:
-        kernels = None
-        if "cpu" in (context.ops.backend, context.ops.attention_backend):
-            kernels = background.submit(_load_cpu_kernels, cache, model)
-        weights = background.submit(load_weights, model, source, abandoned)
+    cached = cached_weights(config, cache, checkpoint, files, model, context) if files else None
+    if "cpu" in (context.ops.backend, context.ops.attention_backend):
+        cpu.load_on_demand(CompileCache(config.compilation, announce=False))
+    # One core is left for the thread that traces meanwhile.
+    with ThreadPoolExecutor(max(1, usable_cores() - 1)) as builders, ThreadPoolExecutor(1) as reader:
         try:
-            yield LoadingModel(model, context, weights, kernels)
-        finally:
-            abandoned.set()
+            packers = [builders.submit(load, cache) for load in packing_libraries(model)]
+            kernels = [builders.submit(load, cache) for load in step_libraries(model, context)]
+            weights = Future[None]()
+            caching = reader.submit(_fill, model, source, cached, packers, weights, cache.abandoned)
+            yield LoadingModel(model, context, weights, [*packers, *kernels], caching)
+        except BaseException:
+            builders.shutdown(wait=False, cancel_futures=True)
+            cache.abandon()
+            raise
+
+
+def _fill(
+    model: CausalLM,
+    source: Source,
+    cached: CachedWeights | None,
+    packers: Sequence[Future[None]],
+    ready: Future[None],
+    abandoned: threading.Event,
+) -> bool:
+    """`ready` ends as soon as the model has its weights. Returns whether the cache had them."""
+
+    def pack() -> None:
+        for packer in packers:
+            packer.result()
+        _write_weights(targets, source, abandoned)
+        ready.set_result(None)
+
+    try:
+        targets = _used_targets(model, source)
+        if cached:
+            cached.fill(targets, pack)
+        else:
+            pack()
+    except BaseException as error:
+        if not ready.done():
+            ready.set_exception(error)
+        raise
+    if was_cached := not ready.done():
+        ready.set_result(None)
+    return was_cached
 
 
 def build_context(
@@ -122,20 +158,6 @@ def build_context(
     )
 
 
-def _load_cpu_kernels(cache: CompileCache, model: CausalLM) -> None:
-    cpu.load(cache)
-    if any(isinstance(each, CausalConv | Scan) for each in model.modules()):
-        cpu.load_recurrent(cache)
-    if any(isinstance(each, EncoderAttention) for each in model.modules()):
-        cpu.load_encoder(cache)
-    for bits, group in {
-        (each.bits, each.group) for each in model.modules() if isinstance(each, BFloatMatrix)
-    }:
-        cpu.load_bfloat(cache, bits, group)
-    for bits in {each.bits for each in model.modules() if isinstance(each, IntegerMatrix)}:
-        cpu.load_quantized(cache, bits)
-
-
 def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> CausalLM:
     model = build_model(model_class(spec), spec, context)
     if contradicts_tie(model, source):
@@ -170,17 +192,25 @@ def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) ->
 
 
 def load_weights(model: CausalLM, source: Source, abandoned: threading.Event) -> None:
-    targets = stored_targets(model, source)
+    _write_weights(_used_targets(model, source), source, abandoned)
+
+
+def _write_weights(targets: Mapping[str, Target], source: Source, abandoned: threading.Event) -> None:
     for name in progress(list(targets), "Loading weights", "tensor", delay=2):
         if abandoned.is_set():
-            return
+            raise AbandonedError
         targets[name].store(source.get(name, targets[name]))
+
+
+def _used_targets(model: CausalLM, source: Source) -> dict[str, Target]:
+    targets = stored_targets(model, source)
     if unused := _unused(model, source, targets):
         logger.warning(
             "The checkpoint holds %d tensors that config.json gives no use, such as %s.",
             len(unused),
             min(unused),
         )
+    return targets
 
 
 def stored_targets(model: CausalLM, source: Source) -> dict[str, Target]:

@@ -17,6 +17,7 @@ from model_executor.formats.integers import Scheme
 from model_executor.layers.context import BuildContext, Target
 from model_executor.layers.embedding import Embedding
 from model_executor.loader.build import contradicts_tie, load_weights, stored_targets
+from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.precision import follows_checkpoint
 from model_executor.loader.stored import StoredWeights
 from model_executor.loader.targets import check_values, targets_of, tie_of
@@ -67,6 +68,7 @@ class WeightUpdater:
         given = {target.name: name for name, target in targets.items()}
         if self._lacking(given):
             self.restore()
+        self._unshare()
         for name, target in targets.items():
             self._updated = True
             target.store(tensors[name])
@@ -112,6 +114,7 @@ class WeightUpdater:
         return source
 
     def load(self, source: Source, path: str | None) -> None:
+        self._unshare()
         load_weights(self._model, source, threading.Event())
         self._origin, self._random = path, isinstance(source, RandomWeights)
         self._updated, self._refilled = False, None
@@ -137,6 +140,10 @@ class WeightUpdater:
     def missing(self) -> list[str]:
         """The weights that were dropped, and that only the caller can give back."""
         return self._lacking({}) if self._updated else []
+
+    def _unshare(self) -> None:
+        if isinstance(allocator := self._context.allocate, HugePageAllocator):
+            allocator.image.unmap()
 
     def _lacking(self, offered: dict[str, str]) -> list[str]:
         if self._refilled is None:

@@ -22,6 +22,11 @@ def nodes_in_use(root: Path = Path("/")) -> set[int]:
     return {int(link.name.removeprefix("node")) for link in links}
 
 
+def count_nodes() -> int:
+    """Those of the machine that have cores, whichever of them this process may run on."""
+    return len({core.parent for core in Path("/sys/devices/system/node").glob("node[0-9]*/cpu[0-9]*")})
+
+
 def spread_over_nodes(region: mmap.mmap) -> None:
     """Any thread may read any weight, so the pages take turns among the nodes, whose bandwidth then adds up.
 

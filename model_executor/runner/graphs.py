@@ -17,7 +17,7 @@ from model_executor.runner.inputs import InputBuffers
 
 
 def graph_backend(device: torch.device) -> GraphBackend:
-    return CudaGraphBackend() if device.type == "cuda" else LaunchListBackend()
+    return CudaGraphBackend() if device.type == "cuda" else LaunchListBackend(in_any_order=True)
 
 
 @dataclass

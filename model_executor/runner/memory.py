@@ -7,6 +7,8 @@ import torch
 
 from kv.host_share import pools_on_host
 from kv.sizing import host_memory_available
+from model_executor.layers.context import BuildContext
+from model_executor.loader.memory import HugePageAllocator
 
 # The driver keeps each graph's nodes in device memory. An estimate, on the generous side.
 _GRAPH_BYTES_PER_LAYER = 256 << 10
@@ -14,9 +16,13 @@ _GRAPH_BYTES_PER_LAYER = 256 << 10
 _HEADROOM_BYTES = 256 << 20
 
 
-def host_budget() -> int:
+def host_budget(context: BuildContext) -> int:
     """Half for all pools, since they are only touched as they fill, and other programs may grow by then."""
-    return host_memory_available() // (2 * pools_on_host())
+    available = host_memory_available()
+    # The system counts a mapped file as free memory, but every step reads all of this one.
+    if isinstance(allocator := context.allocate, HugePageAllocator) and allocator.image.is_mapped:
+        available -= allocator.image.nbytes
+    return available // (2 * pools_on_host())
 
 
 class GpuBudget:

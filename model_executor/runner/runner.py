@@ -89,6 +89,8 @@ class ModelRunner:
         `samples` promises that the head will run next, so that a decode graph may do its work.
         """
         buffers, is_decode = self.graphs.inputs, bucket is not None and bucket.kind == "full_decode"
+        if bucket is not None:
+            self.graphs.dispatcher.prepare(bucket)
         self.head.feed(step, buffers)
         with label("inputs"):
             buffers.mark_needed_rows(step.sequences, all_rows or is_decode)

@@ -51,7 +51,7 @@ def build_runner(config: RunnerConfig) -> ModelRunner:
             "The GPU ran out of memory at start-up. Lower gpu_memory_utilization, kv_cache_memory_bytes "
             f"or max_num_batched_tokens, or use a smaller model. Torch says: {error}"
         ) from error
-    logger.info("Started in %s.", report.describe_startup())
+    logger.debug("The runner started in %s.", report.describe_startup())
     return runner
 
 
@@ -81,18 +81,20 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         )
         head = _make_head(model, config, sampler, device)
         graphs = _compile(loading, layout, head, config, Compiler(config.compilation, cache, report), report)
-        # Recording a launch list reads no weight, so on CPU they go on loading meanwhile.
-        with report.timing("kernels" if gpu_budget is None else "weights"):
-            loading.wait(weights=gpu_budget is not None)
+        with report.timing("kernels"):
+            loading.wait(weights=False)
+        with report.timing("weights"):
+            report.weights_cache_hit = loading.caching.result()
         with report.timing("allocate cache"):
-            budget = profile_memory(gpu_budget, graphs, head, layout, config) if gpu_budget else host_budget()
+            if gpu_budget:
+                budget = profile_memory(gpu_budget, graphs, head, layout, config)
+            else:
+                budget = host_budget(loading.context)
             pools = _size_pools(layout, budget, context.max_model_len, config)
             graphs.state = _allocate(layout, pools, device)
         if graphs.dispatcher.buckets:
             with report.timing("capture"):
                 graphs.capture()
-        with report.timing("weights"):
-            loading.wait()
     weights, memory = (
         WeightUpdater(model, context, config),
         memory_of(context, [*model.parameters()], [*graphs.state, *sampler.gpu_state]),

@@ -40,7 +40,18 @@ def test_report_counts_replays_and_padding(tiny_llama):
 def test_a_full_graph_is_one_native_call(tiny_llama):
     with start(tiny_llama) as llm:
         assert llm.compile_report().unrecorded_ops == []
-        assert len(runner_of(llm).graphs.dispatcher._graphs[Bucket("full_decode", 4)]._graph.steps) == 1
+        assert len(runner_of(llm).graphs.dispatcher._graphs[Bucket("full_decode", 1)]._graph.steps) == 1
+
+
+def test_a_launch_list_is_recorded_when_its_bucket_is_first_used(tiny_llama):
+    with start(tiny_llama) as llm:
+        graphs = runner_of(llm).graphs.dispatcher._graphs
+        assert set(graphs) == {("full_decode", 1), ("piecewise", 1)}
+        with torch.inference_mode():
+            first = oracle.generate(llm, oracle.random_prompts([2, 2, 1]))
+        assert set(graphs) == {("full_decode", 1), ("piecewise", 1), *replayed(llm)}
+        again = oracle.generate(llm, oracle.random_prompts([2, 2, 1]))
+        assert all(torch.equal(a.logprobs, b.logprobs) for a, b in zip(first, again, strict=True))
 
 
 def test_ops_that_cannot_be_recorded_split_the_list_and_are_reported(tiny_llama):

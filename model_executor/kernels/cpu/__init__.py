@@ -7,22 +7,32 @@ from model_executor.kernels.cpu import ops as ops
 from model_executor.kernels.cpu import recurrent as recurrent
 from model_executor.kernels.cpu.library import (
     load,
+    load_attention,
     load_bfloat,
     load_bfloat_packing,
     load_encoder,
+    load_experts,
+    load_floats,
     load_lora,
+    load_on_demand,
     load_quantized,
     load_recurrent,
+    load_rows,
 )
 from model_executor.kernels.cpu.processor import panel_width
 
 __all__ = [
     "load",
+    "load_attention",
     "load_bfloat",
     "load_bfloat_packing",
     "load_encoder",
+    "load_experts",
+    "load_floats",
     "load_lora",
+    "load_on_demand",
     "load_quantized",
     "load_recurrent",
+    "load_rows",
     "panel_width",
 ]

@@ -17,6 +17,14 @@ constexpr int TILE_ROWS = 6, MOST_VECTORS = 4, EXP_VECTORS = 4;
 template <int ROWS> constexpr int TILE_VECTORS = ROWS <= 3 ? MOST_VECTORS : REGISTERS / 8;
 constexpr int TASK_ROWS = 48;  // query rows (tokens x heads of one group) that share a pass over the keys
 
+// The types of cache that this build reads, as flags. library.py calls it for no other.
+#ifndef CACHE_TYPES
+#define CACHE_TYPES 31
+#endif
+template <class T>
+constexpr bool IS_BUILT = CACHE_TYPES & (std::is_same_v<T, float> | std::is_same_v<T, Half> << 1 | std::is_same_v<T, BFloat> << 2 |
+                                         std::is_same_v<T, int8_t> << 3 | std::is_same_v<T, Fp8> << 4);
+
 struct Problem {
   const float* query;
   i64 token_stride, head_stride;
@@ -398,7 +406,9 @@ extern "C" void paged_attention(const float* query, i64 token_stride, i64 head_s
       // While there is work for all, a thread takes its next task early, so as to prefetch for it.
       const bool early = i + 2 * threads < tasks.size();
       next = early ? taken++ : i;
-      with_cache_dtype(dtype, [&](auto type) { run_task<decltype(type)>(p, tasks[i], tasks[std::min(next, tasks.size() - 1)]); });
+      with_cache_dtype(dtype, [&](auto type) {
+        if constexpr (IS_BUILT<decltype(type)>) run_task<decltype(type)>(p, tasks[i], tasks[std::min(next, tasks.size() - 1)]);
+      });
       if (!early) next = taken++;
     }
   });

@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from compilation.cache.store import CompileCache
@@ -16,13 +16,11 @@ from model_executor.kernels.cpu.processor import Variant
 logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
-_SOURCES = ("attention.cpp", "linear.cpp", "moe.cpp", "rows.cpp")
 _HEADS, _CACHE, _STACK, _TUNING = "pii", "ppiiiii", "ipipiiii", 8 * "i"
 _MATMUL = "piipipiiipppppippp" + "iiiii" + _TUNING + "if"
-_SIGNATURES = {
-    "packed_linear": _MATMUL,
-    "packed_rows": "pippiii",
-    "paged_attention": _HEADS + "ppipipppp" + _HEADS + "pp" + 10 * "i" + "ff",
+_FLOAT_SIGNATURES = {"packed_linear": _MATMUL, "packed_rows": "pippiii"}
+_ATTENTION_SIGNATURES = {"paged_attention": _HEADS + "ppipipppp" + _HEADS + "pp" + 10 * "i" + "ff"}
+_ROW_SIGNATURES = {
     "rms_norm": _HEADS + "ppiiiif",
     "add_rms_norm": "pipipppiiif",
     "gated_activation": "pipiiii",
@@ -30,6 +28,8 @@ _SIGNATURES = {
     "rotary_embedding": _HEADS + "pppiiiiiii",
     "write_kv_cache": 2 * _HEADS + _CACHE + "pii",
     "rope_and_cache": 3 * _HEADS + _CACHE + "ppppppiiiiiif",
+}
+_EXPERT_SIGNATURES = {
     "top_k": "piiippiiiii",
     "routed_linear": "piipii" + _STACK + "ip" + 6 * "i" + _TUNING,
     "mixture_of_experts": "pipi" + 2 * _STACK + "ip" + 8 * "i" + _TUNING,
@@ -44,12 +44,63 @@ _RECURRENT_SIGNATURES = {
     "scan": 3 * _HEADS + "piiiipip" + _STEP + 6 * "i" + "f",
 }
 
-# The libraries hold no engine's state, so all engines of a process share them.
-kernels: dict[str, NativeKernel] = {}
+# By the type of a cache's elements, the flag in attention.cpp that builds the code for it.
+_CACHE_TYPES = {"float32": 1, "float16": 2, "bfloat16": 4, "int8": 8, "uint8": 16}
+
+
+class _Kernels(dict[str, NativeKernel]):
+    """The libraries hold no engine's state, so all engines of a process share them."""
+
+    cache: CompileCache | None = None
+
+    def __missing__(self, name: str) -> NativeKernel:
+        loaders: Mapping[str, Callable[[CompileCache], None]] = {
+            **dict.fromkeys(_FLOAT_SIGNATURES, load_floats),
+            **dict.fromkeys(_ROW_SIGNATURES, load_rows),
+            **dict.fromkeys(_EXPERT_SIGNATURES, load_experts),
+            **{f"paged_attention_{dtype}": load_attention for dtype in _CACHE_TYPES},
+        }
+        if self.cache is None:
+            raise KeyError(name)
+        loaders[name](self.cache)
+        return self[name]
+
+
+kernels = _Kernels()
+
+
+def load_on_demand(cache: CompileCache) -> None:
+    """From now on, a kernel of `load` that has not been loaded is fetched when it is first called."""
+    kernels.cache = cache
 
 
 def load(cache: CompileCache, target: str = "native") -> None:
-    _bind(cache, _library(cache, _SOURCES, target), _SIGNATURES)
+    """The kernels that any model, pass or plugin may call."""
+    for loader in (load_floats, load_rows, load_experts):
+        loader(cache, target)
+    load_attention(cache, target=target)
+
+
+def load_floats(cache: CompileCache, target: str = "native") -> None:
+    _bind(cache, _library(cache, ["linear.cpp"], target), _FLOAT_SIGNATURES)
+
+
+def load_rows(cache: CompileCache, target: str = "native") -> None:
+    _bind(cache, _library(cache, ["rows.cpp"], target), _ROW_SIGNATURES)
+
+
+def load_experts(cache: CompileCache, target: str = "native") -> None:
+    _bind(cache, _library(cache, ["moe.cpp"], target), _EXPERT_SIGNATURES)
+
+
+def load_attention(
+    cache: CompileCache, dtypes: Collection[str] = _CACHE_TYPES, target: str = "native"
+) -> None:
+    """For caches of these types. Each type takes as long to build as all the rest of the file."""
+    flags = sum(_CACHE_TYPES[dtype] for dtype in dtypes)
+    library = _library(cache, ["attention.cpp"], target, [f"-DCACHE_TYPES={flags}"])
+    for dtype in dtypes:
+        _bind(cache, library, _ATTENTION_SIGNATURES, f"_{dtype}")
 
 
 def load_quantized(cache: CompileCache, bits: int, target: str = "native") -> None:
@@ -121,7 +172,7 @@ def _library(
 
 
 def _bind(cache: CompileCache, library: ctypes.CDLL, signatures: Mapping[str, str], suffix: str = "") -> None:
-    launcher = Launcher(cache)
+    launcher = Launcher.of(cache)
     ctypes.c_void_p.in_dll(library, "team_runner").value = launcher.team_runner
     ctypes.c_void_p.in_dll(library, "stream_noter").value = launcher.stream_noter
     for name, letters in signatures.items():

@@ -20,6 +20,8 @@ from model_executor.kernels.cpu.arguments import (
 )
 from model_executor.kernels.cpu.library import kernels
 
+_ATTENTION = {dtype: f"paged_attention_{str(dtype).removeprefix('torch.')}" for dtype in DTYPES}
+
 
 def _cache(keys: Tensor, values: Tensor, head_dim: int, value_dim: int) -> tuple[Any, ...]:
     _, block_size, kv_heads, dim = values.shape
@@ -73,7 +75,7 @@ def paged_attention(
         )
     if ahead is not None and len(ahead) < tokens:
         raise ValueError(f"ahead has {len(ahead)} entries for {tokens} tokens")
-    kernels["paged_attention"](
+    kernels[_ATTENTION[key_cache.dtype]](
         *strided(query, 3), *cache[:3], dense(block_tables, torch.int32), table_width,
         dense(query_starts, torch.int32, sequences + 1), dense(seq_lens, torch.int32, sequences),
         dense(sinks, torch.float32, heads), dense(slopes, torch.float32, heads),
