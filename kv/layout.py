@@ -36,6 +36,8 @@ class StateLayout:
     layers: tuple[StateSpec, ...]
     # One of the same model in other types, whose tables and pools this one copies.
     like: "StateLayout | None" = None
+    # The numbers of a pipeline stage's layers. Only they get tensors, but all stages have the same tables.
+    held: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if len(sizes := {layer.block_size for layer in self.layers} - {None}) > 1:
@@ -46,9 +48,12 @@ class StateLayout:
 
     @cached_property
     def block_bytes(self) -> list[int]:
-        """For each pool, what one of its blocks takes in all of its tensors."""
+        """For each pool, what one of its blocks takes in all of its tensors.
+
+        A pool that only other stages use counts one byte, so that it is they who limit its size.
+        """
         pools = range(len(self._pools))
-        return [sum(part.nbytes for part, own in self.tensors if own == pool) for pool in pools]
+        return [sum(part.nbytes for part, own in self.tensors if own == pool) or 1 for pool in pools]
 
     @property
     def tensors(self) -> list[tuple[TensorSpec, int]]:
@@ -73,11 +78,18 @@ class StateLayout:
         pools = []
         for family in families.values():
             size = _group_size([len(numbers) for numbers in family])
-            groups = [kind[first : first + size] for kind in family for first in range(0, len(kind), size)]
+            groups = [group for kind in family for group in self._groups(kind, size)]
             firsts = [self.layers[group[0]] for group in groups]
             reaches = tuple(layer.reach for layer in firsts)
             pools.append(_Pool(PoolSize(0, firsts[0].block_size, reaches), groups))
         return pools
+
+    def _groups(self, kind: list[int], size: int) -> list[list[int]]:
+        if self.held is None:
+            return [kind[first : first + size] for first in range(0, len(kind), size)]
+        # Neighbours then share tensors, so that a stage needs only its part of them.
+        count = -(-len(kind) // size)
+        return [kind[first::count] for first in range(count)]
 
     @cached_property
     def _placed(self) -> tuple[list[tuple[TensorSpec, int]], list[LayerPlace]]:
@@ -90,8 +102,8 @@ class StateLayout:
         tensors: list[tuple[TensorSpec, int]] = []
         columns: dict[tuple[int, int], range] = {}
         places = []
-        for number, layer in enumerate(self.layers):
-            table, pool, column = homes[number]
+        for number in range(len(self.layers)) if self.held is None else self.held:
+            layer, (table, pool, column) = self.layers[number], homes[number]
             if (pool, column) not in columns:
                 columns[pool, column] = range(len(tensors), len(tensors) + len(layer.tensors))
                 tensors += [(part, pool) for part in layer.tensors]

@@ -239,10 +239,26 @@ class LoRAConfig:
 
 @dataclass(frozen=True)
 class ShardConfig:
-    """Which part of the model a runner holds. Every rank's has the same shapes, and so the same code."""
+    """Which part of the model a runner holds: the layers of one stage, and one rank's part of each.
+
+    The ranks of a stage have the same shapes, and so the same code.
+    """
 
     rank: int = field(default=0, metadata={"shapes_code": False})
     size: int = field(default=1, metadata={"shapes_code": True})
+    stage: int = field(default=0, metadata={"shapes_code": True})
+    # How many layers each stage has. It is empty for a model that is not cut.
+    partition: tuple[int, ...] = field(default=(), metadata={"shapes_code": True})
+
+    @property
+    def layers(self) -> range:
+        """Of a model that is cut."""
+        first = sum(self.partition[: self.stage])
+        return range(first, first + self.partition[self.stage])
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage >= len(self.partition) - 1
 
     def span(self, count: int) -> range:
         """This rank's part of `count` heads or features."""

@@ -26,21 +26,28 @@ def run(namespace: argparse.Namespace) -> int:
     args = read_engine_arguments(namespace, EngineArgs)
     try:
         config = args.create_engine_config()
-        ranks = config.parallel_config.tensor_parallel_size
-        found = survey(replace(config.runner_config(), shard=ShardConfig(size=ranks)))
+        parallel = config.parallel_config
+        ranks, partition = parallel.tensor_parallel_size, parallel.stage_layers
+        shards = [ShardConfig(0, ranks, stage, partition) for stage in range(parallel.pipeline_parallel_size)]
+        stages = [survey(replace(config.runner_config(), shard=shard)) for shard in shards]
     except CheckpointError as refusal:
         print(f"runs     no: {refusal}")
         return 1
+    found = max(stages, key=lambda stage: stage.weight_bytes)
     spec, longest, device = found.spec, found.context.max_model_len, config.device_config.device
     # The CPU holds every rank.
-    copies, where = (ranks, "") if device == "cpu" else (1, " on each GPU" * (ranks > 1))
-    weights, state = copies * found.weight_bytes, copies * found.state_bytes(longest)
+    held, where = (
+        (stages * ranks, "") if device == "cpu" else ([found], " on each GPU" * (parallel.world_size > 1))
+    )
+    weights, state = sum(each.weight_bytes for each in held), sum(each.state_bytes(longest) for each in held)
     available = _available(device)
-    fits = copies * (found.weight_bytes + found.state_bytes(1)) <= available
+    fits = weights + sum(each.state_bytes(1) for each in held) <= available
     how = f"{spec.architecture}, {'imported from Transformers' if spec.recipe else 'built in'}"
     print(f"runs     yes: {how}" if fits else f"runs     no: {how}, but its weights do not fit")
     print(f"weights  {_size(weights)}{where}")
-    types = " and ".join(sorted({part.dtype for part, _ in found.state.tensors}))
+    if partition:
+        print(f"stages   {', '.join(map(str, partition))} layers")
+    types = " and ".join(sorted({part.dtype for each in stages for part, _ in each.state.tensors}))
     cache = f"{_size(state)} in {types.replace('uint8', 'fp8')} for each sequence of {longest} tokens"
     print(f"cache    {cache if types else 'none'}")
     print(f"memory   {_size(weights + state)} for both, of {_size(available)} free on {device}")

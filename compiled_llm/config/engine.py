@@ -34,7 +34,9 @@ class SchedulerConfig:
         None, "Most sequences in a step. Default: 128 on CPU, 256 or 1024 by GPU.", minimum=1
     )
     max_num_batched_tokens: int | None = option(
-        None, "Most tokens in a step. Default: 2048 on CPU, up to 16384 by GPU.", minimum=1
+        None,
+        "Most tokens in a step. Default: 2048 on CPU, up to 16384 by GPU, and fewer in a pipeline.",
+        minimum=1,
     )
     enable_chunked_prefill: bool = runtime_option(True, "Spread a long prompt over several steps.")
     scheduling_policy: Literal["fcfs", "priority"] = runtime_option(

@@ -11,6 +11,7 @@ from compilation.options import MASK
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.flags import add_flags
 from compiled_llm.config.logs import configure_logging
+from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.config.schema import Schema
 from compiled_llm.config.server import FrontendConfig, ServerConfig
 from compiled_llm.config.settings import Settings
@@ -103,7 +104,13 @@ class EngineArgs(_Fields):
         compiled = any(
             settings.is_explicit(name) and settings[name] > 0 for name in ("optimization_level", "mode")
         )
-        if tuned or compiled or settings.build(CompilationConfig).enabled_custom_ops():
+        # The other nodes have left by the time that a start has failed.
+        if (
+            tuned
+            or compiled
+            or settings.build(ParallelConfig).nodes_per_replica > 1
+            or settings.build(CompilationConfig).enabled_custom_ops()
+        ):
             return None
         fallback = copy.copy(self)
         fallback.optimization_level = 0

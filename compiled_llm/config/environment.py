@@ -19,13 +19,14 @@ VARIABLES = {
     "COMPILED_LLM_DISABLE_COMPILE_CACHE": "1 turns the compile cache off.",
     "COMPILED_LLM_DEBUG_DUMP_PATH": "Overrides `debug_dump_path`.",
     "COMPILED_LLM_LOGGING_LEVEL": "DEBUG, INFO (the default), WARNING, ERROR or CRITICAL.",
+    "COMPILED_LLM_NODE_KEY": "The secret that a replica's nodes share, under `nnodes`.",
     "COMPILED_LLM_PLUGINS": "Comma-separated names of the only plugins to load; empty for none.",
     "TORCH_COMPILE_DISABLE": "1 forces compilation mode 0.",
 }
 # What else decides how a rank finds, compiles or runs the model.
 _RANK_PREFIXES = (PREFIX, "HF_", "NCCL_", "GLOO_", "TORCH_", "TORCHINDUCTOR_", "TRITON_")
 # The key is the server's alone, and each machine has interfaces of its own.
-_NOT_FOR_RANKS = ("COMPILED_LLM_API_KEY", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_NOT_FOR_RANKS = ("COMPILED_LLM_API_KEY", "COMPILED_LLM_NODE_KEY", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 def for_ranks() -> dict[str, str]:

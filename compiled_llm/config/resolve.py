@@ -100,6 +100,8 @@ def _resolve_scheduler(settings: Settings, platform: Platform, serving: bool) ->
     source = f"{platform.name} default"
     settings.fill("async_scheduling", platform.async_scheduling, source)
     seqs, tokens = platform.batch_limits(serving=serving)
+    if settings["pipeline_parallel_size"] > 1:
+        tokens, source = min(tokens, platform.pipeline_tokens), "pipeline_parallel_size"
     if settings["performance_mode"] == "throughput":
         seqs, tokens, source = 2 * seqs, 2 * tokens, "performance_mode"
     settings.fill("max_num_seqs", seqs, source)

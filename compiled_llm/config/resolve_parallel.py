@@ -1,5 +1,6 @@
 """Chooses where the ranks run, and refuses a number of them that the model or the machine cannot take."""
 
+import logging
 import sys
 
 from compilation.errors import ConfigError
@@ -8,13 +9,17 @@ from compiled_llm.config.settings import Settings
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import Platform
 
+logger = logging.getLogger(__name__)
+
 
 def resolve_parallel(settings: Settings, platform: Platform, spec: ModelSpec) -> None:
     parallel = settings.build(ParallelConfig)
-    size, one_replica = parallel.tensor_parallel_size, parallel.data_parallel_size == 1
+    size, one_replica = parallel.tensor_parallel_size, len(parallel.replicas) == 1
     if one_replica and parallel.ray_address is not None:
         settings.fill("distributed_executor_backend", "ray", "ray_address")
-    settings.fill("distributed_executor_backend", "mp" if size > 1 else "uni", "tensor_parallel_size")
+    settings.fill(
+        "distributed_executor_backend", "mp" if parallel.world_size > 1 else "uni", parallel.world_size_name
+    )
     backend = settings["distributed_executor_backend"]
     if one_replica and parallel.ray_address is not None and backend != "ray" and not _in_ray_actor():
         raise ConfigError(
@@ -23,14 +28,32 @@ def resolve_parallel(settings: Settings, platform: Platform, spec: ModelSpec) ->
         )
     if obstacle := _obstacle(spec, size):
         raise ConfigError(f"tensor_parallel_size {size} {obstacle}; use {_sizes_up_to(spec, spec.num_heads)}")
+    if parallel.pipeline_parallel_size > 1:
+        _resolve_stages(settings, parallel, spec)
     # A replica's ranks run on whichever machine it is placed on, and are counted there.
-    if backend == "mp" and one_replica and size > (devices := platform.device_count()):
+    if backend == "mp" and one_replica and parallel.ranks_per_node > (devices := platform.device_count()):
+        alone = parallel.world_size == size and parallel.nnodes == 1
         raise ConfigError(
-            f"tensor_parallel_size is {size}, but each rank needs a {platform.device_noun} and this process "
-            f"can use {devices}; use {_sizes_up_to(spec, devices)}, or more machines through ray_address"
+            f"{parallel.world_size_name} is {parallel.world_size}, but each rank needs a "
+            f"{platform.device_noun} and this process can use {devices}; use "
+            f"{_sizes_up_to(spec, devices) if alone else 'fewer'}, or more machines through nnodes or "
+            "ray_address"
         )
     if backend != "uni":
         _require_importable(settings, backend)
+    if one_replica and (number := parallel.replicas.start):
+        # With one seed, replicas would give a repeated request the same samples.
+        settings.refine("seed", (settings["seed"] + number) % 2**63)
+
+
+def _resolve_stages(settings: Settings, parallel: ParallelConfig, spec: ModelSpec) -> None:
+    from model_executor.models.partition import partition
+
+    counts = partition(spec, parallel.pipeline_parallel_size, parallel.pipeline_layer_partition)
+    settings.fill("pipeline_layer_partition", counts, "model")
+    if settings["async_scheduling"] and settings.is_explicit("async_scheduling"):
+        logger.warning("async_scheduling is off: a pipeline has a step in flight for each stage instead")
+    settings.override("async_scheduling", False, "pipeline_parallel_size")
 
 
 def _in_ray_actor() -> bool:

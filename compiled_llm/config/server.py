@@ -58,6 +58,7 @@ class ServerConfig:
 
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The port; 0 picks a free one.", minimum=0, maximum=65535)
+    headless: bool = option(False, "Serve no HTTP, and run only ranks for the engine at master_addr.")
     api_key: list[str] | None = option(
         None,
         "Keys, one of which every route but /health asks for. Each has its own prefix cache.",

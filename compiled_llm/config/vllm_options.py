@@ -13,6 +13,7 @@ _ENGINE = """
     prefix_caching_hash_algo scheduler_cls
     swap_space task tokenizer_mode use_tqdm_on_load worker_cls worker_extension_cls
     chat_template_content_format disable_log_requests
+    api_server_count data_parallel_address data_parallel_backend data_parallel_rpc_port
 """
 _COMPILATION = """
     compile_cache_save_format cudagraph_copy_inputs dynamic_shapes_config use_inductor_graph_partition
@@ -22,9 +23,11 @@ _COMPILATION = """
 UNSUPPORTED = frozenset((_ENGINE + _COMPILATION).split())
 
 # No value of these changes a result. They size or switch off parts that this engine does not have.
-_ANY_VALUE = ("swap_space", "max_seq_len_to_capture")
+_ANY_VALUE = ("swap_space", "max_seq_len_to_capture", "data_parallel_address", "data_parallel_rpc_port")
 _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "allowed_local_media_path": ("",),
+    "api_server_count": (1,),
+    "data_parallel_backend": ("ray", "mp"),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0,),

@@ -1,9 +1,11 @@
 """The step loop: schedule, run, update."""
 
 import contextlib
+import functools
 import logging
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from compiled_llm.engine.generation_config import GenerationConfig
 from compiled_llm.engine.late_sampling import LateSampling
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
+from compiled_llm.engine.pipeline import PipelineScheduler
 from compiled_llm.engine.readiness import Readiness
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.request_factory import RequestFactory
@@ -52,6 +55,9 @@ class Engine:
         )
 
         self._make_scheduler = make_scheduler
+        # The most steps in a pipeline at once. A scheduler that drafts needs each result first.
+        self._depth = 1 if make_scheduler else config.parallel_config.pipeline_parallel_size
+        self._pipeline: deque[tuple[Step, SubmittedStep]] = deque()
         self._scheduler = self._new_scheduler()
         self._outputs = OutputProcessor(self.stats)
         self._in_flight: tuple[Step, SubmittedStep] | None = None
@@ -205,6 +211,8 @@ class Engine:
             if self.runner.overlaps:
                 # The device works on the new step while the host reads the one before.
                 due, self._in_flight = self._in_flight, due
+            elif self._depth > 1:
+                due = self._oldest_if_due(due)
             result = due and due[1].result()
         if due and result:
             self._in_doubt = due[0].sequences
@@ -218,6 +226,13 @@ class Engine:
                 self._late.finish(step, waiting, self.runner)
         if not self.config.observability_config.disable_log_stats:
             self.stats.log_if_due(self._load())
+
+    def _oldest_if_due(self, new: tuple[Step, SubmittedStep] | None) -> tuple[Step, SubmittedStep] | None:
+        """A pipeline's oldest step is waited for only once every stage has work, or there is no more."""
+        if new:
+            self._pipeline.append(new)
+        has_room = new and len(self._pipeline) < self._depth
+        return self._pipeline.popleft() if self._pipeline and not has_room else None
 
     @contextlib.contextmanager
     def _suspecting(self, step: Step) -> Iterator[None]:
@@ -256,6 +271,7 @@ class Engine:
 
     def _restart(self) -> None:
         self._scheduler, self._in_flight = self._new_scheduler(), None
+        self._pipeline.clear()
         self._outputs.requeue(self._scheduler, {item.sequence_id for item in self._in_doubt})
         self._in_doubt = []
 
@@ -265,7 +281,8 @@ class Engine:
             return self._make_scheduler(blocks, self.stats)
         limits = self.config.scheduler_config
         assert limits.max_num_seqs is not None and limits.max_num_batched_tokens is not None
-        return Scheduler(
+        kind = Scheduler if self._depth == 1 else functools.partial(PipelineScheduler, self._depth)
+        return kind(
             blocks,
             self.stats,
             limits.max_num_seqs,

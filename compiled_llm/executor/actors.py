@@ -5,13 +5,15 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import psutil
 
 from compilation.errors import ConfigError
 from compiled_llm.config import environment, forks
+from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
 from compiled_llm.ray_cluster import masked, ray_cluster
 
@@ -47,16 +49,16 @@ class RankActor:
 
 
 class RayExecutor:
-    def __init__(self, size: int, device: str, address: str | None) -> None:
+    def __init__(self, parallel: ParallelConfig, device: str) -> None:
         forks.require_own_ray()
         self._actors: list[Any] = []
         self._group: Any = None
-        self._unanswered: dict[Any, int] = {}
+        self._unanswered: list[deque[Any]] = [deque() for _ in range(parallel.world_size)]
         self._killing = threading.Lock()
         self._cluster = contextlib.ExitStack()
-        self._cluster.enter_context(ray_cluster(address))
+        self._cluster.enter_context(ray_cluster(parallel.ray_address))
         try:
-            self._start(size, device)
+            self._start(parallel, device)
         except BaseException:
             self.kill()
             self.close()
@@ -68,20 +70,22 @@ class RayExecutor:
         for start in starts:
             self._on_all("hold", message[start : start + _PIECE_BYTES])
         piece = message[last:]
-        self._unanswered = {actor.answer.remote(piece): rank for rank, actor in enumerate(self._actors)}
+        for actor, unanswered in zip(self._actors, self._unanswered, strict=True):
+            unanswered.append(actor.answer.remote(piece))
 
-    def receive(self, timeout: float) -> dict[int, bytes]:
+    def receive(self, ranks: Collection[int], timeout: float) -> dict[int, bytes]:
         import ray
 
         _require_running()
-        answers = {}
-        for answer in ray.wait(list(self._unanswered), timeout=timeout)[0]:
-            rank = self._unanswered.pop(answer)
+        answers, awaited = {}, {self._unanswered[rank][0]: rank for rank in ranks}
+        for answer in ray.wait(list(awaited), timeout=timeout)[0] if awaited else ():
+            rank = awaited[answer]
+            self._unanswered[rank].popleft()
             with _death_of(rank):
                 answers[rank] = ray.get(answer)
         return answers
 
-    def kill(self) -> None:
+    def kill(self, failure: str | None = None) -> None:
         import ray
 
         with self._killing:
@@ -93,32 +97,37 @@ class RayExecutor:
             self._group = None
 
     def close(self) -> None:
-        self._actors, self._unanswered = [], {}
+        self._actors, self._unanswered = [], []
         self._cluster.close()
 
-    def _start(self, size: int, device: str) -> None:
+    def _start(self, parallel: ParallelConfig, device: str) -> None:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+        size = parallel.world_size
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         resource = "GPU" if device == "cuda" else "CPU"
         counts = [int(node["Resources"].get(resource, 0)) for node in nodes.values()]
         if size > sum(counts):
-            raise _too_few(size, f"has {sum(counts)} {resource}s", sum(counts))
+            raise _too_few(parallel, f"has {sum(counts)} {resource}s", sum(counts))
         free = int(ray.available_resources().get(resource, 0))
         each = 1 if device == "cuda" else cores_per_rank(size, counts, free)
         self._group = ray.util.placement_group([{resource: each}] * size, strategy="PACK")
         if not self._group.wait(_PLACEMENT_SECONDS):
             free = int(ray.available_resources().get(resource, 0))
-            raise _too_few(size, f"has {free} {resource}s free, and no room for {each} for each rank", free)
+            raise _too_few(
+                parallel, f"has {free} {resource}s free, and no room for {each} for each rank", free
+            )
         placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
-        hosts = [nodes[placed[rank]]["NodeManagerAddress"] for rank in range(size)]
+        # The ranks of a stage exchange the most, so those of a machine get consecutive numbers.
+        bundles = sorted(range(size), key=placed.__getitem__)
+        hosts = [nodes[placed[bundle]]["NodeManagerAddress"] for bundle in bundles]
         # Ray shows an actor only its own GPU.
         self.places = [Place(host if len(set(hosts)) > 1 else LOOPBACK, _threads_for(each)) for host in hosts]
         needs = {"num_cpus": 0, "num_gpus": 1} if device == "cuda" else {"num_cpus": each}
         actor_class = ray.remote(RankActor)
-        for rank in range(size):
-            strategy = PlacementGroupSchedulingStrategy(self._group, rank)
+        for rank, bundle in enumerate(bundles):
+            strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
             self._actors.append(actor_class.options(scheduling_strategy=strategy, **needs).remote(rank))
         variables = environment.for_ranks()
         logger.info("Starting ranks on %s, with %s.", ", ".join(hosts), masked(variables) or "no variables")
@@ -160,9 +169,10 @@ def _require_running() -> None:
         raise RankFailedError("Ray was shut down while the engine was using it")
 
 
-def _too_few(size: int, fact: str, most: int) -> ConfigError:
+def _too_few(parallel: ParallelConfig, fact: str, most: int) -> ConfigError:
+    name, size = parallel.world_size_name, parallel.world_size
     lower = f", or set it to at most {most}" if 0 < most < size else ""
-    return ConfigError(f"tensor_parallel_size is {size}, but the Ray cluster {fact}; add machines{lower}")
+    return ConfigError(f"{name} is {size}, but the Ray cluster {fact}; add machines{lower}")
 
 
 @contextlib.contextmanager

@@ -40,20 +40,34 @@ class _Call(NamedTuple):
     answers: Future[list[Any]]
 
 
+class _Sent(NamedTuple):
+    refusal: Refusal | None
+    answers: Future[list[Any]]
+    # Why it has not reached every rank.
+    error: Exception | None
+
+
 class RankGroup:
-    """Only a thread of its own talks to the ranks, so Ctrl-C cannot cut a message in half."""
+    """Only threads of its own talk to the ranks, so Ctrl-C cannot cut a message in half.
+
+    One sends and one receives, so that a pipeline's first stage gets a step while its last is still busy.
+    """
 
     def __init__(self, executor: Executor) -> None:
         self.places = executor.places
         # Why the ranks are gone, once they are.
         self.end: str | None = None
         self._executor = executor
-        # None asks the thread to stop.
+        # None asks a thread to stop.
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._sent: queue.SimpleQueue[_Sent | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="ranks", daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=loop, name="ranks", daemon=True) for loop in (self._send, self._receive)
+        ]
+        for thread in self._threads:
+            thread.start()
         forks.mend_in_child(self, RankGroup._disown)
         # Registered after Ray's own handler, so that it runs before that.
         atexit.register(self.close)
@@ -77,8 +91,8 @@ class RankGroup:
             self._calls.put(None)
         try:
             self._executor.kill()
-            if threading.current_thread() is not self._thread:  # the collector may call this from any thread
-                self._thread.join()
+            if threading.current_thread() not in self._threads:  # the collector may call this from any thread
+                self._threads[-1].join()
         finally:
             self._executor.close()
 
@@ -86,12 +100,26 @@ class RankGroup:
         """A forked child must neither call the parent's ranks nor end them."""
         self._lock, self._closed, self.end = threading.RLock(), True, forks.INHERITED
 
-    def _run(self) -> None:
-        while (call := self._next_call()) is not None:
+    def _send(self) -> None:
+        while (call := self._calls.get()) is not None:
+            failure = None
+            try:
+                if self.end is None:
+                    self._executor.send(call.message)
+            except Exception as error:
+                failure = error
+            self._sent.put(_Sent(call.refusal, call.answers, failure))
+            del call  # it may hold a model's worth of weights
+        self._sent.put(None)
+
+    def _receive(self) -> None:
+        while (call := self._next_sent()) is not None:
             try:
                 if self.end is not None:
                     raise RankFailedError(self.end)
-                answers, refused = self._exchange(call.message, call.refusal)
+                if call.error is not None:
+                    raise call.error
+                answers, refused = self._collect(call.refusal)
             except Exception as error:
                 self._fail(error, quietly=call.refusal is None)
                 passed_on = call.refusal is None or (isinstance(error, RankFailedError) and not self._closed)
@@ -101,25 +129,34 @@ class RankGroup:
                     call.answers.set_result(answers)
                 else:
                     call.answers.set_exception(refused)
-            del call  # it may hold a model's worth of weights
 
-    def _next_call(self) -> _Call | None:
+    def _next_sent(self) -> _Sent | None:
+        while True:
+            try:
+                return self._sent.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                # A rank that dies between requests should not leave the others holding their devices.
+                self._calls.put(_Call(_message("ping"), STEP, Future()))
+                self._watch()
+
+    def _watch(self) -> None:
+        """The sending thread may be held up by a rank that waits for a dead one."""
         try:
-            return self._calls.get(timeout=_IDLE_SECONDS)
-        except queue.Empty:
-            # A rank that dies between requests should not leave the others holding their devices.
-            return _Call(_message("ping"), STEP, Future())
+            if self.end is None:
+                self._executor.receive((), 0)
+        except Exception as error:
+            self._fail(error, quietly=False)
 
-    def _exchange(self, message: bytes, refusal: Refusal | None) -> tuple[list[Any], ValueError | None]:
+    def _collect(self, refusal: Refusal | None) -> tuple[list[Any], ValueError | None]:
         """Raises if the ranks cannot go on."""
-        self._executor.send(message)
         answers: dict[int, Any] = {}
         errors: dict[int, Exception] = {}
         deadline = math.inf
         while len(answers) < len(self.places) and time.monotonic() < deadline:
             if self._closed:
                 raise RankFailedError(self.end)
-            for rank, data in self._executor.receive(_POLL_SECONDS).items():
+            awaited = [rank for rank in range(len(self.places)) if rank not in answers]
+            for rank, data in self._executor.receive(awaited, _POLL_SECONDS).items():
                 answers[rank] = answer = pickle.loads(data)
                 if isinstance(answer, Exception):
                     errors[rank] = answer
@@ -146,7 +183,7 @@ class RankGroup:
         if not quietly:
             logger.error("Stopping all ranks, as %s", error)
         try:
-            self._executor.kill()
+            self._executor.kill(str(error))
         except Exception:
             logger.exception("The ranks could not be stopped.")
 

@@ -1,5 +1,6 @@
-"""What the ranks' host has to offer, be it this machine or a Ray cluster."""
+"""What the ranks' host has to offer, be it this machine, several, or a Ray cluster."""
 
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 LOOPBACK = "127.0.0.1"
@@ -25,12 +26,12 @@ class Executor(Protocol):
     places: list[Place]
 
     def send(self, message: bytes) -> None:
-        """To every rank, once all have answered the message before."""
+        """To every rank, each of which answers its messages in order. Another thread may be receiving."""
 
-    def receive(self, timeout: float) -> dict[int, bytes]:
-        """The answers that have come, by rank, as soon as there is one."""
+    def receive(self, ranks: Collection[int], timeout: float) -> dict[int, bytes]:
+        """The next answer of each of these ranks that has one, as soon as any has."""
 
-    def kill(self) -> None:
+    def kill(self, failure: str | None = None) -> None:
         """Ends the ranks. Any thread may call this, at any time."""
 
     def close(self) -> None:

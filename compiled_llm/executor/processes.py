@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-import selectors
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Collection
 from multiprocessing.connection import Connection, Pipe
 
 from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
@@ -20,75 +21,77 @@ class ProcessExecutor:
     """Each process runs a module of ours. Unlike multiprocessing's, it neither imports the user's script
     again nor is forked from a process that has threads."""
 
-    def __init__(self, size: int, device: str) -> None:
+    def __init__(self, ranks: range, device: str, host: str = LOOPBACK) -> None:
+        """`host` is this machine's address, if there are ranks on others."""
         import torch
 
+        size = len(ranks)
         # The variable is for each process; torch's own count is for the whole machine.
         wanted = torch.get_num_threads() // (1 if os.environ.get("OMP_NUM_THREADS") else size)
         threads = max(1, min(wanted, usable_cores() // size))
-        self.places = [Place(LOOPBACK, threads, gpu=rank) for rank in range(size)]
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._connections: list[Connection] = []
-        self._selector = selectors.DefaultSelector()
+        self.places = [Place(host, threads, gpu) for gpu in range(size)]
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self.connections: dict[int, Connection] = {}
         self._killing = threading.Lock()
         self._killed = False
         cores = divide_cores(size) if device == "cpu" else None
         try:
-            for rank in range(size):
+            for index, rank in enumerate(ranks):
                 self._start(rank, threads)
                 if cores:
-                    os.sched_setaffinity(self._processes[rank].pid, cores[rank])
+                    os.sched_setaffinity(self._processes[rank].pid, cores[index])
         except BaseException:
             self.kill()
             self.close()
             raise
 
     def send(self, message: bytes) -> None:
-        for rank, connection in enumerate(self._connections):
+        for rank, connection in self.connections.items():
             try:
                 connection.send_bytes(message)
             except OSError:
                 raise self._death(rank) from None
 
-    def receive(self, timeout: float) -> dict[int, bytes]:
-        answers = {}
-        for key, _ in self._selector.select(timeout):
+    def receive(self, ranks: Collection[int], timeout: float) -> dict[int, bytes]:
+        poll, answers = select.poll(), {}
+        by_descriptor = {self.connections[rank].fileno(): rank for rank in ranks}
+        for descriptor in by_descriptor:
+            poll.register(descriptor, select.POLLIN)
+        for descriptor, _ in poll.poll(1000 * timeout):
+            rank = by_descriptor[descriptor]
             try:
-                answers[key.data] = self._connections[key.data].recv_bytes()
+                answers[rank] = self.connections[rank].recv_bytes()
             except (EOFError, OSError):
-                raise self._death(key.data) from None
+                raise self._death(rank) from None
         if not answers:
             # A child of a dead rank may be holding its socket open.
-            for rank, process in enumerate(self._processes):
+            for rank, process in self._processes.items():
                 if process.poll() is not None:
                     raise self._death(rank)
         return answers
 
-    def kill(self) -> None:
+    def kill(self, failure: str | None = None) -> None:
         with self._killing:
             if self._killed:
                 return
             try:
                 self._signal(signal.SIGTERM)
                 deadline = time.monotonic() + _SECONDS_TO_END
-                for process in self._processes:
+                for process in self._processes.values():
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(max(0, deadline - time.monotonic()))
             finally:
                 self._signal(signal.SIGKILL)
                 self._killed = True
-            for process in self._processes:
+            for process in self._processes.values():
                 process.wait()
 
     def close(self) -> None:
-        self._selector.close()
-        for connection in self._connections:
+        for connection in self.connections.values():
             connection.close()
 
     def _start(self, rank: int, threads: int) -> None:
-        ours, theirs = Pipe()
-        self._connections.append(ours)
-        self._selector.register(ours, selectors.EVENT_READ, rank)
+        self.connections[rank], theirs = Pipe()
         variables = {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "OMP_NUM_THREADS": str(threads),
@@ -106,10 +109,10 @@ class ProcessExecutor:
                 # would do that too, but Linux may schedule each session as a group of its own.
                 process_group=0,
             )
-        self._processes.append(process)
+        self._processes[rank] = process
 
     def _signal(self, number: int) -> None:
-        for process in self._processes:
+        for process in self._processes.values():
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, number)
 

@@ -1,8 +1,10 @@
 """One rank's runner, and its answers to the engine's messages."""
 
 import dataclasses
+import functools
 import pickle
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from compiled_llm.executor.interface import Place
 from compiled_llm.plugins import load_plugins
 from kv.host_share import share_host
 from kv.specs import PoolSize
-from model_executor.config import RunnerConfig, ShardConfig
+from model_executor.config import RunnerConfig
 from model_executor.control import Command, SubmittedStep, T
 from model_executor.step import Step, StepResult
 
@@ -28,6 +30,7 @@ class Rank:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
+        self._submit: Callable[[Step], SubmittedStep]
         self._submitted: dict[int, SubmittedStep] = {}
 
     def answer(self, message: bytes) -> bytes:
@@ -54,11 +57,15 @@ class Rank:
         import torch
 
         from model_executor.distributed.group import join_group
+        from model_executor.distributed.stages import StageLinks
+        from model_executor.runner.stage import run_stage
         from model_executor.runner.startup import build_runner
 
         configure_rank_logging(self._rank, log_level)
         load_plugins()
-        place, shard = places[self._rank], ShardConfig(self._rank, len(places))
+        stage, within = divmod(self._rank, config.shard.size)
+        place, shard = places[self._rank], dataclasses.replace(config.shard, rank=within, stage=stage)
+        self._reports = shard.is_last_stage and not within
         torch.set_num_threads(place.threads)
         share_host(replicas * sum(other.host == place.host for other in places))
         if config.device.device == "cuda":
@@ -72,21 +79,24 @@ class Rank:
         self._runner = runner = build_runner(
             dataclasses.replace(config, shard=shard, compilation=compilation)
         )
+        self._submit = runner.submit
+        if shard.partition:
+            self._submit = functools.partial(run_stage, runner, neighbours=StageLinks(shard))
         runner.profiler.name += f"-rank{self._rank}"
         return Started(runner.pools, runner.vocab_size, runner.overlaps)
 
     def run(self, step: Step) -> StepResult | None:
-        sampled = self._runner.submit(step)
-        return None if self._rank else sampled.result()
+        sampled = self._submit(step)
+        return sampled.result() if self._reports else None
 
     def submit(self, number: int, step: Step) -> None:
         # The engine reads a step at most one step late, or never if it was interrupted.
         self._submitted.pop(number - 2, None)
-        self._submitted[number] = self._runner.submit(step)
+        self._submitted[number] = self._submit(step)
 
     def result(self, number: int) -> StepResult | None:
         sampled = self._submitted.pop(number)
-        return None if self._rank else sampled.result()
+        return sampled.result() if self._reports else None
 
     def control(self, command: Command[T]) -> T:
         return self._runner.control(command)

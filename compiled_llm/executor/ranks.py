@@ -25,8 +25,8 @@ class _Submitted:
     answers: Callable[[], Future[list[Any]]]
 
     def result(self) -> StepResult:
-        """Every rank samples the same tokens, and rank 0 reports them."""
-        return self.answers().result()[0]
+        """Every rank of the last stage samples the same tokens, and one reports them."""
+        return next(filter(None, self.answers().result()))
 
 
 class RanksRunner:

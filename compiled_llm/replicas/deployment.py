@@ -58,7 +58,7 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
 
     if device == "auto":
         device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-    ranks = parallel.tensor_parallel_size
+    ranks = parallel.world_size
     backend = "uni" if ranks == 1 else parallel.distributed_executor_backend or "mp"
     threads = environment.read("OMP_NUM_THREADS", int)
     share = _share(parallel, device, threads, spans_nodes=backend == "ray")
@@ -66,7 +66,7 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
     variables |= {name: value for name, value in os.environ.items() if name.startswith("OMP_")}
     logger.info(
         "Starting %d replicas (%s each), with %s.",
-        parallel.data_parallel_size,
+        len(parallel.replicas),
         f"{share.gpus} GPU" if share.gpus else f"{share.cpus} CPU",
         masked(variables) or "no variables",
     )
@@ -83,9 +83,9 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     lease = ray.util.placement_group([{"memory": 2**20}])
     cpus = None if threads else share.cpus
-    together = most_on_a_node(node_resources(free=False), share, parallel.data_parallel_size)
+    together = most_on_a_node(node_resources(free=False), share, len(parallel.replicas))
     prefix, targets = f"compiled-llm-{uuid.uuid4().hex[:8]}", []
-    for number in range(parallel.data_parallel_size):
+    for number in parallel.replicas:
         own_args, own_variables = replica_args(args, number, device, backend), dict(variables)
         if dump := variables.get(_DUMP_VARIABLE) or args.explicit_settings()["debug_dump_path"]:
             own_variables[_DUMP_VARIABLE] = os.path.join(dump, f"replica_{number}")
@@ -116,7 +116,7 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
 
 def _share(parallel: ParallelConfig, device: str, threads: int | None, spans_nodes: bool) -> Share:
     def of(nodes: list[dict[str, float]]) -> Share:
-        sizes = parallel.data_parallel_size, parallel.tensor_parallel_size
+        sizes = len(parallel.replicas), parallel.world_size
         return divide(nodes, *sizes, device, threads, spans_nodes)
 
     of(node_resources(free=False))
@@ -142,7 +142,8 @@ def replica_args(args: EngineArgs, number: int, device: str, backend: str) -> En
     """What the user set, in flags or in a file, less what concerns only the endpoint."""
     settings = args.explicit_settings()
     values = {name: settings[name] for name in settings.schema.options if settings.is_explicit(name)}
-    for name in ("data_parallel_size", "ray_address", "api_key", "seed"):
+    placing = [name for name in values if name.startswith("data_parallel_")]
+    for name in (*placing, "nnodes", "node_rank", "ray_address", "api_key", "seed"):
         values.pop(name, None)
     values |= {"device": device, "distributed_executor_backend": backend}
     configs = (*settings.schema.groups, EngineConfig)

@@ -38,6 +38,8 @@ def adapt_config(args: EngineArgs, config: EngineConfig) -> EngineConfig:
         level = logging.WARNING if given.is_explicit("async_scheduling") else logging.INFO
         logger.log(level, "async_scheduling is off: speculative decoding needs each token before it drafts")
         scheduler = dataclasses.replace(scheduler, async_scheduling=False)
+    if config.parallel_config.pipeline_parallel_size > 1:
+        logger.warning("The stages take turns, as speculative decoding needs each token before it drafts.")
     sizes, rows = compilation.cudagraph_capture_sizes, config.runner_config().max_num_seqs
     chosen = any(map(given.is_explicit, ("cudagraph_capture_sizes", "max_cudagraph_capture_size")))
     if sizes and sizes[-1] < rows and not chosen:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from model_executor.config import ShardConfig
+from model_executor.distributed.collectives import use_group
 
 # A rank may wait for another to download or compile. A dead one is noticed by the executor, not by this.
 _PATIENCE = datetime.timedelta(hours=2)
@@ -33,22 +34,26 @@ def open_store(host: str) -> dist.TCPStore:
 
 
 def join_group(shard: ShardConfig, store_address: tuple[str, int], own_host: str, device: str) -> None:
-    """The ranks talk over the interface that has `own_host`."""
+    """The ranks talk over the interface that has `own_host`. They are numbered stage by stage."""
     if interface := _interface_of(own_host):
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             if _is_loopback(own_host) or name not in os.environ:
                 os.environ[name] = interface
-    on_gpu = device == "cuda"
+    on_gpu, stages = device == "cuda", len(shard.partition) or 1
     with contextlib.nullcontext() if on_gpu else _new_threads_yield():
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=dist.TCPStore(*store_address, timeout=_PATIENCE),
-            rank=shard.rank,
-            world_size=shard.size,
+            rank=shard.stage * shard.size + shard.rank,
+            world_size=stages * shard.size,
             timeout=_PATIENCE,
             # Connects at once, which cannot be done while a graph is captured.
             device_id=torch.device("cuda", torch.cuda.current_device()) if on_gpu else None,
         )
+        if shard.size > 1:
+            use_group(
+                dist.new_subgroups(shard.size, timeout=_PATIENCE)[0] if stages > 1 else dist.group.WORLD
+            )
 
 
 @contextlib.contextmanager

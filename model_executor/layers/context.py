@@ -90,5 +90,14 @@ class StatefulLayer(nn.Module):
     state: StateSpec
 
 
+def stateful_layers(model: nn.Module) -> dict[str, StatefulLayer]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, StatefulLayer)}
+
+
 def state_layout(model: nn.Module) -> StateLayout:
-    return StateLayout(tuple(layer.state for layer in model.modules() if isinstance(layer, StatefulLayer)))
+    own = stateful_layers(model)
+    if (whole := getattr(model, "whole", model)) is model:
+        return StateLayout(tuple(layer.state for layer in own.values()))
+    every = stateful_layers(whole)
+    held = tuple(number for number, name in enumerate(every) if name in own)
+    return StateLayout(tuple(layer.state for layer in every.values()), held=held)

@@ -172,7 +172,7 @@ def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> Causal
 
 
 def contradicts_tie(model: CausalLM, source: Source) -> bool:
-    if isinstance(source, RandomWeights) or (tie := tie_of(model, source.names)) is None:
+    if isinstance(source, RandomWeights) or (tie := tie_of(model.whole, source.names)) is None:
         return False
     return source.differ(tie.embedding, tie.head, tie.target.shape)
 
@@ -180,11 +180,22 @@ def contradicts_tie(model: CausalLM, source: Source) -> bool:
 def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildContext) -> CausalLM:
     """With room for its weights, which hold nothing yet."""
     model = architecture(spec, context)
+    widen_keys(model, context)
+    if context.shard.partition:
+        model.keep_stage(context.shard)
+        whole = build_model(architecture, spec, without_memory(context))
+        whole.plain_tensors, model.uncut = find_plain_tensors(whole), (whole,)
     for name, layer in weighted_layers(model):
         layer.allocate(name, context)
     place_plain_tensors(model, context)
-    widen_keys(model, context)
     return model.eval()
+
+
+def without_memory(context: BuildContext) -> BuildContext:
+    """For the whole of a model that is cut into stages."""
+    meta, shard = torch.device("meta"), replace(context.shard, stage=0, partition=())
+    allocate = functools.partial(_empty_on, meta)
+    return replace(context, device=meta, allocate=allocate, shard=shard, rope_tables={})
 
 
 def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -224,4 +235,5 @@ def stored_targets(model: CausalLM, source: Source) -> dict[str, Target]:
 
 
 def _unused(model: CausalLM, source: Source, targets: Container[str]) -> set[str]:
-    return {name for name in source.names if name not in targets and model.needs(name)}
+    known = targets if model.whole is model else targets_of(model.whole, source.names)
+    return {name for name in source.names if name not in known and model.needs(name)}

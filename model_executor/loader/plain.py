@@ -77,6 +77,8 @@ def _is_written_by(model: CausalLM, owner: str, name: str) -> bool:
     """A layer may fill a tensor from targets of any name, so only a trial can tell."""
     layer, tensor = model.get_submodule(owner), _tensor_at(model, name)
     assert isinstance(layer, WeightedLayer)
+    if tensor.is_meta:  # which holds nothing to compare
+        return False
     before, marked = tensor.clone(), tensor.fill_(_MARK).clone()
     for target in layer.targets(owner, ()):
         target.store(torch.zeros(target.shape))

@@ -50,14 +50,15 @@ class WeightUpdater:
         self._refilled: dict[str, str] | None = None
 
     def check(self, tensors: Mapping[str, Any]) -> None:
-        targets = targets_of(self._model, tensors)
+        """Every stage of a pipeline checks all of them, so that none goes on where another refuses."""
+        targets = targets_of(self._model.whole, tensors)
         for name, tensor in tensors.items():
             if name in targets:
                 _check_tensor(name, tensor, targets[name])
                 self._check_precision(name, tensor, targets[name])
             elif self._model.needs(name):
                 raise WeightsError(f"the model has no weight {name!r:.200}{suggest(name, targets)}")
-        if (tie := tie_of(self._model, tensors)) and tie.embedding in tensors and tie.head in tensors:
+        if (tie := tie_of(self._model.whole, tensors)) and tie.embedding in tensors and tie.head in tensors:
             table, head = tensors[tie.embedding], tensors[tie.head]
             _check_tensor(tie.head, head, tie.target)
             if table.data_ptr() != head.data_ptr() and not torch.equal(head.to(table), table):
@@ -101,8 +102,8 @@ class WeightUpdater:
             )
         if spec.tie_embeddings and not ours.tie_embeddings:
             self._fill_both_tables(source)
-        tie = tie_of(self._model, source.names)
-        for stored, target in stored_targets(self._model, source).items():
+        tie = tie_of(self._model.whole, source.names)
+        for stored, target in stored_targets(self._model.whole, source).items():
             weight, layer = source.get(stored, target), target.name.removesuffix(".weight")
             layer = "lm_head" if tie and target.name == tie.target.name else layer
             if isinstance(weight, Tensor):
@@ -153,7 +154,7 @@ class WeightUpdater:
         return [name for name, target in targets.items() if target.name not in given]
 
     def _fill_both_tables(self, source: StoredWeights) -> None:
-        model = self._model
+        model = self._model.whole
         for path, layer in model.named_modules():
             if (
                 isinstance(layer, Embedding)

@@ -13,6 +13,7 @@ from compilation.cache.store import CompileCache
 from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext
+from model_executor.loader.build import without_memory
 from model_executor.lora.layers import add_slots
 from model_executor.lora.reading import AdapterWeights, read_adapter
 from model_executor.models.base import CausalLM
@@ -31,7 +32,9 @@ class AdapterSlots:
         self._model, self._config = model, config
         rows = (config.max_num_batched_tokens,)
         self._row_slots = torch.full(rows, -1, dtype=torch.int32, device=context.device)
-        self._layers = add_slots(model, self._row_slots, config, context)
+        self._layers = self._every_layer = add_slots(model, self._row_slots, config, context)
+        if model.uncut:  # Each stage of a pipeline checks a whole adapter, and keeps its own layers of it.
+            self._every_layer = add_slots(model.whole, self._row_slots, config, without_memory(context))
         # On the host, so that a step never depends on a file.
         self._checked: dict[Adapter, AdapterWeights] = {}
         # Least recently used first.
@@ -39,7 +42,8 @@ class AdapterSlots:
 
     def check(self, adapter: Adapter, keep: Collection[Adapter]) -> None:
         """Reads an adapter, which steps may then name. Earlier ones are forgotten, but for `keep`."""
-        weights = read_adapter(adapter, self._model, self._layers, self._config)
+        read = read_adapter(adapter, self._model.whole, self._every_layer, self._config)
+        weights = {name: read[name] for name in self._layers}
         self._checked = {**{other: self._checked[other] for other in keep}, adapter: weights}
 
     def invent(self, adapter: Adapter) -> None:

@@ -1,11 +1,12 @@
 """What the runner needs from a model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from torch import Tensor, nn
 
 from compilation.ops.reference import softcap
 from model_executor.checkpoint import CheckpointError
+from model_executor.config import ShardConfig
 from model_executor.distributed.collectives import GATHER_VOCABULARY
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
@@ -24,11 +25,20 @@ class CausalLM(nn.Module):
     plain_tensors: Sequence[list[str]] = ()
     # Spares the loader its search for them.
     declares_every_tensor = False
+    # The width of `Batch.received`, in a pipeline stage after the first.
+    received_features = 0
+    # In a tuple, so that it is no submodule.
+    uncut: tuple["CausalLM", ...] = ()
 
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
         self.spec = spec
         self.softcap = context.ops.kernel("softcap") if context.ops.backend == "cpu" else softcap
+
+    @property
+    def whole(self) -> "CausalLM":
+        """Of a pipeline stage, the model with every layer's names and shapes but no weights."""
+        return self.uncut[0] if self.uncut else self
 
     @staticmethod
     def parse_spec(config: HFConfig) -> ModelSpec:
@@ -40,6 +50,23 @@ class CausalLM(nn.Module):
         `caches` has an entry for each `StatefulLayer`, in module order.
         """
         raise NotImplementedError
+
+    def keep_stage(self, shard: ShardConfig) -> None:
+        """Drops all that other pipeline stages hold, before matrices are allocated. The rest keeps its names.
+
+        A model can be cut only if the class that defines its `forward` defines this too.
+        """
+        raise NotImplementedError
+
+    def _keep_tables(self, shard: ShardConfig, embedding: str, norm: str) -> None:
+        """For a model whose stages pass on one hidden state. A tied table is at both ends."""
+        is_first, is_last = not shard.stage, shard.is_last_stage
+        self.received_features = 0 if is_first else self.spec.hidden_size
+        for name, is_used in (embedding, is_first), ("lm_head", is_last):
+            if not (is_used or (self.spec.tie_embeddings and (is_first or is_last))):
+                setattr(self, name, None)
+        if not is_last:
+            setattr(self, norm, nn.Identity())
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `forward`, so that only rows that are sampled pay for it."""
@@ -65,3 +92,12 @@ class CausalLM(nn.Module):
         is_vision = stored_name.removeprefix("model.").startswith(_VISION)
         is_derived = stored_name.endswith("rotary_emb.inv_freq")
         return not (is_vision or is_derived or (self.spec.tie_embeddings and is_head))
+
+
+def only(layers: nn.ModuleList, kept: Container[int]) -> nn.ModuleList:
+    """Unlike a slice, it keeps each layer's number."""
+    chosen = nn.ModuleList()
+    for number, layer in enumerate(layers):
+        if number in kept:
+            chosen.add_module(str(number), layer)
+    return chosen

@@ -4,13 +4,14 @@ from torch import Tensor, nn
 
 from compilation.ops.reference import activate
 from model_executor.checkpoint import CheckpointError
+from model_executor.config import ShardConfig
 from model_executor.layers.attention import Heads, PagedAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
 from model_executor.layers.embedding import Embedding, embedding_and_head
 from model_executor.layers.linear import TransposedLinear
 from model_executor.layers.norm import LayerNorm
-from model_executor.models.base import CausalLM
+from model_executor.models.base import CausalLM, only
 from model_executor.models.hf_config import HFConfig
 from model_executor.models.spec import LayerSpec, ModelSpec
 
@@ -69,10 +70,20 @@ class GPT2(CausalLM):
         self.ln_f = LayerNorm(spec.hidden_size, spec.norm_eps, context)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        x = self.wte(batch.token_ids) + self.wpe(batch.positions)
+        x = (
+            self.wte(batch.token_ids) + self.wpe(batch.positions)
+            if batch.received is None
+            else batch.received
+        )
         for layer, cache in zip(self.h, caches, strict=True):
             x = layer(x, batch, cache)
         return self.ln_f(x)
+
+    def keep_stage(self, shard: ShardConfig) -> None:
+        self.h = only(self.h, shard.layers)
+        self._keep_tables(shard, "wte", "ln_f")
+        if shard.stage:
+            del self.wpe
 
     def needs(self, stored_name: str) -> bool:
         causal_mask = stored_name.endswith((".attn.bias", ".attn.masked_bias"))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from model_executor.config import ShardConfig
 from model_executor.layers.attention import Heads, SelfAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext
@@ -11,7 +12,7 @@ from model_executor.layers.embedding import embedding_and_head
 from model_executor.layers.experts import Experts, MixtureOfExperts
 from model_executor.layers.mlp import GatedMLP
 from model_executor.layers.norm import RMSNorm
-from model_executor.models.base import CausalLM
+from model_executor.models.base import CausalLM, only
 from model_executor.models.hf_config import HFConfig
 from model_executor.models.rope_config import context_length, read_rope
 from model_executor.models.spec import LayerSpec, ModelSpec
@@ -45,10 +46,14 @@ class Llama(CausalLM):
         return self.embed_tokens(token_ids)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        x = self.embed(batch.token_ids)
+        x = self.embed(batch.token_ids) if batch.received is None else batch.received
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, batch, cache)
         return self.norm(x)
+
+    def keep_stage(self, shard: ShardConfig) -> None:
+        self.layers = only(self.layers, shard.layers)
+        self._keep_tables(shard, "embed_tokens", "norm")
 
     @staticmethod
     def parse_spec(config: HFConfig) -> ModelSpec:

@@ -19,6 +19,8 @@ class Platform(ABC):
     attention_backend: str
     async_scheduling: bool
     graph_warmups: int
+    # The default size of a pipeline's step: just enough for a matmul's full speed, as stages wait for each.
+    pipeline_tokens: int
     # CUDA compute capability.
     capability: tuple[int, int] | None = None
 

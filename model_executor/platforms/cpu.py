@@ -13,6 +13,7 @@ class CpuPlatform(Platform):
     # The next step would be prepared on the very cores that run this one.
     async_scheduling = False
     graph_warmups = 0
+    pipeline_tokens = 256
 
     def device_count(self) -> int:
         return usable_cores()

@@ -13,6 +13,7 @@ class CudaPlatform(Platform):
     # flash-attn 2 splits a decode's keys by the width of the block table, and not by the real length.
     attention_backend = "triton"
     async_scheduling = True
+    pipeline_tokens = 2048
     # Triton compiles and autotunes on a kernel's first launch, which a capture cannot hold.
     graph_warmups = 1
     capability: tuple[int, int]

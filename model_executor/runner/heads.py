@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from model_executor.models.base import CausalLM
 from model_executor.runner.input_memory import InFlight
 from model_executor.runner.inputs import InputBuffers
 from model_executor.sampling.sampler import Sampler
-from model_executor.step import Step
+from model_executor.step import Step, StepResult
 
 # Gives what `Head.project` makes of some of the step's rows, in ascending order.
 RowsOf = Callable[[Sequence[int]], Tensor]
@@ -62,3 +62,30 @@ class SamplingHead:
             order = last.order if last and ids == self._ids else dict(zip(ids, itertools.count()))
             self._in_flight, self._ids = InFlight(sampled.token_ids, order), ids
         return sampled
+
+
+class Passed(NamedTuple):
+    """Valid until the next step."""
+
+    rows: Tensor
+
+    def result(self) -> StepResult:
+        raise NotImplementedError("only the last stage of a pipeline has a result")
+
+
+class PassingHead:
+    """Of a pipeline stage before the last. The next stage needs every row as it is."""
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    end_decode = project
+
+    def stage(self, step: Step | None) -> None:
+        """Nothing is sampled here."""
+
+    def feed(self, step: Step, inputs: InputBuffers) -> None:
+        inputs.rows_read = "all"
+
+    def run(self, step: Step, rows_of: RowsOf) -> Passed:
+        return Passed(rows_of(range(sum(sequence.num_tokens for sequence in step.sequences))))

@@ -73,6 +73,11 @@ class InputBuffers:
             self._graph_views[bucket] = self._views(num_tokens, num_seqs)
         return self._graph_views[bucket]
 
+    @property
+    def received(self) -> Tensor:
+        """Where a pipeline stage after the first finds its rows. `fill` leaves it alone."""
+        return self._memory.buffers["received"]
+
     def mark_needed_rows(self, sequences: Sequence[ScheduledSequence], all_rows: bool) -> None:
         if not self._needs_every_row:
             self.needed_rows[:], self._needs_every_row = True, True

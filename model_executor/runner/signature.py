@@ -28,6 +28,15 @@ class StepInput(NamedTuple):
         return {"tokens": num_tokens, "sequences": num_seqs, "query_starts": num_seqs + 1}[self.dim]
 
 
+def received_input(model: CausalLM, dtype: torch.dtype) -> StepInput | None:
+    """Of a pipeline stage after the first."""
+    return (
+        StepInput("received", "tokens", dtype, (model.received_features,))
+        if model.received_features
+        else None
+    )
+
+
 class TableInputs(NamedTuple):
     slots: str
     blocks: str
@@ -37,13 +46,14 @@ class TableInputs(NamedTuple):
 class Signature:
     """The arguments are the inputs that each step fills, and then the tensors of the layout."""
 
-    def __init__(self, layout: StateLayout, max_model_len: int) -> None:
+    def __init__(self, layout: StateLayout, max_model_len: int, received: StepInput | None = None) -> None:
         self.layout = layout
         self.inputs = [
             StepInput("token_ids", "tokens", torch.int64),
             StepInput("positions", "tokens", torch.int64),
             StepInput("query_starts", "query_starts", torch.int32),
             StepInput("seq_lens", "sequences", torch.int32),
+            *([received] if received else []),
         ]
         pools = [pool for pool in layout.pools(0) for _ in pool.reaches]
         self.tables = [
@@ -66,7 +76,7 @@ class Signature:
             LayerCache(tuple(arguments[first:end]), named[slots], named[blocks])
             for first, end, slots, blocks in self._layers
         ]
-        return Batch(*[named[name] for name in Batch._fields]), caches
+        return Batch(**{name: named[name] for name in Batch._fields if name in named}), caches
 
 
 class FlatModel(nn.Module):

@@ -23,12 +23,12 @@ from model_executor.lora.slots import AdapterSlots
 from model_executor.models.base import CausalLM
 from model_executor.runner.compiled_model import MIN_BLOCKS, compile_model
 from model_executor.runner.graphs import Graphs
-from model_executor.runner.heads import Head, SamplingHead
+from model_executor.runner.heads import Head, PassingHead, SamplingHead
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.memory import GpuBudget, host_budget
 from model_executor.runner.profiler import Profiler
 from model_executor.runner.runner import ModelRunner
-from model_executor.runner.signature import FlatModel, Signature
+from model_executor.runner.signature import FlatModel, Signature, received_input
 from model_executor.runner.sleep import memory_of
 from model_executor.runner.threads import limit_threads
 from model_executor.sampling.sampler import Sampler
@@ -75,7 +75,8 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
             with report.timing("kernels"):
                 choose_kernels(loading, config, cache)
         layout = state_layout(model)
-        fused_rows = config.max_num_seqs if context.ops.backend == "triton" and not model.spec.pooling else 0
+        samples = config.shard.is_last_stage and not model.spec.pooling
+        fused_rows = config.max_num_seqs if context.ops.backend == "triton" and samples else 0
         sampler = Sampler(
             model.spec.vocab_size, device, config.model.seed, config.model.logprobs_mode, fused_rows
         )
@@ -114,6 +115,8 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
 
 
 def _make_head(model: CausalLM, config: RunnerConfig, sampler: Sampler, device: torch.device) -> Head:
+    if not config.shard.is_last_stage:
+        return PassingHead()
     if model.spec.pooling is None:
         return SamplingHead(model, config, sampler)
     from model_executor.runner.pooling_head import PoolingHead  # A built-in family needs nothing of recipes.
@@ -130,7 +133,8 @@ def _compile(
     report: CompileReport,
 ) -> Graphs:
     """The result has no state yet, and no graph."""
-    device, signature = loading.context.device, Signature(layout, loading.context.max_model_len)
+    device, received = loading.context.device, received_input(loading.model, loading.context.activation_dtype)
+    signature = Signature(layout, loading.context.max_model_len, received)
     dispatcher = GraphDispatcher(config.compilation, config.max_num_seqs, report)
     rows_of_seqs = max([config.max_num_seqs, *dispatcher.decode_sizes])
     inputs = InputBuffers(signature, config.max_num_batched_tokens, config.max_num_seqs, rows_of_seqs, device)
@@ -178,4 +182,4 @@ def profile_memory(
         run(Bucket("piecewise", size))
     for size in sorted({1, most_seqs}):
         run(Bucket("full_decode", size))
-    return budget.measure(largest_step, largest_graph if buckets else None, len(buckets) * len(layout.layers))
+    return budget.measure(largest_step, largest_graph if buckets else None, len(buckets) * len(layout.places))

@@ -1,6 +1,7 @@
 """Stand-ins for the processes of replicas and ranks. Messages are still pickled."""
 
 import pickle
+from collections import deque
 from types import SimpleNamespace
 
 from compiled_llm.executor.interface import LOOPBACK, Place
@@ -43,18 +44,21 @@ class InProcessExecutor:
 
     def __init__(self, runners):
         self.places = [Place(LOOPBACK, 1)] * len(runners)
+        self._answers = [deque() for _ in runners]
         self._ranks = [Rank(number) for number in range(len(runners))]
         for rank, runner in zip(self._ranks, runners, strict=True):
             rank._runner, rank.listen = runner, lambda places: None
+            rank._submit, rank._reports = runner.submit, runner is runners[0]
             rank.start = lambda *_, runner=runner: Started(runner.pools, runner.vocab_size, runner.overlaps)
 
     def send(self, message):
-        self._answers = {number: rank.answer(message) for number, rank in enumerate(self._ranks)}
+        for rank, answers in zip(self._ranks, self._answers, strict=True):
+            answers.append(rank.answer(message))
 
-    def receive(self, timeout):
-        return self._answers
+    def receive(self, ranks, timeout):
+        return {rank: self._answers[rank].popleft() for rank in ranks}
 
-    def kill(self):
+    def kill(self, failure=None):
         pass
 
     close = kill

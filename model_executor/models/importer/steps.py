@@ -131,6 +131,8 @@ def make_recipe(
         hidden_size=size_of(head.hidden),
         bodies=writer.bodies,
         stages=stages,
+        layer_starts=writer.layer_starts,
+        row_shapes=writer.row_shapes,
         tables=writer.tables,
         head=projection,
         softcap=head.softcap,

@@ -25,6 +25,9 @@ class Writer:
         # The number of each cache, by the keys and values that it holds, or by its recurrence.
         self._caches: dict[tuple[Node, ...], int] = {}
         self.weights: set[str] = set()
+        # As a recipe has them.
+        self.layer_starts: list[int] = []
+        self.row_shapes: list[list[int] | None] = []
 
     def stages(self, result: Node) -> list[Stage]:
         """One for each layer, and for the ops between two of them."""
@@ -49,6 +52,9 @@ class Writer:
                 self.stage(group, inputs, outputs)._replace(inputs=[slots[each] for each in inputs])
             )
             slots.update(zip(outputs, itertools.count(len(slots))))
+        origins = [origin_of(group[0]).stage for group in groups]
+        self.layer_starts = sorted(origins.index(each) for each in set(origins) if each % 2)
+        self.row_shapes = [list(shape_of(node)) if _is_float(node) else None for node in slots]
         return stages
 
     def function(self, start: Node, end: Node) -> Stage:
@@ -249,3 +255,7 @@ class Writer:
         name = next(same, str(len(self.constants)))
         self.constants.setdefault(name, tensor.clone(memory_format=torch.contiguous_format))
         return {"kind": "constant", "name": name}
+
+
+def _is_float(node: Node) -> bool:
+    return isinstance(value := node.meta.get("val"), Tensor) and value.is_floating_point()

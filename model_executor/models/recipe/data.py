@@ -106,6 +106,10 @@ class Recipe:
     # They end in the hidden state, of which `head` makes logits. `tail` is whatever else then follows.
     # A pooling model has an empty head, and its `tail` takes a text's pooled state.
     stages: list[Stage]
+    # The stage with which each of the model's layers begins.
+    layer_starts: list[int]
+    # For each output of a stage, the shape of a token's row, or None unless it is a tensor of floats.
+    row_shapes: list[list[int] | None]
     head: Json
     softcap: float
     tail: Stage | None
@@ -132,6 +136,14 @@ class Recipe:
 
     def parts(self, kind: str) -> Iterator[Json]:
         return (part for stage in self.stages for part in stage.parts if part["kind"] == kind)
+
+    def outputs_before(self, stage: int) -> int:
+        return sum(len(self.bodies[each.body].outputs) for each in self.stages[:stage])
+
+    def crossing(self, stage: int) -> list[int]:
+        """The outputs of earlier stages that this one and the later ones read."""
+        count = self.outputs_before(stage)
+        return sorted({number for each in self.stages[stage:] for number in each.inputs if number < count})
 
     def program_text(self) -> str:
         """All that shapes the compiled code."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from kv.specs import EVERY_TOKEN, Reach
+from model_executor.config import ShardConfig
 from model_executor.layers.attention import CachedAttention, EncoderAttention, Heads, PagedAttention
 from model_executor.layers.batch import Batch, LayerCache
-from model_executor.layers.context import BuildContext, StatefulLayer
+from model_executor.layers.context import BuildContext, stateful_layers
 from model_executor.layers.embedding import TiedEmbedding
-from model_executor.models.base import CausalLM
+from model_executor.models.base import CausalLM, only
 from model_executor.models.recipe.data import Json, Recipe, Stage
 from model_executor.models.recipe.latent import LatentAttention
 from model_executor.models.recipe.program import Functions, as_function
@@ -147,7 +149,7 @@ class ImportedModel(CausalLM):
         super().__init__(spec, context)
         assert spec.recipe is not None
         self.recipe = recipe = spec.recipe
-        self._idle = frozenset(recipe.idle)
+        self._idle, self._dtype = frozenset(recipe.idle), context.activation_dtype
         self._head, self.lm_head = self._make_head(context)
         builder = _Builder(recipe, context, self.lm_head if spec.tie_embeddings else None)
         # The compiler traces one layer for all that are like it, if each returns one tensor.
@@ -162,14 +164,33 @@ class ImportedModel(CausalLM):
                 self.others[str(number)] = module
             self._stages.append((module, stage.inputs, caches, count))
         self.tail = recipe.tail and builder.stage(recipe.tail)
-        in_order = [
-            layer
-            for module, *_ in self._stages
-            for layer in module.modules()
-            if isinstance(layer, StatefulLayer)
-        ]
-        in_module_order = [layer for layer in self.modules() if isinstance(layer, StatefulLayer)]
-        self._places = [in_module_order.index(layer) for layer in in_order]
+        self._place_caches()
+        # In a pipeline: how many values earlier stages make, and the numbers of those that come and go.
+        self._earlier, self._received, self._sent = 0, list[tuple[int, list[int]]](), list[int]()
+
+    def _place_caches(self, first: int = 0) -> None:
+        """`first` is the recipe's number for the first of the caches here."""
+        in_order = [layer for module, *_ in self._stages for layer in stateful_layers(module).values()]
+        in_module_order = list(stateful_layers(self).values())
+        self._places = [-1] * first + [in_module_order.index(layer) for layer in in_order]
+
+    def keep_stage(self, shard: ShardConfig) -> None:
+        recipe = self.recipe
+        bounds = [0, *recipe.layer_starts[1:], len(recipe.stages)]
+        first, end = bounds[shard.layers.start], bounds[shard.layers.stop]
+        earlier_caches = sum(len(stateful_layers(module)) for module, *_ in self._stages[:first])
+        self._stages = self._stages[first:end]
+        kept = {module for module, *_ in self._stages}
+        self.layers = only(self.layers, [number for number, each in enumerate(self.layers) if each in kept])
+        self.others = nn.ModuleDict({name: each for name, each in self.others.items() if each in kept})
+        self._place_caches(earlier_caches)
+        self._earlier, self._sent = recipe.outputs_before(first), recipe.crossing(end)
+        self._received = [(number, recipe.row_shapes[number] or []) for number in recipe.crossing(first)]
+        self.received_features = sum(math.prod(shape) for _, shape in self._received)
+        if not shard.is_last_stage:
+            self.tail = None
+            if not any(isinstance(part, TiedEmbedding) for part in self.modules()):
+                self.lm_head = None  # type: ignore[assignment]
 
     def _make_head(self, context: BuildContext) -> tuple[str, Any]:
         """Its weight's name, and the layer."""
@@ -180,12 +201,26 @@ class ImportedModel(CausalLM):
         return head, ImportedLinear({**recipe.head, "weights": [source]}, recipe, context, rows)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        values: list[Tensor] = []
+        values = [] if batch.received is None else self._unpack(batch.received)
         for stage, inputs, cache_numbers, count in self._stages:
             own = tuple([caches[self._places[number]] for number in cache_numbers])
             result = stage(*[values[number] for number in inputs], batch, own)
             values.extend([result] if count == 1 else result)
-        return values[-1]
+        return self._pack([values[number] for number in self._sent]) if self._sent else values[-1]
+
+    def _pack(self, values: list[Tensor]) -> Tensor:
+        """What the next pipeline stage needs, side by side."""
+        rows = [value.reshape(value.shape[0], -1).to(self._dtype) for value in values]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
+
+    def _unpack(self, received: Tensor) -> list[Any]:
+        values: list[Any] = [None] * self._earlier
+        start = 0
+        for number, shape in self._received:
+            columns = received if len(self._received) == 1 else received.narrow(1, start, math.prod(shape))
+            values[number] = columns.contiguous().view(received.shape[0], *shape)
+            start += math.prod(shape)
+        return values
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = super().logits(hidden)

@@ -217,12 +217,14 @@ class RoutedLinear(WeightedLayer):
             context.activation_dtype,
         )
         outputs, inputs = (2, 1) if self.transposed else (1, 2)
-        self.rows, (columns,) = (
+        self.rows, (self.columns,) = (
             self.named.kept(outputs, context.shard),
             self.named.kept(inputs, context.shard),
         )
         self.depth = self.named.size[inputs]
-        shape = MatrixShape(sum(map(len, self.rows)), columns, stack=(self.named.size[0],))
+
+    def allocate(self, name: str, context: BuildContext) -> None:
+        shape = MatrixShape(sum(map(len, self.rows)), self.columns, stack=(self.named.size[0],))
         self.matrix = context.matrix(shape, self.named.layers_in_checkpoint())
 
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:

@@ -230,7 +230,7 @@ def test_a_resolved_config_resolves_to_itself(resolve, options):
         ({"compilation_config": {"enforce_eager": True}}, "an option of its own"),
         ({"cudagraph_mode": "FULL"}, "belongs in compilation_config"),
         ({"enable_log_requests": True}, "is an option of `compiled-llm serve`"),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size must be 1"),
+        ({"pipeline_layer_partition": [1, 2]}, "has 2 stages, but pipeline_parallel_size is 1"),
         ({"dtype": "int8"}, "one of auto, float32, float16, bfloat16"),
         ({"max_num_seqs": True}, "max_num_seqs must be an integer"),
         ({"max_num_seqs": 1.5}, "max_num_seqs must be an integer"),

@@ -59,7 +59,7 @@ def test_more_ranks_than_gpus(on_gpu):
         ({"distributed_executor_backend": "uni"}, "use mp or ray"),
         ({"distributed_executor_backend": "mp", "ray_address": ADDRESS}, "leave ray_address out"),
         ({"distributed_executor_backend": "mpi"}, "uni.*mp.*ray"),
-        ({"pipeline_parallel_size": 2}, "use tensor_parallel_size"),
+        ({"pipeline_parallel_size": 4}, "the model has only 3 layers"),
         ({"data_parallel_size": 2}, "serve.*run-batch"),
         ({"compilation_config": {"custom_passes": ["__main__:Mine"]}}, "move it to a module"),
     ],

@@ -1,7 +1,8 @@
-"""The scheduler and block manager under any order of arrivals, aborts and steps, in both loops."""
+"""The scheduler and block manager under any order of arrivals, aborts and steps, in each loop."""
 
 import collections
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from compiled_llm.engine.metrics import Stats
+from compiled_llm.engine.pipeline import PipelineScheduler
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.engine.sequence import Call, Sequence, Status, TokenRules
 from kv.block_manager import BlockManager
@@ -33,14 +35,14 @@ LAYOUTS = {
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    def __init__(self, layout, overlaps, seen):
+    def __init__(self, layout, overlaps, stages, seen):
         super().__init__()
-        self.layout, self.overlaps, self.seen = layout, overlaps, seen
+        self.layout, self.overlaps, self.stages, self.seen = layout, overlaps, stages, seen
         self.stack = contextlib.ExitStack()
         self.sequences = []
         self.scored = collections.defaultdict(list)
         self.calls = [Call() for _ in range(3)]
-        self.in_flight = None
+        self.in_flight = collections.deque()
         self.scheduler = None
 
     @initialize(
@@ -54,7 +56,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.runner = FakeRunner(0, BLOCK, VOCAB, self.overlaps)
         self.runner.pools = LAYOUTS[self.layout](spare)
         self.blocks = BlockManager(self.runner.pools)
-        self.scheduler = Scheduler(self.blocks, Stats(), seqs, budget, chunked)
+        kind = Scheduler if self.stages == 1 else functools.partial(PipelineScheduler, self.stages)
+        self.scheduler = kind(self.blocks, Stats(), seqs, budget, chunked)
         number_of = self.blocks.pools.index
         self.stack.enter_context(
             spoiling(lambda pool, block_id: self.runner.spoil(number_of(pool), block_id))
@@ -88,7 +91,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     def abort(self, index):
         if unfinished := self.unfinished():
             sequence = unfinished[index % len(unfinished)]
-            self.seen["abort in flight"] += sequence.num_in_flight
+            submitted = [item.sequence_id for step, _ in self.in_flight for item in step.sequences]
+            self.seen["abort in flight"] += sequence.sequence_id in submitted
             self.scheduler.finish(sequence, "abort")
 
     @rule(count=st.integers(1, 4))
@@ -103,11 +107,10 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.seen["preemption"] += 1
             self.seen["preemption in flight"] += victim.num_in_flight
         self.check_step(step)
-        due = (step, self.runner.submit(step)) if step.sequences else None
-        assert due or self.in_flight or not self.unfinished(), "nothing will ever run"
-        if self.overlaps:
-            due, self.in_flight = self.in_flight, due
-        if due:
+        self.in_flight += [(step, self.runner.submit(step))] if step.sequences else []
+        assert self.in_flight or not self.unfinished(), "nothing will ever run"
+        if self.in_flight and (len(self.in_flight) == self.stages + self.overlaps or not step.sequences):
+            due = self.in_flight.popleft()
             result = due[1].result()
             for sequence in self.scheduler.update(due[0], result):
                 self.scored[sequence] += result.prompt_logprobs.get(sequence.sequence_id, [])
@@ -172,18 +175,21 @@ class SchedulerMachine(RuleBasedStateMachine):
                 assert [entry.token_id for entry in self.scored[sequence]] == prompt[1:]
 
 
-@pytest.mark.parametrize("overlaps", [False, True], ids=["in_turn", "overlapped"])
+@pytest.mark.parametrize(
+    ("overlaps", "stages"), [(False, 1), (True, 1), (False, 3)], ids=["in_turn", "overlapped", "pipelined"]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @mock.patch("compiled_llm.engine.scheduler.TOKENS_WORTH_WAITING", BLOCK)
 @mock.patch("kv.block_manager._SNAPSHOT_UNIT", BLOCK)
-def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(layout, overlaps):
+def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(layout, overlaps, stages):
     seen = collections.Counter()
     run_state_machine_as_test(
-        seed(0)(lambda: SchedulerMachine(layout, overlaps, seen)),
+        seed(0)(lambda: SchedulerMachine(layout, overlaps, stages, seen)),
         settings=settings(max_examples=60, stateful_step_count=30, deadline=None, database=None),
     )
     expected = {"preemption", "hit", "shared prefix"}
     expected |= {"abort in flight", "preemption in flight", "stop in flight"} if overlaps else set()
+    expected |= {"abort in flight", "preemption in flight"} if stages > 1 else set()
     expected |= {"window"} if layout in ("window", "mixed", "hybrid") else set()
     expected |= {"snapshot on the way"} if layout in ("recurrent", "hybrid") else set()
     if layout == "recurrent":  # A slot never grows, so only fairness preempts.

@@ -1,0 +1,102 @@
+"""Stages in real processes give what one rank gives."""
+
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from compiled_llm import SamplingParams, StructuredOutputsParams
+from compiled_llm.executor.interface import RankFailedError
+from model_executor.control import GetWeightBytes
+from model_executor.platforms import CpuPlatform
+from tests.support import adapters
+from tests.support.checkpoints import save_tiny
+from tests.support.marks import slow
+from tests.support.ranks import (
+    PROMPTS,
+    answers,
+    assert_gone,
+    assert_same,
+    descendants,
+    one_rank_answers,
+    rank_processes,
+    start,
+)
+
+TWO_STAGES = {"ranks": 1, "pipeline_parallel_size": 2}
+RULES = [
+    {"temperature": 0, "frequency_penalty": -1.0, "prompt_logprobs": 1},
+    {"temperature": 0, "structured_outputs": StructuredOutputsParams(regex="([0-9][a-z]){9}")},
+    {"seed": 5, "n": 3, "top_p": 0.9},
+]
+
+
+def replies(llm):
+    params = [SamplingParams(max_tokens=8, **rule) for rule in RULES]
+    outputs = llm.generate(["a" * 150, "b", "c" * 40], params, use_tqdm=False)
+    ranked = [next(iter(entry.values())).rank for entry in outputs[0].prompt_logprobs[1:]]
+    return [each.token_ids for output in outputs for each in output.outputs], ranked
+
+
+@pytest.mark.parametrize(
+    ("backend", "level", "victim"), [("mp", 0, 0), slow("mp", 2, 1), slow("ray", 0, 1)], indirect=["backend"]
+)
+def test_two_stages_hold_half_each_and_a_dead_one_fails_the_request(tmp_path, backend, level, victim):
+    model, other = (save_tiny(tmp_path / str(seed), seed=seed, num_hidden_layers=4) for seed in (0, 1))
+    with start(model, level, ranks=1) as llm:
+        expected, (whole,) = (answers(llm), replies(llm)), llm.control(GetWeightBytes())
+    with start(model, level, distributed_executor_backend=backend, **TWO_STAGES) as llm:
+        assert_same(answers(llm), expected[0])
+        assert replies(llm) == expected[1]
+        assert llm.control(GetWeightBytes()) == pytest.approx([whole / 2] * 2, rel=0.05)
+
+        weights = load_file(Path(other, "model.safetensors"))
+        with pytest.raises(ValueError, match=r"norm\.weight"):
+            llm.update_weights(weights | {"model.norm.weight": weights["model.norm.weight"][:-1]})
+        llm.update_weights(weights)
+        llm.sleep(1)
+        llm.wake_up()
+        assert_same(answers(llm), one_rank_answers(other))
+
+        ranks = rank_processes(descendants())
+        stream = llm.stream("Hi", SamplingParams(n=4, max_tokens=300, ignore_eos=True))
+        next(stream)
+        ranks[victim].kill()
+        killed = time.monotonic()
+        with pytest.raises(RankFailedError, match=r"rank \d.* died"):
+            list(stream)
+        assert time.monotonic() - killed < 10
+        assert_gone(ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "stages", "level"), [(2, 2, 0), (2, 2, 2), (1, 3, 0)])
+def test_more_processes(tiny_llama, one_rank, monkeypatch, ranks, stages, level):
+    monkeypatch.setattr(CpuPlatform, "device_count", lambda _: 4)
+    compilation = {"backend": "eager"} if level else {}
+    with start(tiny_llama, level, ranks, pipeline_parallel_size=stages, compilation=compilation) as llm:
+        assert_same(answers(llm), one_rank)
+
+
+@pytest.mark.slow
+def test_an_imported_model_in_stages_of_two_ranks(tiny_llama, one_rank, monkeypatch):
+    monkeypatch.setattr(CpuPlatform, "device_count", lambda _: 4)
+    with start(tiny_llama, pipeline_parallel_size=2, model_impl="transformers") as llm:
+        assert_same(answers(llm), one_rank)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path, method):
+    lora = adapters.save_adapter(tiny_llama, tmp_path / "adapter", r=5)
+    too_wide = adapters.save_adapter(tiny_llama, tmp_path / "wide", r=21)
+    speculation = {"method": "ngram"} if method == "ngram" else {"model": tiny_llama}
+    with start(tiny_llama, **adapters.LORA, **TWO_STAGES, speculative_config=speculation) as llm:
+        with pytest.raises(ValueError, match="max_lora_rank"):
+            llm.generate("Hi", lora_request=too_wide, use_tqdm=False)
+        mix = [lora, None, lora]
+        adapters.assert_promise(tiny_llama, adapters.generate(llm, PROMPTS, mix), mix)
+        assert answers(llm)[0] == one_rank[0]
+        with pytest.raises(ValueError, match=r"verify looks inside the model.*pipeline_parallel_size"):
+            llm.verify()
