@@ -35,6 +35,11 @@ class BuildContext(Storage):
         """Sums a tensor over the ranks."""
         return _unchanged if self.shard.size == 1 else ALL_REDUCE
 
+    def without_memory(self) -> "BuildContext":
+        """For the whole of a model that is cut into stages."""
+        meta, shard = torch.device("meta"), replace(self.shard, stage=0, partition=())
+        return replace(self, device=meta, allocate=_on_meta, shard=shard, rope_tables={})
+
     def matrix(self, shape: MatrixShape, names: Sequence[str], sizes: Sequence[int] = ()) -> Matrix:
         """Room for the checkpoint's matrices of these names. Given their `sizes`, formats may differ."""
         chosen = [(self.format_of(name) if self.format_of else None) or float_matrix for name in names]
@@ -48,6 +53,10 @@ class BuildContext(Storage):
         # Rounding the output projection's rows too would add half to the error.
         storage = replace(self, multiplies_in_bfloat=False) if "lm_head" in names else self
         return chosen[0](shape, storage)
+
+
+def _on_meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -183,19 +183,12 @@ def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildCon
     widen_keys(model, context)
     if context.shard.partition:
         model.keep_stage(context.shard)
-        whole = build_model(architecture, spec, without_memory(context))
+        whole = build_model(architecture, spec, context.without_memory())
         whole.plain_tensors, model.uncut = find_plain_tensors(whole), (whole,)
     for name, layer in weighted_layers(model):
         layer.allocate(name, context)
     place_plain_tensors(model, context)
     return model.eval()
-
-
-def without_memory(context: BuildContext) -> BuildContext:
-    """For the whole of a model that is cut into stages."""
-    meta, shard = torch.device("meta"), replace(context.shard, stage=0, partition=())
-    allocate = functools.partial(_empty_on, meta)
-    return replace(context, device=meta, allocate=allocate, shard=shard, rope_tables={})
 
 
 def _empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,6 @@ from compilation.cache.store import CompileCache
 from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext
-from model_executor.loader.build import without_memory
 from model_executor.lora.layers import add_slots
 from model_executor.lora.reading import AdapterWeights, read_adapter
 from model_executor.models.base import CausalLM
@@ -34,7 +33,7 @@ class AdapterSlots:
         self._row_slots = torch.full(rows, -1, dtype=torch.int32, device=context.device)
         self._layers = self._every_layer = add_slots(model, self._row_slots, config, context)
         if model.uncut:  # Each stage of a pipeline checks a whole adapter, and keeps its own layers of it.
-            self._every_layer = add_slots(model.whole, self._row_slots, config, without_memory(context))
+            self._every_layer = add_slots(model.whole, self._row_slots, config, context.without_memory())
         # On the host, so that a step never depends on a file.
         self._checked: dict[Adapter, AdapterWeights] = {}
         # Least recently used first.
