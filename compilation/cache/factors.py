@@ -58,6 +58,8 @@ def source_checksum(paths: Iterable[Path]) -> str:
     return checksum(b"\0".join(path.read_bytes() for path in paths))
 
 
+@functools.cache
 def package_checksum(name: str) -> str:
+    """Read once, as the package's code is."""
     folder = Path(str(sys.modules[name].__file__)).parent
     return source_checksum(sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".cpp", ".h")))

@@ -35,7 +35,7 @@ class MemoryPool:
     """Lends a block again once its tensor is gone, but never frees one: launches still point there."""
 
     def __init__(self, rounds_up: bool = False) -> None:
-        """`rounds_up` is for graphs that come in any order, of which each larger one would need new blocks."""
+        """`rounds_up` is for graphs in any order, of which each larger one would need new blocks."""
         self._rounds_up = rounds_up
         self._blocks: list[_Block] = []  # smallest first
         self._sizes: list[int] = []

@@ -296,5 +296,12 @@ def _add_startup_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounds", type=int, default=3, help="How often each start takes its turn. Default: 3."
     )
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        metavar="'MODEL [flags]'",
+        help="Also start this model warm, and compare that with the first one's warm start. Repeatable.",
+    )
     parser.add_argument("--layers", action="store_true", help="Also start cold with twice the layers.")
     parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")

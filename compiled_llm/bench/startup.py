@@ -1,6 +1,7 @@
 """compiled-llm bench startup: process start to first token."""
 
 import argparse
+import functools
 import os
 import shlex
 import subprocess
@@ -32,32 +33,49 @@ def run(namespace: argparse.Namespace) -> None:
     model = namespace.model
     with CompiledLLM(model, optimization_level=0) as llm:  # downloads it
         config = llm.config
-    layers = len(read_spec(Checkpoint(model)).layers) if namespace.layers else None
-    rows = _time_starts(model, shlex.split(namespace.engine_flags), namespace.rounds, layers)
+    ours, rounds = _command([model, *shlex.split(namespace.engine_flags)]), range(namespace.rounds)
+    rows = _time_starts(model, ours, namespace.also, rounds)
+    if namespace.layers:
+        rows += _time_layers(ours, len(read_spec(Checkpoint(model)).layers), rounds)
     print_report({**facts_of(config), "rows": rows}, namespace.json, rows=ROW_COLUMNS)
 
 
-def _time_starts(model: str, flags: Sequence[str], rounds: int, layers: int | None) -> list[Row]:
-    """Given the model's number of `layers`, also starts cold with random weights at that and twice that."""
-    ours = [sys.executable, "-m", "compiled_llm", "generate", model, *flags]
-    ours += ["--prompt", _PROMPT, "--max-tokens", "1", "--temperature", "0", "--json"]
-    starts: dict[str, Callable[[int], float]] = {
-        "Transformers": lambda _: _until_output([sys.executable, "-c", _TRANSFORMERS, model, _PROMPT]),
-        "import torch": lambda _: _until_output([sys.executable, "-c", "import torch; print(flush=True)"]),
-        "warm": lambda _: _until_output(ours),
+def _command(model_and_flags: Sequence[str]) -> list[str]:
+    request = ["--prompt", _PROMPT, "--max-tokens", "1", "--temperature", "0", "--json"]
+    return [sys.executable, "-m", "compiled_llm", "generate", *model_and_flags, *request]
+
+
+def _time_starts(model: str, ours: Sequence[str], others: Sequence[str], rounds: range) -> list[Row]:
+    commands = {
+        "Transformers": [sys.executable, "-c", _TRANSFORMERS, model, _PROMPT],
+        "import torch": [sys.executable, "-c", "import torch; print(flush=True)"],
+        "warm": ours,
+        **{other: _command(shlex.split(other)) for other in others},
     }
-    for start in starts.values():  # fills the compile cache and the page cache
-        start(0)
-    starts["cold"] = lambda _: _cold(ours)
-    rows = summarise("startup", take_turns("startup", starts, range(rounds)))
-    if layers:
-        dummy = [*ours, "--load-format", "dummy", "--hf-overrides"]
-        starts = {
-            f"cold, {layers} layers": lambda _: _cold([*dummy, f'{{"num_hidden_layers": {layers}}}']),
-            f"cold, {2 * layers} layers": lambda _: _cold([*dummy, f'{{"num_hidden_layers": {2 * layers}}}']),
-        }
-        rows += summarise("layers", take_turns("layers", starts, range(rounds)))
-    return rows
+    starts: dict[str, Callable[[int], float]] = {}
+    for name, command in commands.items():
+        # Downloads, and fills the compile cache and the page cache.
+        _until_output(command, HF_HUB_OFFLINE=os.environ.get("HF_HUB_OFFLINE", "0"))
+        starts[name] = functools.partial(lambda command, _: _until_output(command), command)
+    times = take_turns("startup", {**starts, "cold": lambda _: _cold(ours)}, rounds)
+    comparisons = {
+        "startup": ["Transformers", "import torch", "warm", "cold"],
+        "warm start": ["import torch", "warm"],
+        "other models": ["warm", *others] if others else [],
+    }
+    return [
+        row for title, names in comparisons.items() for row in summarise(title, {x: times[x] for x in names})
+    ]
+
+
+def _time_layers(ours: Sequence[str], layers: int, rounds: range) -> list[Row]:
+    """Starts cold with random weights, at the model's number of `layers` and at twice that."""
+    dummy = [*ours, "--load-format", "dummy", "--hf-overrides"]
+    starts = {
+        f"cold, {layers} layers": lambda _: _cold([*dummy, f'{{"num_hidden_layers": {layers}}}']),
+        f"cold, {2 * layers} layers": lambda _: _cold([*dummy, f'{{"num_hidden_layers": {2 * layers}}}']),
+    }
+    return summarise("layers", take_turns("layers", starts, rounds))
 
 
 def _cold(command: Sequence[str]) -> float:

@@ -81,9 +81,11 @@ class Schema:
         """The option that a key names, at the top or `inside` a config, and whether the key negates it."""
         key = name.replace("-", "_")
         fields = self.keywords if inside is None else options_of(inside.type)
+        if key in fields:
+            return fields[key], False
         for field in fields.values():
             aliases = short_names(field) if inside is None else field.metadata.get("aliases", ())
-            if key in (field.name, *aliases, *negations(field)):
+            if key in (*aliases, *negations(field)):
                 return field, key in negations(field)
         if inside is not None and key in self.flags:
             raise ConfigError(f"{name} is not part of {inside.name}; it is an option of its own")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -88,7 +89,8 @@ def test_a_warm_start_needs_no_compiler_dynamo_home_or_temporary_folder(warm, la
     process = launch(warm, seed=7, COMPILED_LLM_LOGGING_LEVEL="DEBUG", **elsewhere)
     *result, log = outcome(process)
     assert result == [expected, 0, True, []]
-    assert "compile cache hit" in log and not any(empty.iterdir())
+    assert re.search(r"Started in .*config .*tokenizer .*weights .*; compile cache hit", log)
+    assert not any(empty.iterdir())
 
 
 def test_a_fine_tune_hits_its_base_models_entry_at_any_pool_size(tiny_llama, tmp_path):
