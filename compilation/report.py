@@ -53,6 +53,9 @@ class CompileReport:
     ungraphed_steps: int = 0
     # Ops that a launch list on CPU calls from Python, between its native stretches.
     unrecorded_ops: list[str] = field(default_factory=list)
+    # Of a vision tower: what the passes did to it, and how many tiles of images it has run on.
+    tower_pass_matches: dict[str, int] = field(default_factory=dict)
+    encoded_tiles: int = 0
     startup_seconds: dict[str, float] = field(default_factory=dict)
 
     @contextlib.contextmanager

@@ -15,11 +15,27 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
+_MOST_IMAGES = 999
 
 
 def _dtype_name(dtype: Any) -> str:
     name = str(dtype).strip().lower().removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
+
+
+def _media_limits(limits: Any) -> Any:
+    """vLLM also takes an object with a count and sizes, which only serve its measuring of memory."""
+    if not isinstance(limits, dict):
+        return limits
+    return {
+        kind: each.get("count", _MOST_IMAGES) if isinstance(each, dict) else each
+        for kind, each in limits.items()
+    }
+
+
+def _hosts(names: Any) -> Any:
+    names = [names] if isinstance(names, str) else names
+    return [str(each).lower().strip("[]") for each in names] if isinstance(names, list | tuple) else names
 
 
 @config
@@ -136,10 +152,53 @@ class ModelConfig:
     pooler_config: PoolerConfig | None = runtime_option(
         None, 'Replaces how the checkpoint pools, as {"pooling_type": "MEAN", "use_activation": false}.'
     )
+    limit_mm_per_prompt: dict[str, int] = runtime_option(
+        {},
+        'Most images in a prompt, as {"image": 4}. Default: 999. With 0, no vision tower is loaded.',
+        normalize=_media_limits,
+    )
+    language_model_only: bool = runtime_option(False, "Take no images, and load no vision tower.")
+    mm_processor_kwargs: dict[str, Any] = runtime_option(
+        {}, 'Settings of the image processor, as {"size": {"longest_edge": 1024}} or {"max_pixels": 262144}.'
+    )
+    mm_processor_cache_gb: float = runtime_option(
+        1.0, "GiB for images that have been decoded and resized. 0 keeps none.", minimum=0
+    )
+    mm_encoder_cache_gb: float = runtime_option(
+        0.25, "GiB on the device for the vision tower's results. 0 keeps none.", minimum=0
+    )
+    max_image_pixels: int = runtime_option(
+        1 << 26, "Most pixels in an image. A larger one is refused before it is decoded.", minimum=1
+    )
+    allowed_local_media_path: str | None = runtime_option(
+        None,
+        "The folder whose images a request may name by file: URLs. Default: none.",
+        normalize=lambda path: expand_home(path) if path else None,
+    )
+    allowed_media_domains: list[str] = runtime_option(
+        [],
+        "Hosts from which a request's images may be fetched; * is any. Default: none.",
+        normalize=_hosts,
+        several="HOST",
+    )
     enable_sleep_mode: bool = runtime_option(False, "For scripts that pass it. Every engine can sleep.")
     enforce_eager: bool = runtime_option(
         False, "Compile nothing and capture no graphs, whatever else is set."
     )
+
+    def __post_init__(self) -> None:
+        for kind, count in self.limit_mm_per_prompt.items():
+            if kind not in ("image", "video", "audio") or count < 0:
+                raise ConfigError(
+                    f'limit_mm_per_prompt takes counts, as {{"image": 4}}; got {kind!r}: {count}'
+                )
+        for host in self.allowed_media_domains:
+            if "/" in host or host.count(":") == 1 or ("*" in host and host != "*"):
+                raise ConfigError(f"allowed_media_domains takes whole hosts, as example.com; got {host!r}")
+
+    @property
+    def most_images(self) -> int:
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", _MOST_IMAGES)
 
 
 @config

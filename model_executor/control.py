@@ -177,15 +177,18 @@ class ReloadWeights(Command[None]):
 
 
 @dataclass(frozen=True)
-class CheckAdapter(Command[None]):
-    """Must come before any step that names the adapter. Earlier ones are forgotten, but for `keep`."""
+class CheckAdapter(Command[bool]):
+    """Must come before any step that names the adapter. Earlier ones are forgotten, but for `keep`.
+
+    Answers whether it has weights for the vision tower, which takes no adapters.
+    """
 
     adapter: Adapter
     keep: list[Adapter]
     changes_runner = False
 
-    def run(self, runner: ModelRunner) -> None:
-        runner.adapters.check(self.adapter, self.keep)
+    def run(self, runner: ModelRunner) -> bool:
+        return runner.adapters.check(self.adapter, self.keep)
 
 
 @dataclass(frozen=True)

@@ -154,6 +154,7 @@ class CompiledLLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **unknown: Any,
     ) -> list[TokensPrompt]:
         """A prompt for each conversation, to pass to `generate` or `stream`."""
@@ -162,15 +163,15 @@ class CompiledLLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
+            "mm_processor_kwargs": mm_processor_kwargs,
         }
         others = ("chat_template_kwargs", "sampling_params", "use_tqdm", "priority", "lora_request")
         _refuse("chat", unknown, (*options, *others))
         options.update(chat_template_kwargs or {})
         self._engine.requests.require_generating()
-        tokenizer = self._engine.requests.tokenizer_for("chat")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        return [render_conversation(tokenizer, conversation, **options) for conversation in conversations]
+        return [render_conversation(self._engine.requests, each, **options) for each in conversations]
 
     def embed(
         self, prompts: Prompts, *, use_tqdm: bool = True, **options: Any

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from typing import TYPE_CHECKING
 
 from compilation.collector import collector_paused
 from compilation.errors import ToolchainError
@@ -17,6 +18,10 @@ from compiled_llm.tokenizer import Tokenizer, load_tokenizer
 from model_executor.checkpoint import Checkpoint
 from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.models.selection import find_spec
+from model_executor.models.vision.detection import find_vision, obstacle_to_images
+
+if TYPE_CHECKING:
+    from compiled_llm.images.reader import ImageReader
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +60,30 @@ def _start_engine(args: EngineArgs, report: CompileReport) -> Engine:
 def _start(
     args: EngineArgs, config: EngineConfig, tokenizer: Tokenizer | None, generation: GenerationConfig
 ) -> Engine:
+    images = _images_of(config, tokenizer)
     if config.speculative_config is None:
-        return Engine(config, start_runner(config), tokenizer, generation, pooling=_pooling_of(config))
+        return Engine(config, start_runner(config), tokenizer, generation, None, _pooling_of(config), images)
     from compiled_llm.speculation.startup import adapt_config, start_speculation  # Imports NumPy.
 
     config = adapt_config(args, config)
     runner, make_scheduler = start_speculation(args, config, start_runner)
-    return Engine(config, runner, tokenizer, generation, make_scheduler)
+    return Engine(config, runner, tokenizer, generation, make_scheduler, images=images)
+
+
+def _images_of(config: EngineConfig, tokenizer: Tokenizer | None) -> "ImageReader | str":
+    """Or why the engine takes none."""
+    model, load = config.model_config, config.load_config
+    if model.runner == "pooling":
+        return "it pools texts"
+    checkpoint = Checkpoint(model.model, model.revision, load.download_dir, model.hf_token)
+    if (vision := find_vision(checkpoint, model, load.load_format == "dummy")) is None:
+        obstacle = obstacle_to_images(checkpoint, model, load.load_format == "dummy")
+        return obstacle or "limit_mm_per_prompt or language_model_only has switched them off"
+    if tokenizer is None:
+        return "their processor needs the tokenizer, which skip_tokenizer_init=True left out"
+    from compiled_llm.images.reader import ImageReader
+
+    return ImageReader(config, checkpoint, tokenizer, vision)
 
 
 def _pooling_of(config: EngineConfig) -> PoolingSpec | None:

@@ -211,6 +211,16 @@ class GpuHostOptions:
 
 
 @config
+class ImageOptions:
+    """The pictures, which are drawn."""
+
+    width: int = option(1024, "In pixels.", minimum=2)
+    height: int = option(768, "In pixels.", minimum=2)
+    model_only: bool = option(False, "Also time Transformers without its processor.")
+    cpu_time: bool = option(False, "Measure CPU time, which on one thread is of use on a busy machine.")
+
+
+@config
 class EmbedOptions:
     """The texts, and the peers."""
 
@@ -265,6 +275,7 @@ _CONFIGS = {
     "host": (HostOptions, RoundOptions),
     "gpu_host": (GpuHostOptions, RoundOptions),
     "embed": (EmbedOptions, RoundOptions),
+    "images": (ImageOptions, RoundOptions),
     "prefix": (PrefixOptions, RoundOptions),
     "ranks": (WorkloadOptions, RoundOptions),
     "weights": (MeasurementOptions, RoundOptions),

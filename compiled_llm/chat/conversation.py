@@ -59,6 +59,9 @@ class Conversation:
     template_variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    # For its images.
+    mm_processor_kwargs: Json | None = None
+    cache_salt: str | None = None
 
     def callable_tools(self) -> list[Tool]:
         tools, (mode, names, _) = {tool.name: tool for tool in self.tools}, self.tool_choice

@@ -9,6 +9,7 @@ from typing import Any
 from compiled_llm.chat.conversation import Json, read_arguments
 from compiled_llm.chat.formats.base import Format, as_json
 from compiled_llm.chat.habits import Habits
+from compiled_llm.chat.image_parts import is_image, joined
 from compiled_llm.requests.inputs import RequestError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -57,11 +58,9 @@ def _checked(message: Any) -> Json:
     if content is None and (role == "assistant" or calls):
         content = ""
     elif isinstance(content, list):
-        content = "\n".join(map(_text_of, content))
+        content = joined([None if is_image(part) else _text_of(part) for part in content])
     if not isinstance(content, str):
-        raise RequestError(
-            f"a message's content must be a string or a list of text parts; got {content!r:.80}"
-        )
+        raise RequestError(f"a message's content must be a string or a list of parts; got {content!r:.80}")
     return plain | {"role": "system" if role == "developer" else role, "content": content}
 
 
@@ -76,7 +75,9 @@ def _with_parsed_arguments(call: Mapping[str, Any]) -> Json:
 def _text_of(part: Any) -> str:
     if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return part["text"]
-    raise RequestError(f"a content part must be {{'type': 'text', 'text': ...}}; got {part!r:.80}")
+    raise RequestError(
+        f"a content part must be {{'type': 'text', 'text': ...}} or an image; got {part!r:.80}"
+    )
 
 
 def _with_calls_shown(messages: list[Json], habits: Habits, format: Format) -> list[Json]:

@@ -14,7 +14,7 @@ from compiled_llm.chat.history import checked
 from compiled_llm.chat.parser import EventSource, ReplyParser, Scanning
 from compiled_llm.chat.response_template import ResponseTemplate, TemplateReading
 from compiled_llm.chat.rules import Rules
-from compiled_llm.chat.templates import ChatTemplate, as_prompt
+from compiled_llm.chat.templates import ChatTemplate, as_prompt, read_images
 from compiled_llm.engine.grammar import TAG
 from compiled_llm.engine.grammar_lark import lenient
 from compiled_llm.engine.reading import Reading
@@ -48,7 +48,7 @@ class ChatModel:
     ) -> None:
         self._requests = requests
         self._tokenizer = requests.tokenizer_for("chat")
-        self._template = ChatTemplate(self._tokenizer, text, tool_parser, reasoning_parser)
+        self._template = ChatTemplate(self._tokenizer, text, tool_parser, reasoning_parser, requests.images)
         self._format = self._template.format
         self._is_known = bool(tool_parser or recognise(self._template.source))
         # The checkpoint's account of its replies holds only for its own template.
@@ -73,8 +73,18 @@ class ChatModel:
             )
 
     def prompt(self, conversation: Conversation, add_special_tokens: bool = False) -> TokensPrompt:
-        text = self._render(conversation)
-        return as_prompt(self._tokenizer, text, conversation.add_generation_prompt, add_special_tokens)
+        try:
+            images = read_images(
+                self._requests,
+                conversation.messages,
+                conversation.mm_processor_kwargs,
+                conversation.cache_salt,
+            )
+            text, begins_reply = self._render(conversation), conversation.add_generation_prompt
+            return as_prompt(self._requests, text, images, begins_reply, add_special_tokens)
+        except RequestError as error:
+            error.param = error.param or "messages"
+            raise
 
     def shortened(self, conversation: Conversation, max_tokens: int) -> Conversation:
         """Without as few of its oldest turns as it takes to fit. System messages and the last turn stay."""
@@ -82,11 +92,18 @@ class ChatModel:
         starts = [0, *(index for index, each in enumerate(messages) if index and each["role"] == "user")]
 
         def from_turn(start: int) -> Conversation:
-            kept = [each for index, each in enumerate(messages) if index >= start or each["role"] == "system"]
-            return dataclasses.replace(conversation, messages=kept)
+            kept = (
+                index for index, each in enumerate(messages) if index >= start or each["role"] == "system"
+            )
+            return dataclasses.replace(
+                conversation, messages=[conversation.messages[index] for index in kept]
+            )
 
         def fits(start: int) -> bool:
-            return len(self.prompt(from_turn(start))["prompt_token_ids"]) <= max_tokens
+            try:
+                return len(self.prompt(from_turn(start))["prompt_token_ids"]) <= max_tokens
+            except ContextLengthError:  # Its images alone are too long.
+                return False
 
         if fits(0):
             return conversation

@@ -4,15 +4,21 @@ import os
 import re
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from compiled_llm.chat.conversation import Json
 from compiled_llm.chat.formats import choose_format
 from compiled_llm.chat.habits import Habits
 from compiled_llm.chat.history import checked, fitted
+from compiled_llm.chat.image_parts import as_parts, as_text, has_images, image_sources
+from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.requests.inputs import RequestError, TokensPrompt
 from compiled_llm.requests.text_files import read_text
 from compiled_llm.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from compiled_llm.images.reader import ImageReader
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -52,8 +58,10 @@ class ChatTemplate:
         text: str | None = None,
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
+        images: "ImageReader | None" = None,
     ) -> None:
-        self.text = text
+        self.text, self._images = text, images
+        self._chosen = text = images.chat_template() if images and text is None else text
         self._renderer = tokenizer.transformers_tokenizer
         if text is None and self._renderer.chat_template is None:
             raise RequestError("this model has no chat template; pass one as chat_template, or use generate")
@@ -78,11 +86,42 @@ class ChatTemplate:
         return self._apply(shown, schemas or None, **options)
 
     def _apply(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
+        if self._images:
+            messages = [message | {"content": self._content(message)} for message in messages]
+        return self._apply_plainly(messages, tools, **options)
+
+    def _content(self, message: Json) -> Any:
+        """As a string or as parts, whichever the template shows."""
+        content = message.get("content")
+        if not isinstance(content, str):
+            return content
+        if has_images(content) and (message["role"] != "user" or not self._shows_image_parts):
+            assert self._images is not None
+            content = as_text(content, self._images.processor.in_chat)
+        return as_parts(content) if has_images(content) or self._needs_parts else content
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        return "probe" not in self._shown("probe") and "probe" in self._shown(as_parts("probe"))
+
+    @cached_property
+    def _shows_image_parts(self) -> bool:
+        assert self._images is not None
+        shown = self._shown([{"type": "image"}, *as_parts("probe")])
+        return shown.count(self._images.processor.placeholder) == 1 and "probe" in shown
+
+    def _shown(self, content: Any) -> str:
+        try:
+            return self._apply_plainly([{"role": "user", "content": content}], None)
+        except RequestError:
+            return ""
+
+    def _apply_plainly(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
         from jinja2 import TemplateError
 
         try:
             return self._renderer.apply_chat_template(
-                messages, tools=tools, chat_template=self.text, tokenize=False, **options
+                messages, tools=tools, chat_template=self._chosen, tokenize=False, **options
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise RequestError(f"the chat template cannot render this conversation: {error}") from error
@@ -98,22 +137,39 @@ class ChatTemplate:
 _RECENT = weakref.WeakKeyDictionary[Tokenizer, ChatTemplate]()
 
 
-def render_conversation(tokenizer: Tokenizer, messages: Messages, **options: Any) -> TokensPrompt:
+def render_conversation(
+    requests: RequestFactory, messages: Messages, mm_processor_kwargs: Any = None, **options: Any
+) -> TokensPrompt:
     """`options` are those of Transformers' `apply_chat_template`."""
+    tokenizer = requests.tokenizer_for("chat")
     template, chat_template = _RECENT.get(tokenizer), options.pop("chat_template", None)
     if template is None or template.text != chat_template:
-        template = _RECENT[tokenizer] = ChatTemplate(tokenizer, chat_template)
-    return as_prompt(
-        tokenizer, template.render(messages, **options), bool(options.get("add_generation_prompt"))
-    )
+        template = _RECENT[tokenizer] = ChatTemplate(tokenizer, chat_template, images=requests.images)
+    images = read_images(requests, messages, mm_processor_kwargs)
+    text, begins_reply = template.render(messages, **options), bool(options.get("add_generation_prompt"))
+    return as_prompt(requests, text, images, begins_reply)
+
+
+def read_images(requests: RequestFactory, messages: Any, options: Any, salt: str | None = None) -> list[Any]:
+    sources = image_sources(messages)
+    return requests.require_images().read(sources, options, str(salt)) if sources else []
 
 
 def as_prompt(
-    tokenizer: Tokenizer, text: str, begins_reply: bool, add_special_tokens: bool = False
+    requests: RequestFactory,
+    text: str,
+    images: list[Any],
+    begins_reply: bool,
+    add_special_tokens: bool = False,
 ) -> TokensPrompt:
     """A template writes any start-of-sequence token itself."""
-    token_ids = tokenizer.encode(text, add_special_tokens)
-    return TokensPrompt(prompt_token_ids=token_ids, prompt=text, begins_reply=begins_reply)
+    if not images:
+        token_ids = requests.tokenizer_for("chat").encode(text, add_special_tokens)
+        return TokensPrompt(prompt_token_ids=token_ids, prompt=text, begins_reply=begins_reply)
+    token_ids = requests.require_images().encode(text, images, add_special_tokens)
+    return TokensPrompt(
+        prompt_token_ids=token_ids, prompt=text, begins_reply=begins_reply, multi_modal_data={"image": images}
+    )
 
 
 def _schema_of(tool: Any) -> Json:

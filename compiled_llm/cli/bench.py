@@ -13,6 +13,7 @@ BENCHMARKS = {
     "quality": "Perplexity, KL and top-1 agreement against the unquantized model.",
     "compare": "Against llama.cpp, OpenVINO GenAI and Transformers.",
     "embed": "An embedder, against sentence-transformers and ONNX Runtime.",
+    "images": "From an image to the first token, against Transformers.",
     "plot": "Draws saved results of compare.",
     "levels": "Each optimization level, and -O2 less each of its parts.",
     "startup": "Process start to first token, warm and cold, against Transformers.",

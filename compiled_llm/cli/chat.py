@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from compilation.options import config, option
+from compiled_llm.cli.images import image_argument, user_message
 from compiled_llm.cli.in_order import failure_of
-from compiled_llm.cli.sampling import SamplingOptions
+from compiled_llm.cli.sampling import SamplingOptions, as_list
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.parser import add_engine_arguments, read_engine_arguments, silence_stats
 from compiled_llm.config.seeds import ensure_seed
@@ -24,6 +25,11 @@ class ChatOptions:
     """Each line is a message. /reset forgets the conversation, Ctrl-C stops a reply, /exit or Ctrl-D ends."""
 
     system_prompt: str | None = option(None, "A system message to start with.")
+    image: list[str] = option(
+        [],
+        "An image's file or URL for the first message. Repeatable. /image FILE adds one to the next message.",
+        normalize=as_list,
+    )
     chat_template: str | None = option(
         None, "A Jinja file, or Jinja text, that replaces the model's template."
     )
@@ -46,17 +52,21 @@ def run(namespace: argparse.Namespace) -> None:
     options, sampling = args.build(ChatOptions), args.build(SamplingOptions)
     template = load_template(options.chat_template)
     opening = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
+    images = list(map(image_argument, options.image))
     ensure_seed(args)
     with CompiledLLM.from_engine_args(args) as llm:
         params = sampling.over(llm.get_default_sampling_params(), max_tokens=None)
         history = opening
         for text in _user_lines():
             if text == "/reset":
-                history = opening
+                history, images = opening, []
                 continue
-            asked = [*history, {"role": "user", "content": text}]
-            (prompt,) = llm.render_chat(asked, chat_template=template)
             try:
+                if text.startswith("/image "):
+                    images.append(image_argument(text.removeprefix("/image ").strip()))
+                    continue
+                asked, images = [*history, user_message(text, images)], []
+                (prompt,) = llm.render_chat(asked, chat_template=template)
                 history = [*asked, {"role": "assistant", "content": _reply(llm, prompt, params)}]
             except RequestError as error:
                 if not sys.stdin.isatty():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from compilation.collector import collector_paused
 from compilation.options import config, option
+from compiled_llm.cli.images import image_argument, user_message
 from compiled_llm.cli.in_order import failure_of, print_in_order
 from compiled_llm.cli.prompt_file import PromptLine, read_prompts
 from compiled_llm.cli.sampling import SamplingOptions, as_list
@@ -32,6 +33,11 @@ class GenerateOptions:
         "One prompt a line: text, or a JSON object with prompt, prompt_token_ids or messages; - is stdin.",
     )
     chat: bool = option(False, "Send each text prompt as a user's message, through the chat template.")
+    image: list[str] = option(
+        [],
+        "An image's file or URL, shown before each text prompt. Repeatable. Implies --chat.",
+        normalize=as_list,
+    )
     n: int = option(1, "Outputs for each prompt.", minimum=1, aliases=("n",))
     json: bool = option(False, "Print one JSON object for each prompt.")
 
@@ -51,12 +57,13 @@ def run(namespace: argparse.Namespace) -> None:
     silence_stats(args)
     options, sampling = args.build(GenerateOptions), args.build(SamplingOptions)
     lines = _gather_prompts(options)
+    images = list(map(image_argument, options.image))
     ensure_seed(args)
     with CompiledLLM.from_engine_args(args) as llm:
         params = sampling.over(llm.get_default_sampling_params(), max_tokens=128, n=options.n)
         if len(lines) == 1 and params.n == 1 and not options.json:
             with _naming(lines[0]):
-                deltas = llm.stream(_as_prompt(llm, lines[0], options.chat), params)
+                deltas = llm.stream(_as_prompt(llm, lines[0], options.chat, images), params)
             for delta in deltas:
                 print(delta.outputs[0].text, end="", flush=True)
             print()
@@ -68,7 +75,7 @@ def run(namespace: argparse.Namespace) -> None:
         with collector_paused():
             for index, line in enumerate(lines):
                 with _naming(line):
-                    prompt = _as_prompt(llm, line, options.chat)
+                    prompt = _as_prompt(llm, line, options.chat, images)
                     requests.append(llm.engine.requests.create(prompt, prepared, prompt_index=index))
         failures = []
 
@@ -96,10 +103,12 @@ def _gather_prompts(options: GenerateOptions) -> list[PromptLine]:
     return lines or read_prompts("-")
 
 
-def _as_prompt(llm: "CompiledLLM", line: PromptLine, chat: bool) -> Any:
+def _as_prompt(llm: "CompiledLLM", line: PromptLine, chat: bool, images: list[Any]) -> Any:
     messages = line.record.get("messages")
-    if chat and "prompt" in line.record:
-        messages = [{"role": "user", "content": line.record["prompt"]}]
+    if images and "prompt" not in line.record:
+        raise RequestError("--image goes only with a text prompt; put the image into the line's messages")
+    if (chat or images) and "prompt" in line.record:
+        messages = [user_message(line.record["prompt"], images)]
     return llm.render_chat([messages])[0] if messages else line.record
 
 

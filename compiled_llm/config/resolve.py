@@ -8,6 +8,7 @@ from compilation.errors import ConfigError, suggest
 from compiled_llm.config import environment
 from compiled_llm.config.resolve_compilation import resolve_compilation, resolve_folders, resolve_mode
 from compiled_llm.config.resolve_graphs import resolve_graphs
+from compiled_llm.config.resolve_images import allow_images_if_possible, resolve_images
 from compiled_llm.config.resolve_parallel import resolve_parallel
 from compiled_llm.config.resolve_pooling import resolve_pooling
 from compiled_llm.config.schema import merge
@@ -45,6 +46,7 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     resolve_mode(settings)
     _resolve_kernels(settings, platform)
     attention = _resolve_attention(settings, platform, spec)
+    resolve_images(settings, spec.vision, attention)
     resolve_compilation(settings, plugins)
     resolve_graphs(settings, platform, attention)
     resolve_parallel(settings, platform, spec)
@@ -68,6 +70,7 @@ def _resolve_model(settings: Settings) -> ModelSpec:
     checkpoint = Checkpoint(
         settings["model"], settings["revision"], settings["download_dir"], settings["hf_token"]
     )
+    allow_images_if_possible(settings, checkpoint)
     configs = settings.build(ModelConfig), settings.build(LoadConfig), settings.build(CompilationConfig)
     spec = find_spec(checkpoint, *configs, settings["tensor_parallel_size"])
     settings.override("model_impl", "transformers" if spec.recipe else "vllm", "model")

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 _ENGINE = """
-    allowed_local_media_path calculate_kv_scales code_revision config_format
+    calculate_kv_scales code_revision config_format
     cpu_offload_gb disable_cascade_attn disable_custom_all_reduce disable_sliding_window
     enable_expert_parallel enable_prompt_embeds
     guided_decoding_backend hf_config_path ignore_patterns kv_events_config kv_transfer_config
-    limit_mm_per_prompt logits_processors long_prefill_token_threshold max_cpu_loras
-    max_num_partial_prefills max_seq_len_to_capture mm_processor_kwargs model_loader_extra_config
+    logits_processors long_prefill_token_threshold max_cpu_loras
+    max_num_partial_prefills max_seq_len_to_capture model_loader_extra_config
     prefix_caching_hash_algo scheduler_cls
     swap_space task tokenizer_mode use_tqdm_on_load worker_cls worker_extension_cls
     chat_template_content_format disable_log_requests
@@ -25,17 +25,14 @@ UNSUPPORTED = frozenset((_ENGINE + _COMPILATION).split())
 # No value of these changes a result. They size or switch off parts that this engine does not have.
 _ANY_VALUE = ("swap_space", "max_seq_len_to_capture", "data_parallel_address", "data_parallel_rpc_port")
 _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
-    "allowed_local_media_path": ("",),
     "api_server_count": (1,),
     "data_parallel_backend": ("ray", "mp"),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0,),
     "guided_decoding_backend": ("auto", "guidance"),
-    "limit_mm_per_prompt": ({},),
     "logits_processors": ([],),
     "long_prefill_token_threshold": (0,),
-    "mm_processor_kwargs": ({},),
     "model_loader_extra_config": ({},),
     "prefix_caching_hash_algo": ("xxhash",),
     "task": ("auto", "generate"),

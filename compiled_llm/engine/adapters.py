@@ -26,12 +26,13 @@ class HeldAdapter:
     adapter: Adapter
     request: LoRARequest
     stamp: tuple[int, ...] | None
+    changes_tower: bool = False
 
 
 class Adapters:
     """Safe on any thread. `control` is the engine's."""
 
-    def __init__(self, config: EngineConfig, control: Callable[[CheckAdapter], None]) -> None:
+    def __init__(self, config: EngineConfig, control: Callable[[CheckAdapter], bool]) -> None:
         self._config, self._control = config, control
         self._lock = threading.Lock()
         self._held: weakref.WeakSet[HeldAdapter] = weakref.WeakSet()
@@ -50,7 +51,7 @@ class Adapters:
             known = self._recent.get(key)
             # An adapter outlives its files.
             if known and not request.load_inplace and stamp(known.adapter.path) in (known.stamp, None):
-                held = HeldAdapter(known.adapter, request, known.stamp)
+                held = HeldAdapter(known.adapter, request, known.stamp, known.changes_tower)
             else:
                 held = self._read(request)
             self._held.add(held)
@@ -66,9 +67,9 @@ class Adapters:
             folder = find_folder(Checkpoint(request.path, None, *hub))
             before = stamp(folder)
             adapter = Adapter(folder, AdapterFiles.read(folder).checksum())
-            keep = list({held.adapter for held in self._held})
-            if adapter not in keep:
-                self._control(CheckAdapter(adapter, keep))
+            changes_tower = {held.adapter: held.changes_tower for held in self._held}
+            if adapter not in changes_tower:
+                changes_tower[adapter] = self._control(CheckAdapter(adapter, list(changes_tower)))
         except ValueError as error:
             raise RequestError(f"the adapter {request.name!r:.200} is refused: {error}") from error
-        return HeldAdapter(adapter, request, before)
+        return HeldAdapter(adapter, request, before, changes_tower[adapter])

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from compiled_llm.config import forks
 from compiled_llm.config.engine import PROFILER_EXAMPLE, EngineConfig
@@ -28,6 +29,9 @@ from model_executor.control import Command, FinishProfiling, Runner, StartProfil
 from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.step import ScheduledSequence, Step
 
+if TYPE_CHECKING:
+    from compiled_llm.images.reader import ImageReader
+
 logger = logging.getLogger(__name__)
 
 
@@ -40,6 +44,7 @@ class Engine:
         generation: GenerationConfig,
         make_scheduler: Callable[[BlockManager, Stats], Scheduler] | None = None,
         pooling: PoolingSpec | None = None,
+        images: "ImageReader | str" = "it reads only text",
     ) -> None:
         self.config = config
         self.runner = runner
@@ -51,7 +56,7 @@ class Engine:
             eos_token_ids.add(tokenizer.eos_token_id)
         cache_tokens = int(min([sys.maxsize, *(pool.most_tokens for pool in runner.pools)]))
         self.requests = RequestFactory(
-            config, tokenizer, eos_token_ids, runner.vocab_size, cache_tokens, pooling
+            config, tokenizer, eos_token_ids, runner.vocab_size, cache_tokens, pooling, images, runner.pools
         )
 
         self._make_scheduler = make_scheduler

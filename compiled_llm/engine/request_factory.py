@@ -12,6 +12,7 @@ from compilation.errors import suggest
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.engine.adapters import HeldAdapter
 from compiled_llm.engine.completion import Completion
+from compiled_llm.engine.image_spans import ImageSpans
 from compiled_llm.engine.reading import Reading
 from compiled_llm.engine.request import Request
 from compiled_llm.engine.sequence import Sequence, TokenRules
@@ -20,13 +21,22 @@ from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.requests.structured_outputs import Framed, StructuredOutputsParams, framed
 from compiled_llm.requests.thoughts import TAGS_OF_PARSER, Stage
 from compiled_llm.tokenizer import Tokenizer
+from kv.specs import PoolSize
 from model_executor.models.pooling.spec import PoolingSpec
-from model_executor.step import SamplingSpec
+from model_executor.step import PlacedTile, SamplingSpec
 
 if TYPE_CHECKING:
     from compiled_llm.engine.grammar import CheckedGrammar, GrammarCompiler
+    from compiled_llm.images.reader import ImageReader
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "begins_reply")
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
+    "begins_reply",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+)
 # How many word lists, and lists of ids, are kept for later requests to share.
 _MAX_SHARED = 32
 _AS_IT_IS, _NO_PARAMS = Reading(), SamplingParams()
@@ -55,7 +65,10 @@ class RequestFactory:
         vocab_size: int,
         cache_tokens: int,
         pooling: PoolingSpec | None = None,
+        images: "ImageReader | str" = "it reads only text",
+        pools: Collection[PoolSize] = (),
     ) -> None:
+        """In place of a reader, `images` may say why the model takes none."""
         assert config.model_config.max_model_len is not None
         self._config = config
         self._max_model_len = config.model_config.max_model_len
@@ -65,6 +78,7 @@ class RequestFactory:
         self._vocab_size = vocab_size
         self._cache_tokens = cache_tokens
         self.pooling, self.longest_text = pooling, min(self._max_model_len, cache_tokens)
+        self._images, self._pools = images, pools
         self._request_ids = itertools.count()
         self._sequence_ids = itertools.count()
         self._seeds = random.Random(config.model_config.seed)
@@ -84,10 +98,11 @@ class RequestFactory:
         prepared = params if isinstance(params, PreparedParams) else self.prepare(params)
         params, rules, num_prompt_logprobs, grammar_at = prepared
         self._check_priority(priority)
-        text, token_ids = self._read_prompt(prompt)
+        text, token_ids, tiles = self._read_prompt(prompt)
         extras: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {}
         salt = self._salt(extras.get("cache_salt"), adapter)
         rules = dataclasses.replace(rules, max_tokens=self._output_limit(params.max_tokens, len(token_ids)))
+        images = self._image_spans(tiles, len(token_ids) + rules.max_tokens - 1, adapter) if tiles else None
         grammar = None if grammar_at is None else grammar_at(self._stage_after(token_ids))
         seed = params.seed
         if seed is None and grammar is not None:
@@ -103,6 +118,7 @@ class RequestFactory:
         ]
         for sequence in sequences:
             sequence.adapter = None if adapter is None else adapter.adapter
+            sequence.images = images
             sequence.grammar = None if grammar is None else grammar.start()
         sequences[0].num_prompt_logprobs = num_prompt_logprobs
         sequences[0].followers = sequences[1:]
@@ -135,6 +151,15 @@ class RequestFactory:
         return Request(
             str(next(self._request_ids)), prompt_index, None, token_ids, completions, None, adapter
         )
+
+    @property
+    def images(self) -> "ImageReader | None":
+        return None if isinstance(self._images, str) else self._images
+
+    def require_images(self) -> "ImageReader":
+        if isinstance(self._images, str):
+            raise RequestError(f"this model takes no images: {self._images}")
+        return self._images
 
     def require_task(self, verb: str, *tasks: str) -> PoolingSpec:
         if self.pooling is None or self.pooling.task not in tasks:
@@ -209,7 +234,7 @@ class RequestFactory:
             form = framed(form, self.grammars.thoughts_first(self._thought_tags, stage))
         return self.grammars.compile(form)
 
-    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], list[PlacedTile]]:
         if not isinstance(prompt, Mapping):
             if not isinstance(prompt, str | list | tuple):
                 raise RequestError(f"a prompt must be a string or a TokensPrompt; got {prompt!r:.80}")
@@ -217,9 +242,14 @@ class RequestFactory:
         for key in prompt:
             if key not in _PROMPT_KEYS:
                 raise RequestError(f"unknown prompt key {key!r}{suggest(str(key), _PROMPT_KEYS)}")
-        text = prompt.get("prompt")
+        text, salt, images = prompt.get("prompt"), prompt.get("cache_salt"), []
+        if sources := _images_of(prompt.get("multi_modal_data")):
+            images = self.require_images().read(sources, prompt.get("mm_processor_kwargs"), str(salt))
         if "prompt_token_ids" in prompt:
             token_ids = as_token_ids("prompt_token_ids", prompt["prompt_token_ids"])
+            token_ids = self.require_images().expand(token_ids, images) if images else token_ids
+        elif isinstance(text, str) and images:
+            token_ids = self.require_images().encode(text, images, add_special_tokens=True)
         elif isinstance(text, str):
             token_ids = self.tokenizer_for("a text prompt").encode(text)
         else:
@@ -227,7 +257,26 @@ class RequestFactory:
         if not token_ids:
             raise RequestError("the prompt is empty; it needs at least one token")
         self.check_ids("the prompt", token_ids)
-        return text, token_ids
+        return text, token_ids, self.require_images().place(token_ids, images, salt) if images else []
+
+    def _image_spans(self, tiles: list[PlacedTile], length: int, adapter: HeldAdapter | None) -> ImageSpans:
+        if adapter and adapter.changes_tower:
+            raise RequestError(
+                f"the adapter {adapter.request.name!r:.200} changes the vision tower, so it serves only "
+                "text here; merge it into the model"
+            )
+        spans = ImageSpans(tiles, are_whole := self.require_images().vision.looks_ahead)
+        size, most = tiles[0].tile.num_tokens, self._config.scheduler_config.max_num_batched_tokens or 0
+        if are_whole and size > most:
+            raise RequestError(
+                f"an image's {size} tokens must run in one step, but max_num_batched_tokens is {most}"
+            )
+        if not all(spans.fits(pool, length) for pool in self._pools):
+            raise RequestError(
+                f"the KV cache has no room for an image's {size} tokens beside the model's window; raise "
+                "kv_cache_memory_bytes or num_gpu_blocks_override"
+            )
+        return spans
 
     def _token_rules(self, params: SamplingParams) -> TokenRules:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
@@ -324,6 +373,19 @@ class RequestFactory:
             raise RequestError(f"priority must be an integer; got {priority!r}")
         if priority and self._config.scheduler_config.scheduling_policy != "priority":
             raise RequestError("a priority has effect only with scheduling_policy='priority'")
+
+
+def _images_of(data: Any) -> list[Any]:
+    if data is None:
+        return []
+    if not isinstance(data, Mapping):
+        raise RequestError(f"multi_modal_data must be a dict, as {{'image': ...}}; got {data!r:.80}")
+    for kind, given in data.items():
+        if kind != "image" and given is not None and not (isinstance(given, list) and not given):
+            raise RequestError(f"multi_modal_data takes only 'image'; got {kind!r:.80}")
+    images = data.get("image")
+    is_several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
+    return [] if images is None else list(images) if is_several else [images]
 
 
 @lru_cache(_MAX_SHARED)

@@ -94,8 +94,7 @@ class GenerationStage:
         if len(given) != 1:
             raise RequestError(f"a row needs one of {', '.join(_INPUTS)}; this has {len(given)}")
         if "messages" in row:
-            tokenizer = self._llm.requests.tokenizer_for("chat")
-            return render_conversation(tokenizer, row["messages"], **self._chat_options)
+            return render_conversation(self._llm.requests, row["messages"], **self._chat_options)
         return row["prompt"] if "prompt" in row else TokensPrompt(prompt_token_ids=row["prompt_token_ids"])
 
 

@@ -28,6 +28,9 @@ class TextPrompt(TypedDict):
     prompt: str
     # Only prompts with the same salt share cached prefixes.
     cache_salt: NotRequired[str]
+    # {"image": one or a list}. The prompt has the model's placeholder for each.
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
@@ -35,6 +38,8 @@ class TokensPrompt(TypedDict):
     # Only handed back in the output.
     prompt: NotRequired[str]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
     # The output is a text of its own, so the space that some tokenizers put before a first word is dropped.
     begins_reply: NotRequired[bool]
 

@@ -129,6 +129,7 @@ class GenerationBody(Body, Sampling):
 
 class TemplateVariables(Object):
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: Json | None = None
 
     def variables(self, implied: Json) -> Json:
         """The client's own win over those that its other fields imply."""
@@ -145,10 +146,17 @@ def as_tools(functions: list[Json]) -> list[Tool]:
     return [Tool({key: value for key, value in each.items() if value is not None}) for each in functions]
 
 
+def as_content(parts: list[str | Json]) -> str | list[Json]:
+    """A message's, from texts and images."""
+    if all(isinstance(part, str) for part in parts):
+        return "\n".join(map(str, parts))
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
 @cache
 def in_place_of_media() -> str:
     """For a tool's result. It stays in an agent's history, so a refusal would end the session for good."""
-    logger.warning("A tool's result has an image or a file. The model is told that it was left out.")
+    logger.warning("A tool's result has an image or a file that the model cannot read, and it is told so.")
     return "[An image or a file was left out here, as you can read only text.]"
 
 

@@ -52,6 +52,10 @@ class Frontend:
     def listed_models(self) -> list[str]:
         return [*self.model_names, *self.adapters]
 
+    @property
+    def takes_images(self) -> bool:
+        return self.requests.images is not None
+
     @cached_property
     def chat_model(self) -> ChatModel:
         structured = self.llm.config.structured_outputs_config
@@ -95,6 +99,7 @@ class Frontend:
             and not self.config.enable_auto_tool_choice
         ):
             raise RequestError("tool_choice 'auto' is switched off here; use 'required' or name a function")
+        conversation = dataclasses.replace(conversation, cache_salt=body.salt(tenant))
         chat = self.chat_model.prepare(conversation, self.max_model_len, add_special_tokens)
         limit = self.llm.max_new_tokens if max_tokens is None else max_tokens
         params = body.sampling_params(
@@ -117,6 +122,8 @@ class Frontend:
             count = self.max_model_len - (max_tokens if max_tokens and max_tokens < self.max_model_len else 1)
         if count is None or len(prompt["prompt_token_ids"]) <= count:
             return prompt
+        if "multi_modal_data" in prompt:
+            raise RequestError("truncate_prompt_tokens cannot cut a prompt that has images")
         token_ids = prompt["prompt_token_ids"][-count:]
         return TokensPrompt(prompt_token_ids=token_ids, begins_reply=prompt.get("begins_reply", False))
 

@@ -184,4 +184,10 @@ def start_engine_service(args: EngineArgs) -> EngineService:
                 frontend.chat_model.log_formats()
         except CheckpointError as error:
             logger.warning("Chat requests will fail: %s", error)
+    if args.serving and (images := frontend.requests.images):
+        announce("image processor")
+        try:
+            logger.info("Images are taken, and %s stands for one in a prompt.", images.processor.placeholder)
+        except CheckpointError as error:
+            logger.warning("Requests with images will fail: %s", error)
     return EngineService(frontend)

@@ -45,7 +45,9 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
     download_dir = target.load_config.download_dir
     target_files = Checkpoint(model.model, model.revision, download_dir, model.hf_token)
     draft_files = Checkpoint(speculative.model, speculative.revision, download_dir, model.hf_token)
-    drafting = ModelConfig(speculative.model, trust_remote_code=model.trust_remote_code)
+    drafting = ModelConfig(
+        speculative.model, trust_remote_code=model.trust_remote_code, language_model_only=True
+    )
     ranks, configs = (
         target.parallel_config.tensor_parallel_size,
         (target.load_config, target.compilation_config),
@@ -74,6 +76,8 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
             speculative.max_model_len or draft_spec.default_length or limit, model.max_model_len
         ),
         "async_scheduling": False,
+        # To the draft, an image's tokens are like any others. That costs only its guesses.
+        "language_model_only": True,
         # It takes a long prompt in chunks whatever the target does.
         "enable_chunked_prefill": True,
     }

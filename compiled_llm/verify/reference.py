@@ -83,6 +83,7 @@ def _eager_model(runner: ModelRunner, case: Case, exact: bool) -> CausalLM:
     context = dataclasses.replace(
         runner.context,
         may_round_inputs=not exact,
+        images=None,
         kv_format=unrounded if exact else runner.context.kv_format,
         ops=OpSet(panel_width=runner.context.ops.panel_width),
         activation_dtype=torch.float32 if exact else runner.context.activation_dtype,

@@ -47,6 +47,8 @@ class CachedAttention(nn.Module):
         self.value_dim = heads.value_dim or heads.dim
         self.options = (heads.scale, heads.window, heads.softcap, heads.chunk)
         self.attention_op = context.ops.kernel("paged_attention")
+        self.ahead: Tensor | None
+        self.register_buffer("ahead", context.images.ahead if context.images else None, persistent=False)
 
     def attend(self, query: Tensor, batch: Batch, cache: LayerCache, *by_head: Tensor | None) -> Tensor:
         """`by_head` are the op's sinks, slopes and latent query."""
@@ -54,6 +56,8 @@ class CachedAttention(nn.Module):
         # Allocated outside the op, so that its address is fixed for the graph that reads it.
         out = query.new_empty(*query.shape[:2], self.value_dim)
         sequences = (cache.block_tables, batch.query_starts, batch.seq_lens)
+        if self.ahead is not None:
+            by_head = (*(*by_head, None, None, None)[:3], self.ahead)
         self.attention_op(query, *cache.tensors, *sequences, out, *self.options, *by_head)
         return out.flatten(1)
 

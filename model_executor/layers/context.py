@@ -15,6 +15,7 @@ from model_executor.distributed.collectives import ALL_REDUCE
 from model_executor.formats.base import FormatOf, Matrix, MatrixShape, Storage
 from model_executor.formats.floats import float_matrix
 from model_executor.formats.merged import MergedMatrix
+from model_executor.layers.image_rows import ImageBuffers
 from model_executor.layers.rope_spec import RopeSpec
 
 
@@ -29,6 +30,8 @@ class BuildContext(Storage):
     key_outliers: tuple[bool, ...] = ()
     shard: ShardConfig = field(default_factory=ShardConfig)
     rope_tables: dict[RopeSpec, Tensor] = field(default_factory=dict)
+    # Without them, a model is built for text alone.
+    images: ImageBuffers | None = None
 
     @property
     def all_reduce(self) -> Callable[[Tensor], Tensor]:
@@ -73,6 +76,8 @@ class Target(NamedTuple):
     largest: float | None = None
     # Given where it is kept in another type than the engine's weights.
     dtype: torch.dtype | None = None
+    # False if it is read as floats, whatever config.json says of layers with such names.
+    may_be_quantized: bool = True
 
 
 class WeightedLayer(nn.Module):

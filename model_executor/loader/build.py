@@ -19,6 +19,7 @@ from model_executor.checkpoint.fingerprint import WeightFiles
 from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, Target, weighted_layers
+from model_executor.layers.image_rows import ImageBuffers, ImageRows
 from model_executor.loader.cached import CachedWeights, cached_weights
 from model_executor.loader.kernels import packing_libraries, step_libraries
 from model_executor.loader.memory import HugePageAllocator
@@ -74,6 +75,7 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
         files = WeightFiles(checkpoint)  # first, so that no later change goes unnoticed
         source = open_weights(checkpoint, layers)
         context = build_context(config, device, source.dtype, layers, source)
+    context = with_images(context, spec, config)
     model = _build_for(source, spec, context)
     cached = cached_weights(config, cache, checkpoint, files, model, context) if files else None
     if "cpu" in (context.ops.backend, context.ops.attention_backend):
@@ -158,6 +160,14 @@ def build_context(
     )
 
 
+def with_images(context: BuildContext, spec: ModelSpec, config: RunnerConfig) -> BuildContext:
+    if (vision := spec.vision) is None:
+        return context
+    shape = (vision.num_levels, config.max_num_batched_tokens, spec.hidden_size)
+    images = ImageBuffers.allocate(shape, vision.looks_ahead, context.activation_dtype, context.device)
+    return replace(context, images=images)
+
+
 def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> CausalLM:
     model = build_model(model_class(spec), spec, context)
     if contradicts_tie(model, source):
@@ -185,6 +195,10 @@ def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildCon
         model.keep_stage(context.shard)
         whole = build_model(architecture, spec, context.without_memory())
         whole.plain_tensors, model.uncut = find_plain_tensors(whole), (whole,)
+    if spec.vision and any(isinstance(part, ImageRows) for part in model.modules()):
+        from model_executor.models.vision.tower import Tower
+
+        model.image_encoder = Tower(spec.vision, spec.hidden_size, context)
     for name, layer in weighted_layers(model):
         layer.allocate(name, context)
     place_plain_tensors(model, context)

@@ -65,7 +65,8 @@ def _undeclared(model: CausalLM) -> Iterator[tuple[Tensor, list[str], list[str]]
         paths = [".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 1)]
         parent, _, key = names[0].rpartition(".")
         is_bias = key == "bias" and isinstance(modules[parent], Linear)
-        if is_bias or any(isinstance(modules[path], Matrix) for path in paths):
+        is_tower = names[0].startswith("image_encoder.")
+        if is_bias or is_tower or any(isinstance(modules[path], Matrix) for path in paths):
             continue
         owners = {path: layer for path in paths if isinstance(layer := modules[path], WeightedLayer)}
         if not any(each.name in names for path, layer in owners.items() for each in layer.targets(path, ())):

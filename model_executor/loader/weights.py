@@ -111,7 +111,7 @@ class TensorWeights(StoredWeights):
 
     def _get(self, name: str, target: Target) -> Tensor | Quantized:
         scheme, shape = None, target.shape
-        if self.layers is not None and name in self.names and len(shape) > 1:
+        if self.layers is not None and name in self.names and len(shape) > 1 and target.may_be_quantized:
             scheme = self.layers.format_of_stored(name.removesuffix(".weight"))
         if (scheme is not None) != (name in self.headers and self.headers[name].dtype == QUANTIZED):
             unlisted = "is not. If it was left out on purpose, add it to quantization_config's ignore list"

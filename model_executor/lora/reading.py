@@ -51,7 +51,9 @@ def read_adapter(
     weights = {
         name: [take(layer, source) for source in layer.sources(name)] for name, layer in layers.items()
     }
-    if unused := sorted(name for name in tensors if model.needs(name) or "lm_head" in name):
+    vision = model.spec.vision
+    others = (name for name in tensors if not (vision and vision.owns(name)))
+    if unused := sorted(name for name in others if model.needs(name) or "lm_head" in name):
         raise AdapterError(
             f"this model has no place for {unused[0]!r:.200}. Either the adapter is for another base "
             "model, or it changes more than attention and MLP projections, such as embeddings, experts "
@@ -65,6 +67,17 @@ def read_adapter(
         )
     peft.warn_of_another_base(config.model.model)
     return weights
+
+
+def changes_tower(adapter: Adapter, model: CausalLM) -> bool:
+    """One that was trained on text alone may have layers there too, which have stayed zero."""
+    if (vision := model.spec.vision) is None:
+        return False
+    tensors = load(AdapterFiles.read(adapter.path).weights)
+    return any(
+        vision.owns(name.removeprefix(_PREFIX)) and not name.endswith(_DOWN) and bool(tensor.any())
+        for name, tensor in tensors.items()
+    )
 
 
 def _take_pair(

@@ -14,7 +14,7 @@ from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext
 from model_executor.lora.layers import add_slots
-from model_executor.lora.reading import AdapterWeights, read_adapter
+from model_executor.lora.reading import AdapterWeights, changes_tower, read_adapter
 from model_executor.models.base import CausalLM
 from model_executor.sampling.transfer import upload
 from model_executor.step import Adapter, ScheduledSequence
@@ -39,11 +39,12 @@ class AdapterSlots:
         # Least recently used first.
         self._slots: OrderedDict[Adapter, int] = OrderedDict()
 
-    def check(self, adapter: Adapter, keep: Collection[Adapter]) -> None:
-        """Reads an adapter, which steps may then name. Earlier ones are forgotten, but for `keep`."""
+    def check(self, adapter: Adapter, keep: Collection[Adapter]) -> bool:
+        """Does `CheckAdapter`."""
         read = read_adapter(adapter, self._model.whole, self._every_layer, self._config)
         weights = {name: read[name] for name in self._layers}
         self._checked = {**{other: self._checked[other] for other in keep}, adapter: weights}
+        return changes_tower(adapter, self._model)
 
     def invent(self, adapter: Adapter) -> None:
         """Gives the name random weights on every projection, which last until the next `check`."""

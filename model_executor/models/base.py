@@ -1,6 +1,7 @@
 """What the runner needs from a model."""
 
 from collections.abc import Collection, Container, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -13,6 +14,9 @@ from model_executor.layers.context import BuildContext
 from model_executor.layers.linear import Linear
 from model_executor.models.hf_config import HFConfig
 from model_executor.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from model_executor.models.vision.tower import Tower
 
 _VISION = ("vision_tower.", "multi_modal_projector.")
 
@@ -33,6 +37,8 @@ class CausalLM(nn.Module):
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
         self.spec = spec
+        # The loader adds it, if the engine takes images.
+        self.image_encoder: Tower | None = None
         self.softcap = context.ops.kernel("softcap") if context.ops.backend == "cpu" else softcap
 
     @property
@@ -77,6 +83,10 @@ class CausalLM(nn.Module):
         cap = self.spec.logit_softcap
         return self.softcap(logits, cap) if cap else logits
 
+    def rope_table(self) -> Tensor:
+        """Of a model with M-RoPE. After its positions, it has a spare row for each token of a step."""
+        raise NotImplementedError
+
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
         """What the checkpoint calls our tensor `name`, given all the names that it stores."""
         found = {prefix + name for prefix in ("", *self.checkpoint_prefixes) if prefix + name in stored}
@@ -84,7 +94,8 @@ class CausalLM(nn.Module):
             raise CheckpointError(f"one tensor is stored twice, as {' and '.join(sorted(found))}")
         if found:
             return found.pop()
-        return name if name.startswith("lm_head.") else self.checkpoint_prefixes[0] + name
+        is_whole = name.startswith("lm_head.") or (self.spec.vision and self.spec.vision.owns(name))
+        return name if is_whole else self.checkpoint_prefixes[0] + name
 
     def needs(self, stored_name: str) -> bool:
         """False for a tensor of the checkpoint that is right to leave unread."""

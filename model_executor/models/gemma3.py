@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from model_executor.checkpoint import CheckpointError
+from model_executor.layers.context import BuildContext
+from model_executor.layers.image_rows import image_rows
 from model_executor.models.gemma2 import Gemma2, gemma_spec
 from model_executor.models.hf_config import HFConfig
 from model_executor.models.rope_config import read_rope
@@ -40,9 +44,14 @@ class Gemma3(Gemma2):
 
 
 class Gemma3Multimodal(Gemma3):
-    """Only the language model; the vision tower is left unread."""
-
     checkpoint_prefixes = ("language_model.model.", "model.language_model.", "language_model.")
+
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        super().__init__(spec, context)
+        self.image_rows = image_rows(context.images)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.image_rows(super().embed(token_ids))
 
     @staticmethod
     def parse_spec(config: HFConfig) -> ModelSpec:

@@ -1,6 +1,7 @@
 """Finds the class for a checkpoint's architecture."""
 
 import contextlib
+import dataclasses
 import pkgutil
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -76,7 +77,7 @@ def idle_overrides(
     idle = {}
     for key, stored, others in _new_keys(checkpoint.read_json("config.json") or {}, hf_overrides):
         with contextlib.suppress(CheckpointError):  # then it is needed
-            if read_spec(checkpoint, others) == spec:
+            if read_spec(checkpoint, others) == dataclasses.replace(spec, vision=None):
                 idle[key] = stored
     return idle
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from model_executor.checkpoint import CheckpointError
 from model_executor.layers.rope_spec import RopeSpec
 from model_executor.models.pooling.spec import PoolingSpec
+from model_executor.models.vision.spec import VisionSpec
 
 if TYPE_CHECKING:
     from model_executor.models.recipe.data import Recipe
@@ -71,6 +72,8 @@ class ModelSpec:
     recipe_checksum: str = ""
     # None for a model that generates.
     pooling: PoolingSpec | None = field(default=None, compare=False)
+    # None for a model that takes no images.
+    vision: VisionSpec | None = None
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:

@@ -42,7 +42,7 @@ def compile_model(
     compiler: Compiler, loading: LoadingModel, flat: FlatModel, config: RunnerConfig
 ) -> Forward:
     model, context = loading.model, loading.context
-    spec = dataclasses.asdict(dataclasses.replace(model.spec, recipe=None, pooling=None))
+    spec = dataclasses.asdict(dataclasses.replace(model.spec, recipe=None, pooling=None, vision=None))
     del spec["checkpoint_dtype"]  # only a claim; the types in use follow
     # A checkpoint chooses a format for each layer, and no option shows that.
     formats = [(name, part.cache_key) for name, part in model.named_modules() if isinstance(part, Matrix)]
@@ -52,6 +52,7 @@ def compile_model(
         "dtypes": [str(context.weight_dtype), str(context.activation_dtype), context.kv_format.dtype],
         "formats": checksum(repr(formats).encode()),
         "state": checksum(repr(flat.signature.layout).encode()),
+        "images": context.images is not None,
         "panel_width": context.ops.panel_width,
     }
     if config.compilation.mode is CompilationMode.STOCK_TORCH_COMPILE:  # it compiles by running

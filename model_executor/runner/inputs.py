@@ -31,8 +31,16 @@ class InputBuffers:
         # What the step before has left on the device.
         self.in_flight: InFlight | None = None
 
-    def fill(self, sequences: Sequence[ScheduledSequence], bucket: Bucket | None) -> list[Tensor]:
-        """Padding gets the slot -1 and the length 0, so that it neither writes nor reads any state."""
+    def fill(
+        self,
+        sequences: Sequence[ScheduledSequence],
+        bucket: Bucket | None,
+        rope_positions: list[int] | None = None,
+    ) -> list[Tensor]:
+        """Padding gets the slot -1 and the length 0, so that it neither writes nor reads any state.
+
+        `rope_positions` are given where images make them differ from the positions in the cache.
+        """
         chunks = [sequence.token_ids or (0,) for sequence in sequences]
         token_ids = list(itertools.chain.from_iterable(chunks))
         if one_row_each := len(token_ids) == len(sequences):
@@ -51,7 +59,7 @@ class InputBuffers:
         starts += range(len(starts), num_seqs + 1) if is_decode else starts[-1:] * empty_seqs
         values = {
             "token_ids": token_ids + [0] * padding,
-            "positions": positions + [0] * padding,
+            "positions": (rope_positions or positions) + [0] * padding,
             "query_starts": starts,
             "seq_lens": lengths + [0] * empty_seqs,
         }

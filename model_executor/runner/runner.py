@@ -5,6 +5,7 @@ import functools
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -27,6 +28,9 @@ from model_executor.runner.sleep import Memory
 from model_executor.sampling.transfer import upload
 from model_executor.step import Step
 
+if TYPE_CHECKING:
+    from model_executor.runner.images import ImageFeed
+
 
 @dataclass(eq=False, repr=False)
 class ModelRunner:
@@ -40,6 +44,7 @@ class ModelRunner:
     adapters: AdapterSlots | None
     profiler: Profiler
     overlaps: bool
+    images: "ImageFeed | None" = None
     late_step: LateStep | None = None
 
     failure = None
@@ -92,9 +97,10 @@ class ModelRunner:
         if bucket is not None:
             self.graphs.dispatcher.prepare(bucket)
         self.head.feed(step, buffers)
+        rope_positions = None if self.images is None else self.images.stage(step.sequences)
         with label("inputs"):
             buffers.mark_needed_rows(step.sequences, all_rows or is_decode)
-            inputs = buffers.fill(step.sequences, bucket)
+            inputs = buffers.fill(step.sequences, bucket, rope_positions)
         self.head.stage(step if samples and is_decode else None)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))
@@ -110,10 +116,12 @@ class ModelRunner:
 
     def control(self, command: Command[T]) -> T:
         with self._between_steps() if command.changes_runner else contextlib.nullcontext():
+            if command.ends_requests and self.images is not None:
+                self.images.clear()
             return command.run(self)
 
     def close(self) -> None:
-        self.adapters = None
+        self.adapters = self.images = None
         self.release(keep_weights=False, keep_graphs=False)
 
     def release(self, keep_weights: bool, keep_graphs: bool) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -33,6 +34,9 @@ from model_executor.runner.sleep import memory_of
 from model_executor.runner.threads import limit_threads
 from model_executor.sampling.sampler import Sampler
 from model_executor.step import SamplingSpec, ScheduledSequence, Step
+
+if TYPE_CHECKING:
+    from model_executor.runner.images import ImageFeed
 
 logger = logging.getLogger(__name__)
 
@@ -82,13 +86,18 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         )
         head = _make_head(model, config, sampler, device)
         graphs = _compile(loading, layout, head, config, Compiler(config.compilation, cache, report), report)
+        images = None
+        if model.image_encoder is not None:
+            from model_executor.runner.images import ImageFeed, compile_tower
+
+            images = ImageFeed(model, context, compile_tower(loading, config, cache, report), config, report)
         with report.timing("kernels"):
             loading.wait(weights=False)
         with report.timing("weights"):
             report.weights_cache_hit = loading.caching.result()
         with report.timing("allocate cache"):
             if gpu_budget:
-                budget = profile_memory(gpu_budget, graphs, head, layout, config)
+                budget = profile_memory(gpu_budget, graphs, head, layout, config, images)
             else:
                 budget = host_budget(loading.context)
             pools = _size_pools(layout, budget, context.max_model_len, config)
@@ -111,6 +120,7 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         adapters,
         Profiler(device),
         config.async_scheduling,
+        images,
     )
 
 
@@ -155,7 +165,12 @@ def _allocate(layout: StateLayout, pools: list[PoolSize], device: torch.device) 
 
 
 def profile_memory(
-    budget: GpuBudget, graphs: Graphs, head: Head, layout: StateLayout, config: RunnerConfig
+    budget: GpuBudget,
+    graphs: Graphs,
+    head: Head,
+    layout: StateLayout,
+    config: RunnerConfig,
+    images: "ImageFeed | None" = None,
 ) -> int:
     """Also launches every variant of every kernel once, so that none is compiled after start-up."""
     graphs = dataclasses.replace(graphs, state=_allocate(layout, layout.pools(1), graphs.device))
@@ -169,6 +184,8 @@ def profile_memory(
         return graphs.forward(*graphs.padding_step(bucket))
 
     def largest_step() -> None:
+        if images is not None:
+            images.encode_largest()
         hidden = run(Bucket("piecewise", most_tokens))
         hardest = SamplingSpec(temperature=1.0, top_k=2, top_p=0.5, seed=0, num_logprobs=1)
         step = Step([ScheduledSequence(n, 0, [0], [], True, hardest) for n in range(most_seqs)])
@@ -182,4 +199,5 @@ def profile_memory(
         run(Bucket("piecewise", size))
     for size in sorted({1, most_seqs}):
         run(Bucket("full_decode", size))
-    return budget.measure(largest_step, largest_graph if buckets else None, len(buckets) * len(layout.places))
+    free = budget.measure(largest_step, largest_graph if buckets else None, len(buckets) * len(layout.places))
+    return free - (images.cache_bytes if images else 0)

@@ -1,7 +1,7 @@
 """Small random checkpoints, written by Transformers itself."""
 
-import copy
 import contextlib
+import copy
 import json
 import shutil
 from pathlib import Path

@@ -1,5 +1,7 @@
 """From a body to a reply that is ready to run, or to a count."""
 
+import dataclasses
+
 from compiled_llm.chat.conversation import Json
 from compiled_llm.server.anthropic.protocol import CountBody, MessagesBody
 from compiled_llm.server.anthropic.reply import MessagesReply
@@ -9,12 +11,14 @@ from compiled_llm.server.frontend import Frontend
 def respond(frontend: Frontend, values: Json, tenant: int) -> MessagesReply:
     body = MessagesBody.read(values)
     stop = body.stop_sequences or body.stop
+    conversation = body.conversation(frontend.takes_images)
     return MessagesReply(
-        frontend.start_chat(body.conversation(), body, tenant, body.max_tokens, stop=stop), body.stream
+        frontend.start_chat(conversation, body, tenant, body.max_tokens, stop=stop), body.stream
     )
 
 
 def count_tokens(frontend: Frontend, values: Json, tenant: int) -> Json:
     body = CountBody.read(values)
     frontend.model(body)
-    return {"input_tokens": len(frontend.chat_model.prompt(body.conversation())["prompt_token_ids"])}
+    conversation = dataclasses.replace(body.conversation(frontend.takes_images), cache_salt=body.salt(tenant))
+    return {"input_tokens": len(frontend.chat_model.prompt(conversation)["prompt_token_ids"])}

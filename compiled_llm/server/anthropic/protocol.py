@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from compiled_llm.chat.conversation import Conversation, Json, ToolChoice, call_message, thinking_variables
+from compiled_llm.chat.image_parts import image_part
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.server import limits
 from compiled_llm.server.bodies import (
@@ -17,6 +18,7 @@ from compiled_llm.server.bodies import (
     Phrases,
     TemplateVariables,
     ToolName,
+    as_content,
     as_tools,
     in_place_of_media,
     schema_form,
@@ -92,12 +94,12 @@ class CountBody(GenerationBody, TemplateVariables):
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Phrases | None = Field(None, max_length=limits.MAX_STOPS)
 
-    def conversation(self) -> Conversation:
+    def conversation(self, takes_images: bool) -> Conversation:
         # A proxy may have joined the blocks into one text.
         system = _BILLING_LINE.sub("", "\n".join(_texts(self.system, "system")))
         messages = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):
-            messages += _as_messages(message, f"messages.{index}")
+            messages += _as_messages(message, f"messages.{index}", takes_images)
         last: Json = messages[-1] if messages else {}
         # A last message of the assistant's is the beginning of the reply.
         continues = last.get("role") == "assistant" and not last["tool_calls"]
@@ -113,6 +115,7 @@ class CountBody(GenerationBody, TemplateVariables):
             template_variables=self.variables(thinking_variables(self.output_config.effort, thinks)),
             add_generation_prompt=not continues,
             continue_final_message=continues,
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
 
@@ -128,14 +131,14 @@ def _read_tool(values: Json, index: int) -> ClientTool:
     return ClientTool.read(values, "tools", str(index))
 
 
-def _as_messages(message: Json, where: str) -> Iterator[Json]:
+def _as_messages(message: Json, where: str, takes_images: bool) -> Iterator[Json]:
     """Each result of a tool is a message of its own, and comes before the user's text."""
     role = message.get("role")
     if role not in ("user", "assistant", "system"):
         raise RequestError(
             f"{where}: the role must be user, assistant or system; got {role!r:.80}", "messages"
         )
-    texts: list[str] = []
+    parts: list[Any] = []
     thoughts, calls, has_results = [], [], False
     for block in _blocks(message.get("content")):
         match role, block:
@@ -151,23 +154,40 @@ def _as_messages(message: Json, where: str) -> Iterator[Json]:
             }:
                 calls.append(call_message(call_id, name, arguments))
             case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-                text, has_results = "\n".join(_texts(block.get("content") or "", where, True)), True
-                yield {
-                    "role": "tool",
-                    "tool_call_id": call_id,
-                    "content": f"Error: {text}" if block.get("is_error") else text,
-                }
+                result, has_results = _result(block, where, takes_images), True
+                yield {"role": "tool", "tool_call_id": call_id, "content": as_content(result)}
+            case "user", {"type": "image"}:
+                parts.append(_image(block, where))
             case _:
-                texts += _texts([block], where)
+                parts += _texts([block], where)
     if role == "assistant":
         yield {
             "role": role,
-            "content": "".join(texts),
+            "content": "".join(parts),
             "reasoning": "".join(thoughts) or None,
             "tool_calls": calls,
         }
-    elif texts or not has_results:
-        yield {"role": role, "content": "\n".join(texts)}
+    elif parts or not has_results:
+        yield {"role": role, "content": as_content(parts)}
+
+
+def _result(result: Json, where: str, takes_images: bool) -> list[Any]:
+    parts: list[Any] = []
+    for block in _blocks(result.get("content") or ""):
+        is_image = takes_images and isinstance(block, dict) and block.get("type") == "image"
+        parts += [_image(block, where)] if is_image else _texts([block], where, is_result=True)
+    if result.get("is_error"):
+        parts[:1] = [f"Error: {parts[0]}"] if isinstance(parts[0], str) else ["Error:", parts[0]]
+    return parts
+
+
+def _image(block: Json, where: str) -> Json:
+    match block.get("source"):
+        case {"type": "base64", "data": str(data)}:  # The bytes tell their format.
+            return image_part(f"data:;base64,{data}")
+        case {"type": "url", "url": str(url)}:
+            return image_part(url)
+    raise RequestError(f"{where}: an image's source must be base64 or url; got {block!r:.80}", where)
 
 
 def _blocks(content: Any) -> list[Any]:

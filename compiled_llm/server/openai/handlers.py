@@ -1,5 +1,6 @@
 """From a body to a reply that is ready to run, or to an answer."""
 
+import dataclasses
 from typing import Any
 
 from compiled_llm.chat.conversation import Json
@@ -67,7 +68,8 @@ def tokenize(frontend: Frontend, values: Json, tenant: int) -> Json:
             body.prompt, body.add_special_tokens is not False
         )
     elif body.messages is not None and body.prompt is None:
-        prompt = frontend.chat_model.prompt(body.conversation(body.messages), bool(body.add_special_tokens))
+        conversation = dataclasses.replace(body.conversation(body.messages), cache_salt=f"{tenant}:")
+        prompt = frontend.chat_model.prompt(conversation, bool(body.add_special_tokens))
         tokens = prompt["prompt_token_ids"]
     else:
         raise RequestError("give either prompt or messages", "prompt")

@@ -111,6 +111,7 @@ class TemplateFields(TemplateVariables):
             template_variables=self.variables(thinking_variables(self.reasoning_effort)),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
     def _tool_choice(self) -> ToolChoice:

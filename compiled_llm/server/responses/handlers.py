@@ -32,11 +32,13 @@ def _start(frontend: Frontend, body: ResponsesBody, tenant: int) -> ResponsesRep
     names = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
     with blaming(ResponsesBody.model_fields, structured_outputs="tools" if tools else "text", **names):
         conversation = Conversation(
-            messages=as_messages(body.instructions, items),
+            messages=as_messages(body.instructions, items, frontend.takes_images),
             tools=tools,
             tool_choice=body.read_tool_choice(),
             form=body.text.form(),
             template_variables=body.variables(thinking_variables(body.reasoning.effort)),
+            mm_processor_kwargs=body.mm_processor_kwargs,
+            cache_salt=body.salt(tenant),
         )
         if body.truncation == "auto":
             length = frontend.max_model_len

@@ -3,8 +3,9 @@
 from typing import Any
 
 from compiled_llm.chat.conversation import Json, call_message
+from compiled_llm.chat.image_parts import image_part
 from compiled_llm.requests.inputs import RequestError
-from compiled_llm.server.bodies import in_place_of_media
+from compiled_llm.server.bodies import as_content, in_place_of_media
 from compiled_llm.server.responses.protocol import adds_tools, flat_name
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -16,14 +17,14 @@ def as_items(value: Any) -> list[Any]:
     return [{"role": "user", "content": value}] if isinstance(value, str) else list(value)
 
 
-def as_messages(instructions: str | None, items: list[Any]) -> list[Json]:
+def as_messages(instructions: str | None, items: list[Any], takes_images: bool) -> list[Json]:
     """The items of one reply become one message."""
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for index, item in enumerate(items):
         if adds_tools(item):
             continue
         try:
-            message = _as_message(item)
+            message = _as_message(item, takes_images)
         except RequestError as error:
             raise RequestError(f"input.{index}: {error}", f"input.{index}") from None
         if message["role"] == "assistant" and not (messages and messages[-1]["role"] == "assistant"):
@@ -43,12 +44,15 @@ def _joined(message: Json) -> Json:
     }
 
 
-def _as_message(item: Any) -> Json:
+def _as_message(item: Any, takes_images: bool) -> Json:
     match item:
         case {"role": str(role), "content": content} if item.get("type") in ("message", None):
-            return {"role": role, "content": _text(content)}
+            return {"role": role, "content": _content(content, with_images=role != "assistant")}
         case {"type": "reasoning"}:
-            return {"role": "assistant", "reasoning": _text(item.get("content") or item.get("summary") or "")}
+            return {
+                "role": "assistant",
+                "reasoning": _content(item.get("content") or item.get("summary") or ""),
+            }
         case {
             "type": "function_call",
             "call_id": str(call_id),
@@ -65,26 +69,32 @@ def _as_message(item: Any) -> Json:
             "call_id": str(call_id),
             "output": output,
         }:
-            return {"role": "tool", "tool_call_id": call_id, "content": _text(output, is_result=True)}
+            return {
+                "role": "tool",
+                "tool_call_id": call_id,
+                "content": _content(output, takes_images, is_result=True),
+            }
     raise RequestError(
         "an item must be a message, reasoning, a whole call of a function or custom tool, or its output; "
         f"got {item!r:.80}"
     )
 
 
-def _text(content: Any, is_result: bool = False) -> str:
+def _content(content: Any, with_images: bool = False, is_result: bool = False) -> str | list[Json]:
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
-    return "\n".join(_text_of_part(part, is_result) for part in parts)
+    return as_content([_part(part, with_images, is_result) for part in parts])
 
 
-def _text_of_part(part: Any, is_result: bool) -> str:
+def _part(part: Any, with_images: bool, is_result: bool) -> str | Json:
     match part:
         case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "input_image", "image_url": str(url)} if with_images:
+            return image_part(url)
         case {"type": "input_image" | "input_file"} if is_result:
             return in_place_of_media()
-    raise RequestError(f"content must be text, as this server reads no images or files; got {part!r:.80}")
+    raise RequestError(f"content must be text, or a user's image with an image_url; got {part!r:.80}")

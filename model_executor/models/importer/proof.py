@@ -18,7 +18,7 @@ from model_executor.models.importer import raised
 from model_executor.models.importer.attention import attention_site
 from model_executor.models.importer.origins import Node, Refusal, origin_of
 from model_executor.models.importer.program import Program, Reads, reads, shape_of, size_of
-from model_executor.models.importer.seams import CONV, POOL, ROUTE, SCAN
+from model_executor.models.importer.seams import CONV, IMAGES, POOL, ROUTE, SCAN
 from model_executor.models.importer.sizes import (
     at_length,
     is_multiple_of_tokens,
@@ -122,6 +122,10 @@ class _Proof:
         if node.target is POOL:
             self._require_plain_rows(node)
             return Row(self.program.emit(raised.pooled, self._shaped(node.args[0], row_shape(value)[1:])))
+        if node.target is IMAGES:
+            self._require_plain_rows(node)
+            x = self._shaped(node.args[0], row_shape(value)[2:])
+            return Row(self.program.emit(raised.image_rows, x, node.args[1]))
         if node.target is ROUTE:
             return self._route(node)
         if node.target in (CONV, SCAN):

@@ -79,6 +79,11 @@ def pooled(x: Tensor) -> Tensor:
     return x
 
 
+def image_rows(x: Tensor, level: int) -> Tensor:
+    """Marks where the rows of images come in."""
+    return x
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring) -> Tensor:
     """Each is [T, heads, features]."""
     if query.is_meta:

@@ -19,6 +19,7 @@ for _schema, _fake in {
     "attend_by_distance(Tensor query, Tensor key, Tensor value, Tensor bias, float scale) -> Tensor": (
         lambda q, *_: q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])
     ),
+    "images(Tensor x, int level) -> Tensor": lambda x, _: x.new_empty(x.shape),
     "route(Tensor x, Tensor ids, Tensor stack, bool transposed) -> Tensor": (
         lambda x, ids, stack, transposed: x.new_empty(*ids.shape, stack.shape[2 if transposed else 1])
     ),
@@ -33,7 +34,7 @@ _library.impl(_library.define("pool(Tensor x) -> Tensor"), lambda x: x.clone(), 
 _ops = torch.ops.compiled_llm_seam
 MASK, ATTEND, ROUTE = _ops.mask.default, _ops.attend.default, _ops.route.default
 CONV, SCAN = _ops.conv.default, _ops.scan.default
-ATTEND_BY_DISTANCE, POOL = _ops.attend_by_distance.default, _ops.pool.default
+ATTEND_BY_DISTANCE, POOL, IMAGES = _ops.attend_by_distance.default, _ops.pool.default, _ops.images.default
 
 # Passed on to every function that mixes tokens, and of no effect on its result. The mask has the window.
 _IDLE_ARGUMENTS = {

@@ -1,6 +1,5 @@
 """From a config and the names of a checkpoint's tensors to a recipe."""
 
-import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -44,10 +43,11 @@ def import_model(
     ranks: int,
     rope_length: int | None,
     task: str = "generate",
+    image_levels: int = 0,
 ) -> Recipe:
     """`rope_length` is for a RoPE that changes with the length: the length at which to fix it.
 
-    `task` is generate, embed or classify.
+    `task` is generate, embed or classify. `image_levels` counts the places where an image's rows come in.
     """
     kind = hf.model_class(values) if task == "generate" else hf.pooling_class(values, task, checkpoint.name)
     named = ", ".join(values.get("architectures") or ["no architecture"])
@@ -68,7 +68,7 @@ def import_model(
     logger.info("Importing %s from Transformers.", kind.__name__)
     try:
         with torch_internals.quiet_fake_tensors(), hf.without_advice():
-            return make_recipe(kind, values, stored, ranks, rope_length, task)
+            return make_recipe(kind, values, stored, ranks, rope_length, task, image_levels)
     except Refusal as refusal:
         raise CheckpointError(f"{kind.__name__} cannot be imported: {refusal}") from refusal
     except CheckpointError:
@@ -88,6 +88,7 @@ def make_recipe(
     ranks: int,
     rope_length: int | None,
     task: str = "generate",
+    image_levels: int = 0,
 ) -> Recipe:
     model = hf.build_without_weights(kind, values)
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
@@ -97,7 +98,7 @@ def make_recipe(
     hf.freeze_rotary_tables(model, context)
     splits = shard_parameters(model, ranks)
 
-    with adapter.by_token() if adapter else contextlib.nullcontext():
+    with adapter.by_token() if adapter else hf.images_marked(model, image_levels):
         # Unlike one that generates, a model that pools is given its last token too.
         traced = trace(model, context + bool(adapter))
     context = mark_attention(traced, context, pools=bool(adapter))

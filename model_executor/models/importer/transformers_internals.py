@@ -30,7 +30,7 @@ from compilation.torch_internals import OpInterceptor, schema
 from model_executor.checkpoint import CheckpointError
 from model_executor.models.importer.origins import Refusal
 from model_executor.models.importer.recurrent_seams import STAND_INS
-from model_executor.models.importer.seams import ATTEND_BY_DISTANCE, ROUTE, Seams
+from model_executor.models.importer.seams import ATTEND_BY_DISTANCE, IMAGES, ROUTE, Seams
 
 logger = logging.getLogger(__name__)
 
@@ -217,6 +217,17 @@ def seams_installed(model: nn.Module, seams: Seams) -> Iterator[None]:
             yield
     finally:
         _set_implementations(model, "eager")
+
+
+@contextlib.contextmanager
+def images_marked(model: Any, levels: int) -> Iterator[None]:
+    """An image's rows replace what the embedding gives, and Qwen3-VL adds more after its first layers."""
+    places = [model.get_input_embeddings()] if levels else []
+    places += model.base_model.language_model.layers[: levels - 1] if levels > 1 else []
+    with contextlib.ExitStack() as hooks:
+        for level, place in enumerate(places):
+            hooks.enter_context(place.register_forward_hook(lambda _, __, x, level=level: IMAGES(x, level)))
+        yield
 
 
 @contextlib.contextmanager

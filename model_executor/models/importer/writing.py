@@ -152,6 +152,8 @@ class Writer:
             )
         if target is raised.embedding and args[1].target is raised.weight:
             return part({"kind": "embedding", "name": self._names([args[1]])[0]}, args[0])
+        if target is raised.image_rows:
+            return part({"kind": "images", "level": args[1]}, args[0])
         if target is raised.rms_norm:
             x, scale, eps, offset = args
             ones = torch.ones(shape_of(x)[-1])

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from kv.specs import EVERY_TOKEN, Reach
+from model_executor.checkpoint import CheckpointError
 from model_executor.config import ShardConfig
 from model_executor.layers.attention import CachedAttention, EncoderAttention, Heads, PagedAttention
 from model_executor.layers.batch import Batch, LayerCache
 from model_executor.layers.context import BuildContext, stateful_layers
 from model_executor.layers.embedding import TiedEmbedding
+from model_executor.layers.image_rows import image_rows
 from model_executor.models.base import CausalLM, only
 from model_executor.models.recipe.data import Json, Recipe, Stage
 from model_executor.models.recipe.latent import LatentAttention
@@ -95,7 +97,11 @@ _PARTS = {
 
 
 class _Builder:
-    def __init__(self, recipe: Recipe, context: BuildContext, tied: ImportedLinear | None) -> None:
+    def __init__(
+        self, recipe: Recipe, context: BuildContext, tied: ImportedLinear | None, spare_positions: int = 0
+    ) -> None:
+        """A table of rotations ends in `spare_positions` rows, which the runner writes."""
+        self._spare_positions = spare_positions
         self._recipe, self._context, self._tied = recipe, context, tied
         self._functions, self._classes = Functions(context), dict[str, type[nn.Module]]()
         self._constant = functools.cache(lambda name: recipe.constants[name].to(context.device, copy=True))
@@ -120,6 +126,8 @@ class _Builder:
             return Constant(self._constant(part["name"]))
         if kind == "encoder_attention":
             return EncoderAttention(part["scale"], part["window"], context)
+        if kind == "images":
+            return image_rows(context.images, part["level"])
         if kind == "rotary":
             return Rotary(self._table(part["table"]), part, context)
         if kind == "embedding" and self._tied is not None and part["name"] == self._tied.weights[0].name:
@@ -132,10 +140,11 @@ class _Builder:
         stretches = torch.arange(on_host.max_model_len).split(_POSITIONS_AT_ONCE)
         parts = (rows_of(Batch(*[positions] * 4), ()) for positions in stretches)
         first = next(parts)
-        table = first.new_empty(on_host.max_model_len, first.shape[1], device=self._context.device)
+        length = on_host.max_model_len
+        table = first.new_empty(length + self._spare_positions, first.shape[1], device=self._context.device)
         if not table.is_meta:
             for rows, part in zip(
-                table.split(_POSITIONS_AT_ONCE), itertools.chain([first], parts), strict=True
+                table[:length].split(_POSITIONS_AT_ONCE), itertools.chain([first], parts), strict=True
             ):
                 rows.copy_(part)
         return table
@@ -151,7 +160,12 @@ class ImportedModel(CausalLM):
         self.recipe = recipe = spec.recipe
         self._idle, self._dtype = frozenset(recipe.idle), context.activation_dtype
         self._head, self.lm_head = self._make_head(context)
-        builder = _Builder(recipe, context, self.lm_head if spec.tie_embeddings else None)
+        spare = (
+            len(context.images.is_image)
+            if context.images and spec.vision and spec.vision.rope_sections
+            else 0
+        )
+        builder = _Builder(recipe, context, self.lm_head if spec.tie_embeddings else None, spare)
         # The compiler traces one layer for all that are like it, if each returns one tensor.
         self.layers, self.others = nn.ModuleList(), nn.ModuleDict()
         self._stages: list[Any] = []
@@ -225,6 +239,21 @@ class ImportedModel(CausalLM):
     def logits(self, hidden: Tensor) -> Tensor:
         logits = super().logits(hidden)
         return logits if self.tail is None else self.tail(logits, None, ())
+
+    def rope_table(self) -> Tensor:
+        recipe = self.recipe
+        readers = {
+            stage.parts[each.args[0]]["kind"] if each.op == "part" else each.op
+            for stage in recipe.stages
+            for each in recipe.bodies[stage.body].statements
+            if "'positions'" in str(each)
+        }
+        if readers != {"rotary"} or len(recipe.tables) != 1:
+            raise CheckpointError(
+                "the model uses positions for more than one RoPE, so those of images cannot be given to it; "
+                "set language_model_only"
+            )
+        return next(part for part in self.modules() if isinstance(part, Rotary)).get_buffer("cos_sin")
 
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
         """A tied tensor takes the values of the one that it is tied to, unless it is stored itself."""

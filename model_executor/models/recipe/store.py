@@ -22,6 +22,7 @@ from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.models.recipe.data import Recipe
 from model_executor.models.registry import read_config
 from model_executor.models.spec import LayerSpec, ModelSpec
+from model_executor.models.vision.spec import VisionSpec
 
 # For a model without attention. Its length has no natural limit, but a reply that never ends should.
 _NO_ATTENTION, _RECURRENT_DEFAULT_LENGTH = Heads(1, 1, 64, 1.0), 32768
@@ -36,14 +37,17 @@ def imported_spec(
     ranks: int,
     dummy: bool,
     pooling: PoolingSpec | None = None,
+    vision: VisionSpec | None = None,
 ) -> ModelSpec:
     values = read_config(checkpoint, model.hf_overrides)
     stored = {} if dummy else {name: list(each.shape) for name, each in checkpoint.tensor_headers().items()}
     trained, limit = _varying_rope(values)
     rope_length = trained and min(max(trained, model.max_model_len or 0), limit)
     task = "generate" if pooling is None else "classify" if pooling.has_head else "embed"
+    image_levels = vision.num_levels if vision else 0
     factors = {
         "task": task,
+        "image_levels": image_levels,
         "config": checksum(json.dumps(values, sort_keys=True, default=repr).encode()),
         "tensors": checksum(json.dumps(stored, sort_keys=True).encode()),
         "ranks": ranks,
@@ -58,7 +62,14 @@ def imported_spec(
             from model_executor.models.importer.steps import import_model
 
             recipe = import_model(
-                checkpoint, values, stored, model.trust_remote_code, ranks, rope_length or None, task
+                checkpoint,
+                values,
+                stored,
+                model.trust_remote_code,
+                ranks,
+                rope_length or None,
+                task,
+                image_levels,
             )
             _latest.clear()
             _latest[key] = recipe
@@ -76,6 +87,7 @@ def imported_spec(
     spec = _summary(
         recipe, ranks, config.dtype() or config.section("text_config").dtype(), longest, trained or None
     )
+    spec = replace(spec, vision=vision)
     return replace(spec, pooling=completed(pooling, recipe.encoder)) if pooling and recipe.encoder else spec
 
 

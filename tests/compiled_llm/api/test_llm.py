@@ -70,7 +70,7 @@ def test_a_bad_request_is_refused_by_position_and_disturbs_nothing(make_llm, pro
         (lambda llm: llm.chat([]), "non-empty list"),
         (lambda llm: llm.chat("Hi"), "list of messages"),
         (lambda llm: llm.chat([{"role": "user"}]), "content must be"),
-        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "content part"),
+        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "input_audio"}]}]), "content part"),
         (lambda llm: llm.chat(CONVERSATION, chat_template="{% if %}"), "cannot render"),
         (lambda llm: llm.chat(CONVERSATION, continue_final_message=True), "add_generation_prompt=False"),
     ],
