@@ -26,6 +26,7 @@ from model_executor.layers.context import BuildContext
 from model_executor.loader.build import LoadingModel
 from model_executor.models.base import CausalLM
 from model_executor.models.vision.tower import CHANNELS, Tower
+from model_executor.runner.graphs import Graphs
 from model_executor.step import PlacedTile, ScheduledSequence, Tile
 
 _TRACED_PATCHES = 67
@@ -87,21 +88,16 @@ def _largest_patch_count(tower: Tower, context: BuildContext) -> int:
 
 class ImageFeed:
     def __init__(
-        self,
-        model: CausalLM,
-        context: BuildContext,
-        layers: Forward,
-        config: RunnerConfig,
-        report: CompileReport,
+        self, model: CausalLM, context: BuildContext, layers: Forward, graphs: Graphs, config: RunnerConfig
     ) -> None:
         assert model.image_encoder is not None and context.images is not None
         self._tower, self._buffers, self._layers = model.image_encoder, context.images, layers
-        self._context, self._report = context, report
+        self._context, self._report = context, graphs.report
         self.cache_bytes = int(config.model.mm_encoder_cache_gb * 2**30)
         self._cache: LRUCache[bytes, Tensor] = LRUCache(self.cache_bytes, lambda rows: rows.nbytes)
         # By sequence, the tile in which its last chunk ended. It is kept whatever the cache has room for.
         self._unfinished: dict[int, tuple[bytes, Tensor]] = {}
-        self._records = context.device.type == "cpu" and bool(config.compilation.cudagraph_capture_sizes)
+        self._records = context.device.type == "cpu" and bool(graphs.dispatcher.decode_sizes)
         self._one_off = OneOffLists()
         self._table = model.rope_table() if self._tower.spec.rope_sections else None
         self._is_clean = True

@@ -90,7 +90,7 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         if model.image_encoder is not None:
             from model_executor.runner.images import ImageFeed, compile_tower
 
-            images = ImageFeed(model, context, compile_tower(loading, config, cache, report), config, report)
+            images = ImageFeed(model, context, compile_tower(loading, config, cache, report), graphs, config)
         with report.timing("kernels"):
             loading.wait(weights=False)
         with report.timing("weights"):

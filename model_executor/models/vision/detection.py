@@ -9,9 +9,8 @@ from model_executor.checkpoint import QUANTIZED, Checkpoint
 from model_executor.config import ModelConfig
 from model_executor.models.hf_config import ACTIVATIONS, HFConfig, UnsupportedError, malformed
 from model_executor.models.registry import read_config
-from model_executor.models.vision.spec import VisionSpec
+from model_executor.models.vision.spec import PROCESSOR_FILES, VisionSpec
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _ACTIVATIONS = ACTIVATIONS | {"gelu": "gelu", "relu": "relu", "quick_gelu": "quick_gelu"}
 _SIGLIP = {
     "hidden_size": 768,
