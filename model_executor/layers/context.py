@@ -41,7 +41,8 @@ class BuildContext(Storage):
     def without_memory(self) -> "BuildContext":
         """For the whole of a model that is cut into stages."""
         meta, shard = torch.device("meta"), replace(self.shard, stage=0, partition=())
-        return replace(self, device=meta, allocate=_on_meta, shard=shard, rope_tables={})
+        images = self.images and self.images.like(meta)
+        return replace(self, device=meta, allocate=_on_meta, shard=shard, rope_tables={}, images=images)
 
     def matrix(self, shape: MatrixShape, names: Sequence[str], sizes: Sequence[int] = ()) -> Matrix:
         """Room for the checkpoint's matrices of these names. Given their `sizes`, formats may differ."""

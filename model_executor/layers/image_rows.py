@@ -27,6 +27,10 @@ class ImageBuffers(NamedTuple):
             torch.zeros(rows, dtype=torch.int32, device=device) if looks_ahead else None,
         )
 
+    def like(self, device: torch.device) -> "ImageBuffers":
+        count, (rows, hidden) = len(self.levels), self.levels[0].shape
+        return self.allocate((count, rows, hidden), self.ahead is not None, self.levels[0].dtype, device)
+
 
 class ImageRows(nn.Module):
     """At level 0 an image's rows replace its tokens' embeddings. At any other they are added to the state."""

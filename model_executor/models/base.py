@@ -37,7 +37,7 @@ class CausalLM(nn.Module):
     def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
         super().__init__()
         self.spec = spec
-        # The loader adds it, if the engine takes images.
+        # The loader adds it, if the rows of images come into this stage of the model.
         self.image_encoder: Tower | None = None
         self.softcap = context.ops.kernel("softcap") if context.ops.backend == "cpu" else softcap
 
@@ -83,8 +83,8 @@ class CausalLM(nn.Module):
         cap = self.spec.logit_softcap
         return self.softcap(logits, cap) if cap else logits
 
-    def rope_table(self) -> Tensor:
-        """Of a model with M-RoPE. After its positions, it has a spare row for each token of a step."""
+    def rope_table(self) -> Tensor | None:
+        """For M-RoPE. It ends in a spare row for each token of a step. A pipeline stage may have none."""
         raise NotImplementedError
 
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from model_executor.checkpoint import CheckpointError
+from model_executor.config import ShardConfig
 from model_executor.layers.context import BuildContext
 from model_executor.layers.image_rows import image_rows
 from model_executor.models.gemma2 import Gemma2, gemma_spec
@@ -52,6 +53,11 @@ class Gemma3Multimodal(Gemma3):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.image_rows(super().embed(token_ids))
+
+    def keep_stage(self, shard: ShardConfig) -> None:
+        super().keep_stage(shard)
+        if shard.stage:
+            self.image_rows = nn.Identity()
 
     @staticmethod
     def parse_spec(config: HFConfig) -> ModelSpec:

@@ -1,106 +1,36 @@
-"""Compiles the vision tower, runs it on the tiles of a step, and hands their rows to the text model."""
+"""Tells the text model, before each step, which of its tokens are an image's, and gives it their rows."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 
 from compilation.cache.store import CompileCache
-from compilation.compiler import Compiler, Forward
-from compilation.config import CompilationMode, code_shaping_values
-from compilation.graphs.one_off import OneOffLists
-from compilation.passes import PassContext
-from compilation.profiling import label
-from compilation.report import CompileReport
-from compilation.shapes import Dim
-from compilation.torch_internals import profiler_enabled
-from compilation.tracing import Traceable
 from model_executor.config import RunnerConfig
-from model_executor.formats.base import Matrix
 from model_executor.layers.context import BuildContext
 from model_executor.loader.build import LoadingModel
 from model_executor.models.base import CausalLM
-from model_executor.models.vision.tower import CHANNELS, Tower
 from model_executor.runner.graphs import Graphs
-from model_executor.step import PlacedTile, ScheduledSequence, Tile
-
-_TRACED_PATCHES = 67
-# Tiles run together up to so many patches. On CPU, more would only push the rows out of the caches.
-_PATCHES_AT_ONCE = {"cpu": 1024, "cuda": 16384}
-# A launch list keeps the memory of its activations, so a larger tile runs without one.
-_MOST_RECORDED_PATCHES = 4096
+from model_executor.runner.tile_encoder import TileEncoder
+from model_executor.step import ScheduledSequence, Tile
 
 
-def compile_tower(
-    loading: LoadingModel, config: RunnerConfig, cache: CompileCache, report: CompileReport
-) -> Forward:
-    context, tower = loading.context, loading.model.image_encoder
-    assert tower is not None
-    spec, device = tower.spec, context.device
-    most = max(_largest_patch_count(tower, context), *_PATCHES_AT_ONCE.values())
-    patches, starts = Dim("tokens", 2, most), Dim("query_starts", 2, most)
-    examples = [
-        torch.zeros(_TRACED_PATCHES, spec.hidden_size, dtype=context.activation_dtype, device=device),
-        torch.tensor([0, 1, _TRACED_PATCHES], dtype=torch.int32, device=device),
-    ]
-    if spec.rope_theta:
-        examples.append(torch.arange(_TRACED_PATCHES, device=device))
-        examples.append(torch.zeros(_TRACED_PATCHES, spec.hidden_size // spec.num_heads, device=device))
-    dims = [patches, starts, patches, patches][: len(examples)]
-    factors = {
-        "tower": {each.name: getattr(spec, each.name) for each in dataclasses.fields(spec) if each.compare},
-        "kernels": [context.ops.backend, context.ops.attention_backend, context.ops.panel_width],
-        "device": code_shaping_values(config.device),
-        "dtypes": [str(context.weight_dtype), str(context.activation_dtype)],
-        "formats": sorted({part.cache_key for part in tower.layers.modules() if isinstance(part, Matrix)}),
-    }
-    # The sizes and the dump that the user has asked for are the text model's.
-    settings = dataclasses.replace(
-        config.compilation, compile_sizes=[], compile_ranges_endpoints=[], debug_dump_path=None
-    )
-    if settings.mode is CompilationMode.STOCK_TORCH_COMPILE:  # it compiles by running
-        loading.wait()
-    own = CompileReport()
-    with report.timing("vision tower"):
-        forward = Compiler(settings, cache, own).compile(
-            Traceable(tower.layers, examples, dims, patches, loading.weights.result, is_straight=True),
-            PassContext(context.ops, device, context.activation_dtype),
-            factors,
-            packages=["model_executor"],
-        )
-    report.compilations += own.compilations
-    report.cache_hit &= own.cache_hit
-    report.cache_stored &= own.cache_stored
-    report.cache_miss_reason = report.cache_miss_reason or own.cache_miss_reason
-    report.tower_pass_matches = own.pass_matches
-    return forward
-
-
-def _largest_patch_count(tower: Tower, context: BuildContext) -> int:
-    spec = tower.spec
-    return context.max_model_len * spec.merge**2 if spec.rope_theta else spec.side**2 + spec.has_class_token
+def image_feed(
+    loading: LoadingModel, graphs: Graphs, config: RunnerConfig, cache: CompileCache
+) -> "ImageFeed":
+    encoder = loading.model.image_encoder and TileEncoder(loading, graphs, config, cache)
+    return ImageFeed(loading.model, loading.context, encoder)
 
 
 class ImageFeed:
-    def __init__(
-        self, model: CausalLM, context: BuildContext, layers: Forward, graphs: Graphs, config: RunnerConfig
-    ) -> None:
-        assert model.image_encoder is not None and context.images is not None
-        self._tower, self._buffers, self._layers = model.image_encoder, context.images, layers
-        self._context, self._report = context, graphs.report
-        self.cache_bytes = int(config.model.mm_encoder_cache_gb * 2**30)
-        self._cache: LRUCache[bytes, Tensor] = LRUCache(self.cache_bytes, lambda rows: rows.nbytes)
-        # By sequence, the tile in which its last chunk ended. It is kept whatever the cache has room for.
-        self._unfinished: dict[int, tuple[bytes, Tensor]] = {}
-        self._records = context.device.type == "cpu" and bool(graphs.dispatcher.decode_sizes)
-        self._one_off = OneOffLists()
-        self._table = model.rope_table() if self._tower.spec.rope_sections else None
-        self._is_clean = True
+    def __init__(self, model: CausalLM, context: BuildContext, encoder: TileEncoder | None) -> None:
+        """A later pipeline stage has no encoder, and needs only the places of images."""
+        assert model.spec.vision is not None and context.images is not None
+        self.encoder, self._vision, self._buffers = encoder, model.spec.vision, context.images
+        self._table = model.rope_table() if self._vision.rope_sections else None
+        self._max_model_len, self._is_clean = context.max_model_len, True
 
     def stage(self, sequences: Sequence[ScheduledSequence]) -> list[int] | None:
         """Writes the buffers for a step. Returns its positions for RoPE, if they are not the usual ones."""
@@ -111,82 +41,30 @@ class ImageFeed:
             self._is_clean = True
         if not any(each.tiles or each.rope_shift for each in sequences):
             return None
-        rows_of = self._rows_for(sequences) if any(each.tiles for each in sequences) else {}
+        rows_of = (
+            self.encoder.rows_for(sequences) if self.encoder and any(each.tiles for each in sequences) else {}
+        )
         positions: list[int] = []
         for sequence in sequences:
             at, end, shift = sequence.start, sequence.start + sequence.num_tokens, sequence.rope_shift
             for placed in sequence.tiles:
                 positions += range(at + shift, placed.start + shift)
                 part, at = range(max(at - placed.start, 0), min(end, placed.end) - placed.start), placed.end
-                self._write(len(positions), rows_of[placed.key][part.start : part.stop])
+                self._write(len(positions), part, rows_of.get(placed.key))
                 positions += self._positions(len(positions), placed.start + shift, placed.tile, part)
                 shift += placed.tile.num_positions - placed.tile.num_tokens
             positions += range(at + shift, end + shift)
         return positions
 
-    def clear(self) -> None:
-        """Forgets all that the tower has computed."""
-        self._cache.clear()
-        self._unfinished.clear()
-        self._one_off.release()
-
-    @torch.no_grad()
-    def encode_largest(self) -> None:
-        """To measure the memory that the tower takes."""
-        spec, most = self._tower.spec, _largest_patch_count(self._tower, self._context)
-        # Qwen's processors stop at 16,384 tokens.
-        side = spec.merge * min(int(self._context.max_model_len**0.5) + 1, 128)
-        grid = (
-            (side, min(side, most // side // spec.merge * spec.merge))
-            if spec.rope_theta
-            else (spec.side,) * 2
-        )
-        pixels = np.zeros((grid[0] * grid[1], CHANNELS, spec.frames * spec.patch_size**2), np.uint8)
-        tile = Tile(b"", pixels, np.zeros((CHANNELS, 256), np.float32), grid, 0, 0)
-        count = max(_PATCHES_AT_ONCE[self._context.device.type] // (len(pixels) + 1), 1)
-        self._tower.encode([tile] * count, self._run_layers)
-
-    def _rows_for(self, sequences: Sequence[ScheduledSequence]) -> dict[bytes, Tensor]:
-        wanted = {placed.key: placed for each in sequences for placed in each.tiles}
-        found = dict(self._unfinished.values())
-        found |= {key: self._cache[key] for key in wanted if key in self._cache}
-        for batch in self._batches([placed for key, placed in wanted.items() if key not in found]):
-            with label("vision tower"), torch.no_grad():
-                results = self._tower.encode([placed.tile for placed in batch], self._run_layers)
-            self._report.encoded_tiles += len(batch)
-            for placed, rows in zip(batch, results, strict=True):
-                found[placed.key] = rows
-                if rows.nbytes <= self.cache_bytes:
-                    self._cache[placed.key] = rows
-        self._unfinished = {
-            each.sequence_id: (each.tiles[-1].key, found[each.tiles[-1].key])
-            for each in sequences
-            if each.tiles and each.tiles[-1].end > each.start + each.num_tokens
-        }
-        return found
-
-    def _batches(self, tiles: Sequence[PlacedTile]) -> Iterator[list[PlacedTile]]:
-        batch, room = list[PlacedTile](), 0
-        for placed in tiles:
-            if (size := len(placed.tile.pixels) + self._tower.spec.has_class_token) > room:
-                yield from filter(None, [batch])
-                batch, room = [], _PATCHES_AT_ONCE[self._context.device.type]
-            batch.append(placed)
-            room -= size
-        yield from filter(None, [batch])
-
-    def _run_layers(self, x: Tensor, *others: Tensor) -> Tensor:
-        if self._records and len(x) <= _MOST_RECORDED_PATCHES and not profiler_enabled():
-            return self._one_off.run(lambda: self._layers(x, *others), len(x))
-        return self._layers(x, *others)
-
-    def _write(self, first: int, rows: Tensor) -> None:
-        buffers, span, self._is_clean = self._buffers, slice(first, first + len(rows)), False
-        buffers.is_image[span] = True
-        for buffer, level in zip(buffers.levels, rows.chunk(len(buffers.levels), dim=1), strict=True):
-            buffer[span] = level
+    def _write(self, first: int, part: range, rows: Tensor | None) -> None:
+        """Some of a tile's tokens are the step's from `first` on."""
+        buffers, span, self._is_clean = self._buffers, slice(first, first + len(part)), False
+        if rows is not None:
+            buffers.is_image[span] = True
+            for buffer, level in zip(buffers.levels, rows.chunk(len(buffers.levels), dim=1), strict=True):
+                buffer[span] = level[part.start : part.stop]
         if buffers.ahead is not None:
-            buffers.ahead[span] = torch.arange(len(rows) - 1, -1, -1, device=rows.device)
+            buffers.ahead[span] = torch.arange(len(part) - 1, -1, -1, device=buffers.ahead.device)
 
     def _positions(self, first_row: int, base: int, tile: Tile, part: range) -> range:
         """Of some of a tile's tokens.
@@ -197,9 +75,9 @@ class ImageFeed:
         if (table := self._table) is None:
             return range(base + part.start, base + part.stop)
         tokens, width = torch.arange(part.start, part.stop, device=table.device), tile.grid[1]
-        width //= self._tower.spec.merge
+        width //= self._vision.merge
         places = base + torch.stack([torch.zeros_like(tokens), tokens // width, tokens % width], dim=1)
-        spare = self._context.max_model_len + first_row
+        spare = self._max_model_len + first_row
         table[spare : spare + len(part)] = table.gather(0, places[:, self._axes])
         return range(spare, spare + len(part))
 
@@ -207,7 +85,7 @@ class ImageFeed:
     def _axes(self) -> Tensor:
         """For each column of the table: 0 for time, 1 for height and 2 for width. They take turns."""
         assert self._table is not None
-        sections, turns = self._tower.spec.rope_sections, itertools.cycle(range(3))
+        sections, turns = self._vision.rope_sections, itertools.cycle(range(3))
         frequencies = zip(range(self._table.shape[1] // 2), turns, strict=False)
         axes = [axis if index < 3 * sections[axis] else 0 for index, axis in frequencies]
         return torch.tensor(axes * 2, device=self._table.device)

@@ -116,8 +116,8 @@ class ModelRunner:
 
     def control(self, command: Command[T]) -> T:
         with self._between_steps() if command.changes_runner else contextlib.nullcontext():
-            if command.ends_requests and self.images is not None:
-                self.images.clear()
+            if command.ends_requests and self.images and self.images.encoder:
+                self.images.encoder.clear()
             return command.run(self)
 
     def close(self) -> None:

@@ -87,10 +87,10 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         head = _make_head(model, config, sampler, device)
         graphs = _compile(loading, layout, head, config, Compiler(config.compilation, cache, report), report)
         images = None
-        if model.image_encoder is not None:
-            from model_executor.runner.images import ImageFeed, compile_tower
+        if context.images is not None:
+            from model_executor.runner.images import image_feed
 
-            images = ImageFeed(model, context, compile_tower(loading, config, cache, report), graphs, config)
+            images = image_feed(loading, graphs, config, cache)
         with report.timing("kernels"):
             loading.wait(weights=False)
         with report.timing("weights"):
@@ -184,8 +184,8 @@ def profile_memory(
         return graphs.forward(*graphs.padding_step(bucket))
 
     def largest_step() -> None:
-        if images is not None:
-            images.encode_largest()
+        if images and images.encoder:
+            images.encoder.encode_largest()
         hidden = run(Bucket("piecewise", most_tokens))
         hardest = SamplingSpec(temperature=1.0, top_k=2, top_p=0.5, seed=0, num_logprobs=1)
         step = Step([ScheduledSequence(n, 0, [0], [], True, hardest) for n in range(most_seqs)])
@@ -200,4 +200,4 @@ def profile_memory(
     for size in sorted({1, most_seqs}):
         run(Bucket("full_decode", size))
     free = budget.measure(largest_step, largest_graph if buckets else None, len(buckets) * len(layout.places))
-    return free - (images.cache_bytes if images else 0)
+    return free - (images.encoder.cache_bytes if images and images.encoder else 0)

@@ -240,7 +240,7 @@ class ImportedModel(CausalLM):
         logits = super().logits(hidden)
         return logits if self.tail is None else self.tail(logits, None, ())
 
-    def rope_table(self) -> Tensor:
+    def rope_table(self) -> Tensor | None:
         recipe = self.recipe
         readers = {
             stage.parts[each.args[0]]["kind"] if each.op == "part" else each.op
@@ -253,7 +253,7 @@ class ImportedModel(CausalLM):
                 "the model uses positions for more than one RoPE, so those of images cannot be given to it; "
                 "set language_model_only"
             )
-        return next(part for part in self.modules() if isinstance(part, Rotary)).get_buffer("cos_sin")
+        return next((part.get_buffer("cos_sin") for part in self.modules() if isinstance(part, Rotary)), None)
 
     def checkpoint_name(self, name: str, stored: Collection[str]) -> str:
         """A tied tensor takes the values of the one that it is tied to, unless it is stored itself."""
