@@ -66,13 +66,14 @@ class RoundOptions:
     json: bool = option(False, "Print JSON instead of a table.")
 
 
+Workload = Literal["single", "prefill", "batch", "mixed", "long"]
+
+
 @config
 class WorkloadOptions:
     """What to run."""
 
-    workloads: list[Literal["single", "prefill", "batch", "mixed", "long"]] = option(
-        ["single", "prefill", "batch"], "The standard workloads to time."
-    )
+    workloads: list[Workload] = option(["single", "prefill", "batch"], "The standard workloads to time.")
 
 
 @config
@@ -253,6 +254,14 @@ class ReplicasArgs(BenchArgs, AsyncEngineArgs):
 
 
 @config
+class StageBenchOptions(WorkloadOptions):
+    """What to run. --pipeline-parallel-size defaults to 2."""
+
+    workloads: list[Workload] = option(["mixed"], "The standard workloads to time.")
+    threads: int = option(1, "CPU threads of each stage, and of the engine without stages.", minimum=1)
+
+
+@config
 class MeasurementOptions:
     """What to measure."""
 
@@ -278,6 +287,7 @@ _CONFIGS = {
     "images": (ImageOptions, RoundOptions),
     "prefix": (PrefixOptions, RoundOptions),
     "ranks": (WorkloadOptions, RoundOptions),
+    "stages": (StageBenchOptions, RoundOptions),
     "weights": (MeasurementOptions, RoundOptions),
 }
 

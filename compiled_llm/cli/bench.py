@@ -23,6 +23,7 @@ BENCHMARKS = {
     "gpu_host": "The host's time for a decode step of the CUDA path. It needs no GPU.",
     "prefix": "Requests that arrive together with a common prefix, against one of them.",
     "ranks": "One model split over several ranks, against a single rank.",
+    "stages": "A pipeline, against one engine on the cores or the GPU of one stage.",
     "replicas": "Several replicas of a model, against one.",
     "weights": "Changing the weights of a running engine.",
 }

@@ -79,7 +79,7 @@ class NodesExecutor:
             self._incoming = self._sockets.listening(zmq.PULL, host, "*")
         except zmq.ZMQError as error:
             raise ConfigError(
-                f"cannot listen on {host}:{port} for the other nodes: {zmq.strerror(error.errno)}. "
+                f"cannot listen on {host}:{port} for the other nodes: {zmq.strerror(error.errno or 0)}. "
                 "master_addr must be an address of this machine, the first of its replica, and master_port "
                 "must be free"
             ) from None

@@ -45,8 +45,6 @@ class Embedding(_Lookup, WeightedLayer):
         self.whole_shape = (count, size)
         self.span = context.shard.vocabulary_span(count) if sharded else range(count)
         self.matrix: Matrix | None = None
-        if not context.has_table_formats:
-            self.weight = context.parameter((len(self.span), size), context.weight_dtype)
 
     def stored_name(self, name: str) -> str:
         return name
@@ -55,6 +53,8 @@ class Embedding(_Lookup, WeightedLayer):
         if context.has_table_formats:
             shape = MatrixShape(len(self.span), range(self.whole_shape[1]))
             self.matrix = context.matrix(shape, [self.stored_name(name)])
+        else:
+            self.weight = context.parameter((len(self.span), self.whole_shape[1]), context.weight_dtype)
 
     @property
     def largest(self) -> float | None:

@@ -170,7 +170,8 @@ class CachedWeights:
 
     def _lack_of_room(self, place: Place) -> str | None:
         """Every rank's part must fit, or each start would replace one with another."""
-        needed, others = self.image.nbytes * self.config.shard.size, 0
+        shard, others = self.config.shard, 0
+        needed = self.image.nbytes * shard.size * (len(shard.partition) or 1)
         for entry in self.cache.entries():
             with contextlib.suppress(OSError):  # another process may be pruning
                 others += 0 if entry.kind == "weights" else entry.size()

@@ -7,7 +7,7 @@ from compilation.torch_internals import clear_cublas_workspaces
 from compiled_llm import SamplingParams, StructuredOutputsParams
 from model_executor.attention.backends import is_installed
 from tests.gpu.device import TRITON
-from tests.support import oracle
+from tests.support import oracle, stages
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import GRAPH_MODES, metric, replayed, runner_of, start
 
@@ -108,3 +108,12 @@ def test_rules_of_sampling_follow_an_engine_on_the_cpu(model, logprobs):
 
     with start(model, {"cudagraph_mode": "NONE"}, optimization_level=0) as plain, start(model, **GPU) as llm:
         assert list(replies(llm)) == list(replies(plain))
+
+
+def test_two_stages_on_one_card(model):
+    """NCCL takes no two ranks on one GPU, so a copy stands in for it. The pools are sized by profiling."""
+    options = {**TRITON, "async_scheduling": None, "gpu_memory_utilization": 0.1, "pipeline_parallel_size": 2}
+    with stages.in_this_process(), start(model, **options) as llm:
+        oracle.assert_float32_promise(model, run_batches(llm))
+        for stage in runner_of(llm).stages:
+            assert any(each.replays for each in stage.graphs.report.buckets if each.kind == "full_decode")

@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import os
@@ -225,3 +226,13 @@ def test_a_mistake_is_named(tiny_llama, tmp_path, capsys, words, message):
 def test_missing_peers_are_named_with_the_remedy(tiny_llama, tmp_path, capsys):
     assert main(["bench", "compare", tiny_llama, "--peers-dir", str(tmp_path)]) == 2
     assert "python -m compiled_llm.bench.peers" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_stages_take_turns_with_one_engine(tiny_llama, capsys, monkeypatch, request):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    result = bench(capsys, "stages", tiny_llama, "-O0", "--device=cpu", "--workloads=single", "--rounds=1")
+    assert [row["contender"] for row in result["rows"]] == ["2_stages", "1_stage"]
+    assert [len(row["cpu"]) for row in result["work"]] == [2, 1]
+    assert sum(result["weight_bytes_by_rank"]) == result["weight_bytes_of_one_stage"]

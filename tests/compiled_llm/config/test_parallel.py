@@ -6,6 +6,9 @@ import pytest
 from compiled_llm import CompiledLLM, EngineArgs
 from compiled_llm.cli.main import main
 from compiled_llm.config import environment
+from compiled_llm.config.parallel import ParallelConfig
+from compiled_llm.config.parser import Parser, add_engine_arguments, read_engine_arguments
+from compiled_llm.replicas.deployment import replica_args
 from model_executor.config import ShardConfig
 from model_executor.platforms import CpuPlatform
 from model_executor.platforms.cores import divide_cores
@@ -109,3 +112,69 @@ def test_ranks_keep_to_a_socket(tmp_path, monkeypatch):
         (topology / "physical_package_id").write_text(f"{cpu % 4 // 2}\n")
         (topology / "core_id").write_text(f"{cpu % 2}\n")
     assert divide_cores(2, tmp_path) == [[0, 4, 1, 5], [2, 6, 3, 7]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "replicas", "node", "ranks_here"),
+    [
+        ("-dp 4", [0, 1, 2, 3], 0, 1),
+        ("-pp 2 -tp 4 --nnodes 2 -r 1", [0], 1, 4),
+        ("-dp 4 --data-parallel-rank 2 --data-parallel-address a --data-parallel-rpc-port 1", [2], 0, 1),
+        ("-dp 4 --data-parallel-external-lb --nnodes 4 -r 3", [3], 0, 1),
+        ("-dp 4 --data-parallel-rank 3 --nnodes 4", [3], 0, 1),
+        ("-dp 2 -pp 2 -tp 2 --data-parallel-external-lb --nnodes 4 -r 3", [1], 1, 2),
+        ("-dp 4 --data-parallel-hybrid-lb --nnodes 2 -r 1", [2, 3], 0, 1),
+        ("-dp 4 --data-parallel-hybrid-lb --data-parallel-size-local 3", [0, 1, 2], 0, 1),
+        ("-dp 4 --data-parallel-start-rank 3 --data-parallel-size-local 1", [3], 0, 1),
+    ],
+)
+def test_what_a_node_runs_is_inferred(flags, replicas, node, ranks_here):
+    parallel = parallel_of(flags)
+    assert (list(parallel.replicas), parallel.node_in_replica) == (replicas, node)
+    assert parallel.ranks_per_node == ranks_here
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-dp 2 --data-parallel-external-lb --data-parallel-hybrid-lb", "choose one mode"),
+        ("-dp 2 --data-parallel-rank 0 --data-parallel-start-rank 0", "choose one mode"),
+        ("-dp 2 --data-parallel-external-lb", "needs data_parallel_rank"),
+        ("-dp 4 --data-parallel-external-lb --nnodes 2", "or a node for each replica"),
+        ("-dp 2 --data-parallel-rank 2", "would run the replicas 2 to 2"),
+        ("-dp 4 --data-parallel-rank 0 --data-parallel-size-local 2", "external mode runs one replica"),
+        ("-dp 2 --data-parallel-hybrid-lb", "needs data_parallel_size_local"),
+        ("-dp 4 --data-parallel-start-rank 3 --data-parallel-size-local 2", "the replicas 3 to 4"),
+        ("-dp 4 --data-parallel-size-local 2", "one server cannot reach the others"),
+        ("-dp 2 --nnodes 2", "one server cannot reach the others"),
+        ("-dp 2 --nnodes 2 -r 0 --data-parallel-rank 1", "has the replicas 0 to 0, but"),
+        ("-pp 2 --nnodes 2 -r 2", "node_rank must be below nnodes"),
+        ("-pp 2 --nnodes 2 --distributed-executor-backend ray", "without Ray"),
+        ("-pp 3 --nnodes 2", "cannot share its 3 ranks"),
+        ("-dp 3 -tp 2 --nnodes 2", "neither divides"),
+        ("-pp 2 --distributed-executor-backend uni", "pipeline_parallel_size is 2; use mp or ray"),
+    ],
+)
+def test_modes_that_exclude_each_other_are_refused(flags, message):
+    with pytest.raises(ValueError, match=message):
+        parallel_of(flags)
+
+
+def parallel_of(flags):
+    parser = Parser()
+    add_engine_arguments(parser)
+    return read_engine_arguments(parser.parse_strictly(["model", *flags.split()]), EngineArgs).build(
+        ParallelConfig
+    )
+
+
+def test_replicas_behind_an_outside_balancer_differ_in_their_seeds(tiny_llama):
+    with CompiledLLM(
+        tiny_llama, optimization_level=0, seed=5, data_parallel_size=4, data_parallel_rank=2
+    ) as llm:
+        assert llm.config.model_config.seed == 7
+    args = EngineArgs(
+        tiny_llama, seed=5, data_parallel_size=4, data_parallel_hybrid_lb=True, nnodes=2, node_rank=1
+    )
+    own = [replica_args(args, number, "cpu", "uni") for number in args.build(ParallelConfig).replicas]
+    assert [each.create_engine_config().model_config.seed for each in own] == [7, 8]

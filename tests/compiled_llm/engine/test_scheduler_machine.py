@@ -89,6 +89,8 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @rule(index=st.integers(0, 100))
     def abort(self, index):
+        if self.stages > 1:  # A pipeline has often run empty.
+            self.step()
         if unfinished := self.unfinished():
             sequence = unfinished[index % len(unfinished)]
             submitted = [item.sequence_id for step, _ in self.in_flight for item in step.sequences]
