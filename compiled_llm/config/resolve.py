@@ -40,7 +40,7 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     resolve_folders(settings)
     spec = _resolve_model(settings)
     resolve_pooling(settings, spec.pooling)
-    _resolve_scheduler(settings, platform, serving)
+    _resolve_scheduler(settings, platform, spec, serving)
     if settings["kv_cache_memory_bytes"] and settings["num_gpu_blocks_override"]:
         logger.warning("kv_cache_memory_bytes has no effect, as num_gpu_blocks_override is set too")
     resolve_mode(settings)
@@ -99,11 +99,12 @@ def _resolve_model(settings: Settings) -> ModelSpec:
     return spec
 
 
-def _resolve_scheduler(settings: Settings, platform: Platform, serving: bool) -> None:
+def _resolve_scheduler(settings: Settings, platform: Platform, spec: ModelSpec, serving: bool) -> None:
     source = f"{platform.name} default"
     settings.fill("async_scheduling", platform.async_scheduling, source)
     seqs, tokens = platform.batch_limits(serving=serving)
-    if settings["pipeline_parallel_size"] > 1:
+    # An image whose tokens see each other must fit a step beside the sequences that decode.
+    if settings["pipeline_parallel_size"] > 1 and not (spec.vision and spec.vision.looks_ahead):
         tokens, source = min(tokens, platform.pipeline_tokens), "pipeline_parallel_size"
     if settings["performance_mode"] == "throughput":
         seqs, tokens, source = 2 * seqs, 2 * tokens, "performance_mode"

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -14,12 +15,12 @@ import psutil
 from compilation.errors import ConfigError
 from compiled_llm.config import environment, forks
 from compiled_llm.config.parallel import ParallelConfig
-from compiled_llm.executor.interface import LOOPBACK, Place, RankFailedError
+from compiled_llm.executor.interface import LOOPBACK, SILENCE_SECONDS, Place, RankFailedError, silence_of
 from compiled_llm.ray_cluster import masked, ray_cluster
 
 logger = logging.getLogger(__name__)
 
-_PLACEMENT_SECONDS = 30
+_PLACEMENT_SECONDS, _PULSE_SECONDS = 30, 1
 # New weights pass through Ray's object store, which may be far smaller than they are.
 _PIECE_BYTES = 16 << 20
 
@@ -48,10 +49,44 @@ class RankActor:
         return self._rank.answer(message)
 
 
+class PulseActor:
+    def beat(self) -> None:
+        pass
+
+
+class _Pulse:
+    """Asks another machine for signs of life, as Ray takes far longer to give up on one that falls silent."""
+
+    def __init__(self, node: dict[str, Any]) -> None:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        self._host, strategy = (
+            node["NodeManagerAddress"],
+            NodeAffinitySchedulingStrategy(node["NodeID"], False),
+        )
+        self.actor = ray.remote(PulseActor).options(num_cpus=0, scheduling_strategy=strategy).remote()
+        self._answer = self.actor.beat.remote()
+        # None until the actor has started, which may take any time.
+        self._asked: float | None = None
+
+    def check(self) -> None:
+        import ray
+
+        waited = 0 if self._asked is None else time.monotonic() - self._asked
+        if self._asked is not None and waited < _PULSE_SECONDS:
+            return
+        if ray.wait([self._answer], timeout=0)[0]:
+            self._answer, self._asked = self.actor.beat.remote(), time.monotonic()
+        elif waited > SILENCE_SECONDS:
+            raise silence_of(f"the node {self._host}")
+
+
 class RayExecutor:
     def __init__(self, parallel: ParallelConfig, device: str) -> None:
         forks.require_own_ray()
         self._actors: list[Any] = []
+        self._pulses: list[_Pulse] = []
         self._group: Any = None
         self._unanswered: list[deque[Any]] = [deque() for _ in range(parallel.world_size)]
         self._killing = threading.Lock()
@@ -77,6 +112,8 @@ class RayExecutor:
         import ray
 
         _require_running()
+        for pulse in self._pulses:
+            pulse.check()
         answers, awaited = {}, {self._unanswered[rank][0]: rank for rank in ranks}
         for answer in ray.wait(list(awaited), timeout=timeout)[0] if awaited else ():
             rank = awaited[answer]
@@ -91,13 +128,13 @@ class RayExecutor:
         with self._killing:
             # The program may have shut its own Ray down already, and a call would start another.
             if self._group is not None and ray.is_initialized():
-                for actor in self._actors:
+                for actor in (*self._actors, *(pulse.actor for pulse in self._pulses)):
                     ray.kill(actor)
                 ray.util.remove_placement_group(self._group)
             self._group = None
 
     def close(self) -> None:
-        self._actors, self._unanswered = [], []
+        self._actors, self._pulses, self._unanswered = [], [], []
         self._cluster.close()
 
     def _start(self, parallel: ParallelConfig, device: str) -> None:
@@ -129,6 +166,7 @@ class RayExecutor:
         for rank, bundle in enumerate(bundles):
             strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
             self._actors.append(actor_class.options(scheduling_strategy=strategy, **needs).remote(rank))
+        self._pulses = [_Pulse(nodes[node]) for node in set(placed.values()) - {_own_node()}]
         variables = environment.for_ranks()
         logger.info("Starting ranks on %s, with %s.", ", ".join(hosts), masked(variables) or "no variables")
         self._on_all("settle", variables, os.getcwd(), list(map(os.path.abspath, sys.path)))
@@ -159,6 +197,12 @@ def _threads_for(cpus: int) -> int:
     return (
         cpus if _threads_wanted() else max(1, cpus * (psutil.cpu_count(logical=False) or logical) // logical)
     )
+
+
+def _own_node() -> str:
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
 
 
 def _require_running() -> None:

@@ -4,10 +4,18 @@ from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 LOOPBACK = "127.0.0.1"
+# A node from which nothing comes for so long is taken for lost.
+SILENCE_SECONDS = 4
 
 
 class RankFailedError(RuntimeError):
     """A rank has died or failed, and the others have been stopped."""
+
+
+def silence_of(node: str) -> RankFailedError:
+    return RankFailedError(
+        f"{node} has been silent for {SILENCE_SECONDS} seconds: it has died, or its link is cut"
+    )
 
 
 class Place(NamedTuple):

@@ -19,9 +19,8 @@ from zmq.utils import z85
 from compilation.errors import ConfigError
 from compiled_llm.config import environment
 from compiled_llm.config.parallel import ParallelConfig
+from compiled_llm.executor.interface import SILENCE_SECONDS
 
-# A node from which nothing comes for so long is taken for lost.
-SILENCE_SECONDS = 4
 JOINING_SECONDS = 600
 # The kinds of message. Those of ranks go in pieces, so that a large one is not mistaken for silence.
 HELLO, WELCOME, REFUSED, ALIVE, PIECE, LAST_PIECE, FAILED, STOP = (bytes([kind]) for kind in range(8))

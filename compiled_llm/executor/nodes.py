@@ -12,7 +12,7 @@ import zmq
 from compilation.errors import ConfigError
 from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.executor import node_link as link
-from compiled_llm.executor.interface import Place, RankFailedError
+from compiled_llm.executor.interface import SILENCE_SECONDS, Place, RankFailedError, silence_of
 from compiled_llm.executor.processes import ProcessExecutor
 
 logger = logging.getLogger(__name__)
@@ -132,11 +132,8 @@ class NodesExecutor:
             if message[0] != link.ALIVE and (answer := self._pieces.add(rank, message)) is not None:
                 self._answers[rank].append(answer)
         for node, heard in self._last_heard.items():
-            if now - heard > link.SILENCE_SECONDS:
-                raise RankFailedError(
-                    f"{self._name(node)} has been silent for {link.SILENCE_SECONDS} seconds: it has died, "
-                    "or its link is cut"
-                )
+            if now - heard > SILENCE_SECONDS:
+                raise silence_of(self._name(node))
 
     def _name(self, node: int) -> str:
         number = self._parallel.replicas.start * self._parallel.nodes_per_replica + node

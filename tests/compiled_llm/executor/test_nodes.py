@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from compiled_llm import SamplingParams
 from compiled_llm.cli.main import main
 from compiled_llm.executor import node_link
+from compiled_llm.executor.interface import SILENCE_SECONDS
 from tests.support.checkpoints import save_tiny
 from tests.support.marks import slow
 from tests.support.namespaces import ADDRESSES, two_machines
@@ -104,7 +105,7 @@ def test_two_nodes_give_the_tokens_of_one_rank(
         assert len(processes) == 2 and len(rank_processes(descendants(node.pid))) == 1
         assert_same(answers(llm), one_rank)
         llm.update_weights(load_file(Path(other, "model.safetensors")))
-        time.sleep(node_link.SILENCE_SECONDS + 1)  # An idle node is not a lost one.
+        time.sleep(SILENCE_SECONDS + 1)  # An idle node is not a lost one.
         assert_same(answers(llm), one_rank_answers(other))
     assert node.wait(20) == 0, node.log.read_text()
     assert_gone(processes)

@@ -7,7 +7,8 @@ import pytest
 from safetensors.torch import load_file
 
 from compiled_llm import SamplingParams, StructuredOutputsParams
-from compiled_llm.executor.interface import RankFailedError
+from compiled_llm.executor import actors
+from compiled_llm.executor.interface import SILENCE_SECONDS, RankFailedError
 from model_executor.control import GetWeightBytes
 from model_executor.platforms import CpuPlatform
 from tests.support import adapters
@@ -100,3 +101,20 @@ def test_adapters_and_speculation(tiny_llama, one_rank, tmp_path, method):
         assert answers(llm)[0] == one_rank[0]
         with pytest.raises(ValueError, match=r"verify looks inside the model.*pipeline_parallel_size"):
             llm.verify()
+
+
+@pytest.mark.slow
+def test_a_ray_node_that_falls_silent_fails_the_request(tiny_llama, one_rank, local_ray, monkeypatch):
+    """The ranks' node passes for another machine, and its pulse is stopped."""
+    monkeypatch.setattr(actors, "_own_node", lambda: "elsewhere")
+    with start(tiny_llama, distributed_executor_backend="ray", **TWO_STAGES) as llm:
+        time.sleep(SILENCE_SECONDS + 1)
+        assert_same(answers(llm), one_rank)
+        (pulse,) = (each for each in descendants() if each.name().startswith("ray::PulseActor"))
+        ranks, stopped = rank_processes(descendants()), time.monotonic()
+        pulse.suspend()
+        with pytest.raises(RankFailedError, match="has been silent"):
+            while time.monotonic() - stopped < 10:
+                answers(llm)
+        pulse.resume()
+        assert_gone([*ranks, pulse])
