@@ -13,8 +13,6 @@ class Batch(NamedTuple):
     positions: Tensor  # [T]
     query_starts: Tensor  # [S + 1]
     seq_lens: Tensor  # [S]
-    # [T, features]: what the pipeline stage before this one has computed.
-    received: Tensor | None = None
 
 
 class LayerCache(NamedTuple):

@@ -29,7 +29,7 @@ class CausalLM(nn.Module):
     plain_tensors: Sequence[list[str]] = ()
     # Spares the loader its search for them.
     declares_every_tensor = False
-    # The width of `Batch.received`, in a pipeline stage after the first.
+    # The width of the rows that a pipeline stage after the first receives.
     received_features = 0
     # In a tuple, so that it is no submodule.
     uncut: tuple["CausalLM", ...] = ()
@@ -50,10 +50,11 @@ class CausalLM(nn.Module):
     def parse_spec(config: HFConfig) -> ModelSpec:
         raise NotImplementedError
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[LayerCache], received: Tensor | None = None) -> Tensor:
         """The final hidden state of every token. This is the part that is compiled.
 
-        `caches` has an entry for each `StatefulLayer`, in module order.
+        `caches` has an entry for each `StatefulLayer`, in module order. `received` is given only to a
+        pipeline stage after the first, and is what the stage before has returned.
         """
         raise NotImplementedError
 

@@ -69,12 +69,8 @@ class GPT2(CausalLM):
         self.h = nn.ModuleList(GPT2Layer(spec, layer, context) for layer in spec.layers)
         self.ln_f = LayerNorm(spec.hidden_size, spec.norm_eps, context)
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        x = (
-            self.wte(batch.token_ids) + self.wpe(batch.positions)
-            if batch.received is None
-            else batch.received
-        )
+    def forward(self, batch: Batch, caches: list[LayerCache], received: Tensor | None = None) -> Tensor:
+        x = self.wte(batch.token_ids) + self.wpe(batch.positions) if received is None else received
         for layer, cache in zip(self.h, caches, strict=True):
             x = layer(x, batch, cache)
         return self.ln_f(x)

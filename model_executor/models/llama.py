@@ -45,8 +45,8 @@ class Llama(CausalLM):
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embed_tokens(token_ids)
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        x = self.embed(batch.token_ids) if batch.received is None else batch.received
+    def forward(self, batch: Batch, caches: list[LayerCache], received: Tensor | None = None) -> Tensor:
+        x = self.embed(batch.token_ids) if received is None else received
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, batch, cache)
         return self.norm(x)

@@ -47,13 +47,12 @@ class Signature:
     """The arguments are the inputs that each step fills, and then the tensors of the layout."""
 
     def __init__(self, layout: StateLayout, max_model_len: int, received: StepInput | None = None) -> None:
-        self.layout = layout
+        self.layout, self.receives = layout, received is not None
         self.inputs = [
             StepInput("token_ids", "tokens", torch.int64),
             StepInput("positions", "tokens", torch.int64),
             StepInput("query_starts", "query_starts", torch.int32),
             StepInput("seq_lens", "sequences", torch.int32),
-            *([received] if received else []),
         ]
         pools = [pool for pool in layout.pools(0) for _ in pool.reaches]
         self.tables = [
@@ -63,6 +62,7 @@ class Signature:
         for (slots, blocks, _), pool in zip(self.tables, pools, strict=True):
             self.inputs.append(StepInput(slots, "tokens", torch.int64, padding=-1))
             self.inputs.append(StepInput(blocks, "sequences", torch.int32, (pool.blocks_for(max_model_len),)))
+        self.inputs += [received] if received else []
         self._names = [each.name for each in self.inputs]
         # For each layer, where its tensors are among the arguments, and its table's names.
         self._layers = [
@@ -76,7 +76,7 @@ class Signature:
             LayerCache(tuple(arguments[first:end]), named[slots], named[blocks])
             for first, end, slots, blocks in self._layers
         ]
-        return Batch(**{name: named[name] for name in Batch._fields if name in named}), caches
+        return Batch(*[named[name] for name in Batch._fields]), caches
 
 
 class FlatModel(nn.Module):
@@ -89,4 +89,5 @@ class FlatModel(nn.Module):
         self.register_buffer("needed_rows", needed_rows)
 
     def forward(self, *arguments: Tensor) -> Tensor:
-        return self.model(*self.signature.unpack(arguments))
+        received = [arguments[len(self.signature.inputs) - 1]] if self.signature.receives else []
+        return self.model(*self.signature.unpack(arguments), *received)

@@ -101,7 +101,7 @@ def test_a_compiled_hybrid(saved):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("backend", ["eager", slow("inductor")])
-def test_each_stage_compiles_only_its_layers(tmp_path, backend):
+def test_each_stage_compiles_only_its_layers(tmp_path, backend, caplog):
     model, compilation = save(tmp_path, "llama_linear", num_hidden_layers=4), {"backend": backend}
     with start(model, 2, 2, compilation=compilation) as llm:
         assert_same(answers(llm), one_rank_answers(model))
@@ -110,6 +110,7 @@ def test_each_stage_compiles_only_its_layers(tmp_path, backend):
             assert report.pieces == 3 and len(stage.caches) == 4
             assert all(report.pass_matches[name] for name in FUSIONS)
             assert any(bucket.replays for bucket in report.buckets if bucket.kind == "full_decode")
+    assert "Tracing the model" in caplog.text and "Tracing every layer" not in caplog.text
 
 
 @pytest.mark.slow

@@ -214,8 +214,8 @@ class ImportedModel(CausalLM):
         rows = [context.shard.vocabulary_span(recipe.head_features)]
         return head, ImportedLinear({**recipe.head, "weights": [source]}, recipe, context, rows)
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        values = [] if batch.received is None else self._unpack(batch.received)
+    def forward(self, batch: Batch, caches: list[LayerCache], received: Tensor | None = None) -> Tensor:
+        values = [] if received is None else self._unpack(received)
         for stage, inputs, cache_numbers, count in self._stages:
             own = tuple([caches[self._places[number]] for number in cache_numbers])
             result = stage(*[values[number] for number in inputs], batch, own)
