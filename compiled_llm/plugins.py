@@ -1,4 +1,4 @@
-"""Lets an installed package add a model, a weight format, a pass, an attention backend or an option."""
+"""Lets an installed package add a model, a format, a pass, an attention backend, a connector or an option."""
 
 import functools
 import os
@@ -13,6 +13,7 @@ from compilation.option_types import to_items
 from compilation.options import config, option
 from model_executor.attention.backends import AttentionBackend, register_attention_backend
 from model_executor.formats.registry import register_format
+from model_executor.transfer.connector import register_connector
 
 __all__ = ["ENTRY_POINT_GROUP", "AttentionBackend", "Plugin", "config", "load_plugins", "option"]
 
@@ -44,6 +45,10 @@ class Plugin:
 
     def add_attention_backend(self, backend: AttentionBackend) -> None:
         register_attention_backend(backend)
+
+    def add_kv_connector(self, name: str, connector_class: str) -> None:
+        """Lets `kv_transfer_config` name a `KVConnector`, by its import path."""
+        register_connector(name, connector_class)
 
     def add_options(self, options: type[Options], apply: Callable[[Options], Mapping[str, Any]]) -> None:
         """Makes each field of a `@config` class a keyword, a flag and a YAML key.

@@ -23,7 +23,7 @@ _NONE_ASKED: tuple[Sequence[int] | None, BlockKeys] = None, BlockKeys(b"", 1)
 
 
 class ComingPrefix(NamedTuple):
-    """Tokens that a running sequence has yet to compute, from the start of its prompt."""
+    """Tokens that a running sequence has yet to compute, from the start of its prompt, or a tier to load."""
 
     sequence_id: int
     length: int
@@ -97,8 +97,16 @@ class BlockManager:
         if self._slots and self._slots.num_free <= self._slots.room_for_snapshots * (salt is not None):
             return None
         tables = [BlockTable.from_cache(group, keys[:num_cached]) for group in self._groups]
-        if not self._take_blocks(tables, len(token_ids)):
+        if (lengths := self._lengths_that_fit(tables, len(token_ids))) is None:
+            self.abandon(sequence_id)
             return None
+        if coming := self._fetch(sequence_id, keys, num_cached, most):
+            return coming
+        for table in tables:
+            for block_id in table.held:
+                table.group.pool.share(block_id)
+        for table, length in zip(tables, lengths, strict=True):
+            table.extend(length)
 
         self._last_asked = _NONE_ASKED
         recurrence = Recurrence(self._slots, size, takes_snapshots=salt is not None) if self._slots else None
@@ -198,6 +206,13 @@ class BlockManager:
         if holding.recurrence:
             holding.recurrence.free()
 
+    def abandon(self, sequence_id: int) -> None:
+        """A sequence that was not admitted is not about to be."""
+
+    def _fetch(self, sequence_id: int, keys: BlockKeys, cached: int, most: int) -> ComingPrefix | None:
+        """For a sequence that has room: what it should wait for, of the blocks from `cached` to `most`."""
+        return None
+
     def _cached_blocks(self, keys: BlockKeys, most: int) -> int:
         """The most blocks of which attention has all that the next token sees."""
         if not self._groups:
@@ -225,13 +240,13 @@ class BlockManager:
     def _coming_prefix(self, keys: BlockKeys, fewest: int) -> ComingPrefix | None:
         for count in range(len(keys), fewest - 1, -1):
             if (leader := self._coming.get(keys[count - 1])) is not None:
-                if recurrence := self._holdings[leader].recurrence:
+                if leader in self._holdings and (recurrence := self._holdings[leader].recurrence):
                     recurrence.wanted.add(count * self._block_size)
                 return ComingPrefix(leader, count * self._block_size)
         return None
 
-    def _take_blocks(self, tables: Sequence[BlockTable], num_tokens: int) -> bool:
-        """All of a prompt's, but of a window only as many as its next token needs."""
+    def _lengths_that_fit(self, tables: Sequence[BlockTable], num_tokens: int) -> list[int] | None:
+        """All of a prompt's blocks, but of a window only as many as its next token needs."""
         lengths, wanted = [], Counter[BlockPool]()
         for table in tables:
             pool = table.group.pool
@@ -239,14 +254,7 @@ class BlockManager:
             lengths.append(min(table.num_released + in_reach, pool.size.blocks_for(num_tokens)))
             revived = sum(pool.ref_count(block_id) == 0 for block_id in table.held)
             wanted[pool] += revived + lengths[-1] - len(table.block_ids)
-        if any(count > pool.num_free for pool, count in wanted.items()):
-            return False
-        for table in tables:
-            for block_id in table.held:
-                table.group.pool.share(block_id)
-        for table, length in zip(tables, lengths, strict=True):
-            table.extend(length)
-        return True
+        return None if any(count > pool.num_free for pool, count in wanted.items()) else lengths
 
     def _fits(self, tables: Sequence[BlockTable], num_blocks: int) -> bool:
         left = {pool: pool.num_free for pool in self.pools}

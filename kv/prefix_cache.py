@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import xxhash
 
+_DIGEST_BYTES = 16
+
 
 class Content(NamedTuple):
     """Tokens whose ids do not say what they hold, as an image's do not."""
@@ -28,6 +30,15 @@ class BlockKey(NamedTuple):
     @classmethod
     def of(cls, parent: bytes, token_ids: Sequence[int], contents: bytes = b"") -> "BlockKey":
         return cls(parent, array("I", token_ids).tobytes(), contents)
+
+    @property
+    def is_first(self) -> bool:
+        """An engine's salts are longer than a digest."""
+        return len(self.parent) != _DIGEST_BYTES
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return array("I", self.tokens)
 
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(self.parent + self.tokens + self.contents)

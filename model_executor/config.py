@@ -8,6 +8,7 @@ from compilation.errors import ConfigError
 from compilation.option_types import expand_home
 from compilation.options import config, option, runtime_option
 
+DEFAULT_FOLDER_GIB = 16.0
 _DTYPE_ALIASES = {
     "half": "float16",
     "fp16": "float16",
@@ -281,10 +282,70 @@ class CacheConfig:
         minimum=0,
         maximum=1,
     )
+    kv_offloading_size: float | None = runtime_option(
+        None,
+        "GiB of host memory, for all ranks together, that keep blocks after the pool has evicted them.",
+        minimum=0,
+        maximum=2**30,
+    )
+    kv_offloading_dir: str | None = runtime_option(
+        None,
+        "A folder that keeps blocks across restarts, for all engines of this user that name it.",
+        normalize=expand_home,
+    )
+    kv_offloading_dir_size: float = runtime_option(
+        DEFAULT_FOLDER_GIB, "Most GiB of blocks in kv_offloading_dir.", minimum=0, maximum=2**30
+    )
 
     def __post_init__(self) -> None:
         if not self.gpu_memory_utilization:
             raise ConfigError("gpu_memory_utilization must be above 0 and at most 1; got 0")
+        if not self.kv_offloading_dir_size:
+            raise ConfigError("kv_offloading_dir_size must be above 0; got 0")
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.kv_offloading_size or self.kv_offloading_dir)
+
+
+@config
+class KVTransferConfig:
+    """How blocks pass between engines."""
+
+    kv_connector: str | None = option(None, "SharedStorageConnector, ZmqConnector or a plugin's.")
+    kv_role: Literal["kv_producer", "kv_consumer", "kv_both"] | None = option(
+        None, "A producer stores the blocks that it computes, and a consumer loads those that it lacks."
+    )
+    kv_connector_extra_config: dict[str, Any] = option({}, "The connector's own settings.", secret=True)
+    kv_connector_module_path: str | None = option(None, "A module that has the class named by kv_connector.")
+    kv_ip: str = option("127.0.0.1", "Where ZmqConnector's producer listens.")
+    kv_port: int = option(14579, "Its port, to which each rank adds its number.", minimum=0, maximum=65535)
+    kv_buffer_size: float = option(
+        1e9, "Bytes of blocks that each rank of ZmqConnector's producer keeps.", minimum=1, maximum=2**60
+    )
+    kv_buffer_device: Literal["cpu", "cuda"] = option(
+        "cpu", "For scripts that pass it. Blocks always pass through host memory."
+    )
+    kv_load_failure_policy: Literal["recompute"] = option(
+        "recompute", "For scripts that pass it. A block that cannot be loaded is always computed."
+    )
+    engine_id: str | None = option(None, "For a plugin's connector to read.")
+    kv_rank: int | None = option(None, "For a plugin's connector to read.", minimum=0)
+    kv_parallel_size: int = option(1, "For a plugin's connector to read.", minimum=1)
+
+    def __post_init__(self) -> None:
+        if not (self.kv_connector and self.kv_role):
+            raise ConfigError(
+                "kv_transfer_config needs a kv_connector, and a kv_role: kv_producer, kv_consumer or kv_both"
+            )
+
+    @property
+    def produces(self) -> bool:
+        return self.kv_role != "kv_consumer"
+
+    @property
+    def consumes(self) -> bool:
+        return self.kv_role != "kv_producer"
 
 
 @config
@@ -356,3 +417,9 @@ class RunnerConfig:
     max_num_batched_tokens: int = field(metadata={"shapes_code": True})
     async_scheduling: bool = field(metadata={"shapes_code": False})
     shard: ShardConfig = field(default=ShardConfig(), metadata={"shapes_code": True})
+    kv_transfer: KVTransferConfig | None = field(default=None, metadata={"shapes_code": False})
+
+    @property
+    def has_tiers(self) -> bool:
+        """Under the prefix cache."""
+        return self.cache.offloads or self.kv_transfer is not None

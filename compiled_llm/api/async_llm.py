@@ -20,6 +20,7 @@ from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.server import FrontendConfig
 from compiled_llm.engine.adapters import Adapters
+from compiled_llm.engine.cache_links import Watcher
 from compiled_llm.engine.metrics import Metric
 from compiled_llm.engine.readiness import Mode, NamedTensors, as_level, as_source, as_tags, as_weights, waits
 from compiled_llm.engine.request import Request
@@ -197,6 +198,10 @@ class AsyncLLM:
     async def reset_prefix_cache(self) -> bool:
         """Forgets every cached prefix, once earlier requests have ended."""
         return await self._in_turn(self._engine.reset_prefix_cache, when_idle=True)
+
+    async def watch_blocks(self, watcher: Watcher) -> None:
+        """Empties the prefix cache, and tells of each change to it from then on, on the engine's thread."""
+        await asyncio.wrap_future(self._thread.call(lambda: self._engine.watch_blocks(watcher)))
 
     async def start_profile(self) -> None:
         """Records the steps from here on. It needs `profiler_config`."""

@@ -242,6 +242,13 @@ class PrefixOptions:
 
 
 @config
+class TierOptions:
+    """The prompt. Its blocks go to a temporary folder, inside --kv-offloading-dir if that is given."""
+
+    input_len: int = option(4000, "Tokens in the prompt.", minimum=257)
+
+
+@config
 class ReplicaBenchOptions:
     """The load: copies of the mixed workload, all streamed at once. --data-parallel-size defaults to 2."""
 
@@ -286,6 +293,7 @@ _CONFIGS = {
     "embed": (EmbedOptions, RoundOptions),
     "images": (ImageOptions, RoundOptions),
     "prefix": (PrefixOptions, RoundOptions),
+    "tiers": (TierOptions, RoundOptions),
     "ranks": (WorkloadOptions, RoundOptions),
     "stages": (StageBenchOptions, RoundOptions),
     "weights": (MeasurementOptions, RoundOptions),

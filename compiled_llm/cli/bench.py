@@ -22,6 +22,7 @@ BENCHMARKS = {
     "host": "The share of a step that goes to scheduling, inputs, sampling and detokenizing.",
     "gpu_host": "The host's time for a decode step of the CUDA path. It needs no GPU.",
     "prefix": "Requests that arrive together with a common prefix, against one of them.",
+    "tiers": "A long prompt's first token from a folder of blocks, and what a miss costs.",
     "ranks": "One model split over several ranks, against a single rank.",
     "stages": "A pipeline, against one engine on the cores or the GPU of one stage.",
     "replicas": "Several replicas of a model, against one.",

@@ -7,6 +7,7 @@ from compilation.config import CompilationConfig
 from compilation.errors import ConfigError
 from compilation.option_types import expand_home, to_json
 from compilation.options import config, option, runtime_option
+from compiled_llm.config.kv_events import KVEventsConfig
 from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.config.speculative import SpeculativeConfig
 from compiled_llm.requests.thoughts import ReasoningParser
@@ -15,6 +16,7 @@ from model_executor.config import (
     CacheConfig,
     DeviceConfig,
     KernelConfig,
+    KVTransferConfig,
     LoadConfig,
     LoRAConfig,
     ModelConfig,
@@ -136,6 +138,14 @@ class EngineConfig:
     structured_outputs_config: StructuredOutputsConfig | None = runtime_option(
         None, 'Structured output, as {"reasoning_parser": "qwen3"}.'
     )
+    kv_transfer_config: KVTransferConfig | None = runtime_option(
+        None,
+        'Passes blocks between engines, as {"kv_connector": "NAME", "kv_role": "kv_producer"}.',
+        secret=True,
+    )
+    kv_events_config: KVEventsConfig | None = runtime_option(
+        None, 'Publishes the changes to the prefix cache, as {"enable_kv_cache_events": true}.'
+    )
     additional_config: dict[str, Any] = runtime_option(
         {}, "Any JSON object, for plugins to read. The engine itself ignores it."
     )
@@ -161,6 +171,7 @@ class EngineConfig:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=scheduler.max_num_batched_tokens,
             async_scheduling=bool(scheduler.async_scheduling),
+            kv_transfer=self.kv_transfer_config,
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -25,6 +25,9 @@ class ParallelConfig:
     data_parallel_size: int = runtime_option(
         1, "Replicas of the model on Ray, for `serve` and `run-batch`.", minimum=1, aliases=("dp",)
     )
+    num_prefill_replicas: int = runtime_option(
+        0, "So many of the replicas only compute prompts, and hand their blocks to the others.", minimum=0
+    )
     distributed_executor_backend: Literal["uni", "mp", "ray"] | None = runtime_option(
         None,
         "Where the ranks run: uni in the engine's process, mp in processes on its machine, ray on a Ray "
@@ -150,6 +153,11 @@ class ParallelConfig:
             )
         self._check_nodes()
         self._check_balancing()
+        if self.num_prefill_replicas >= len(self.replicas):
+            raise ConfigError(
+                f"num_prefill_replicas is {self.num_prefill_replicas}, which leaves no replica to decode: "
+                f"this command runs {len(self.replicas)}"
+            )
 
     def _check_nodes(self) -> None:
         nodes, replicas = self.nnodes, self.data_parallel_size

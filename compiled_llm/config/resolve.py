@@ -6,6 +6,7 @@ from dataclasses import MISSING
 from compilation.config import CompilationConfig
 from compilation.errors import ConfigError, suggest
 from compiled_llm.config import environment
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.resolve_compilation import resolve_compilation, resolve_folders, resolve_mode
 from compiled_llm.config.resolve_graphs import resolve_graphs
 from compiled_llm.config.resolve_images import allow_images_if_possible, resolve_images
@@ -23,6 +24,7 @@ from model_executor.models.registry import idle_overrides
 from model_executor.models.selection import find_spec
 from model_executor.models.spec import ModelSpec
 from model_executor.platforms import Platform
+from model_executor.transfer.connector import connector_path
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     _resolve_scheduler(settings, platform, spec, serving)
     if settings["kv_cache_memory_bytes"] and settings["num_gpu_blocks_override"]:
         logger.warning("kv_cache_memory_bytes has no effect, as num_gpu_blocks_override is set too")
+    _resolve_tiers(settings)
     resolve_mode(settings)
     _resolve_kernels(settings, platform)
     attention = _resolve_attention(settings, platform, spec)
@@ -117,6 +120,19 @@ def _resolve_scheduler(settings: Settings, platform: Platform, spec: ModelSpec, 
             f"max_num_batched_tokens ({settings['max_num_batched_tokens']}) must be at least max_model_len "
             f"({whole_prompt}) when enable_chunked_prefill is off"
         )
+
+
+def _resolve_tiers(settings: Settings) -> None:
+    for name in ("kv_offloading_size", "kv_offloading_dir", "kv_transfer_config", "num_prefill_replicas"):
+        if settings[name] and not settings["enable_prefix_caching"]:
+            raise ConfigError(
+                f"{name} passes on the blocks of the prefix cache, which is off by enable_prefix_caching or "
+                "for this model; leave it out"
+            )
+    if settings.is_explicit("kv_offloading_dir_size") and not settings["kv_offloading_dir"]:
+        logger.warning("kv_offloading_dir_size has no effect without kv_offloading_dir")
+    if settings["kv_transfer_config"] and (transfer := settings.build(EngineConfig).kv_transfer_config):
+        connector_path(transfer)
 
 
 def _stays_on_reference(settings: Settings) -> bool:

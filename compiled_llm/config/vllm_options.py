@@ -7,7 +7,7 @@ _ENGINE = """
     calculate_kv_scales code_revision config_format
     cpu_offload_gb disable_cascade_attn disable_custom_all_reduce disable_sliding_window
     enable_expert_parallel enable_prompt_embeds
-    guided_decoding_backend hf_config_path ignore_patterns kv_events_config kv_transfer_config
+    guided_decoding_backend hf_config_path ignore_patterns kv_offloading_backend
     logits_processors long_prefill_token_threshold max_cpu_loras
     max_num_partial_prefills max_seq_len_to_capture model_loader_extra_config
     prefix_caching_hash_algo scheduler_cls
@@ -31,6 +31,7 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0,),
     "guided_decoding_backend": ("auto", "guidance"),
+    "kv_offloading_backend": ("native",),
     "logits_processors": ([],),
     "long_prefill_token_threshold": (0,),
     "model_loader_extra_config": ({},),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from compiled_llm.config import forks
 from compiled_llm.config.engine import PROFILER_EXAMPLE, EngineConfig
+from compiled_llm.engine.cache_links import CacheLinks, Watcher
 from compiled_llm.engine.generation_config import GenerationConfig
 from compiled_llm.engine.late_sampling import LateSampling
 from compiled_llm.engine.metrics import Load, Metric, Stats
@@ -63,8 +64,13 @@ class Engine:
         # The most steps in a pipeline at once. A scheduler that drafts needs each result first.
         self._depth = 1 if make_scheduler else config.parallel_config.pipeline_parallel_size
         self._pipeline: deque[tuple[Step, SubmittedStep]] = deque()
-        self._scheduler = self._new_scheduler()
         self._outputs = OutputProcessor(self.stats)
+        try:
+            self._links = self._new_links() if CacheLinks.are_needed(config) else None
+        except BaseException:
+            runner.close()
+            raise
+        self._scheduler = self._new_scheduler()
         self._in_flight: tuple[Step, SubmittedStep] | None = None
         self._late = LateSampling()
         self._lock, self._turnstile = threading.RLock(), threading.RLock()
@@ -134,6 +140,13 @@ class Engine:
             self._change(self._restart)
             return True
 
+    def watch_blocks(self, watcher: Watcher) -> None:
+        """Empties the prefix cache, and tells of each change to it from then on, on the thread that steps."""
+        with self._lock:
+            self._links = self._links or self._new_links()
+            self._links.watcher = watcher
+            self._change(self._restart)
+
     def control(self, command: Command[T], wait: bool = False) -> T:
         """Runs a command between two steps. With `wait`, first steps until every request has ended."""
         self._wait_in_line()
@@ -161,6 +174,8 @@ class Engine:
         """Lends the runner, while no other thread steps."""
         with self._lock:
             self.require_ready()
+            if self._links:
+                self._change(self._links.let_go)
             yield self.runner
 
     def close(self) -> None:
@@ -168,7 +183,11 @@ class Engine:
             if self._closed:
                 return
             self._closed = self._stale = True
-            with contextlib.closing(self.runner), contextlib.closing(self.requests):
+            with contextlib.ExitStack() as stack:
+                stack.callback(self.runner.close)
+                stack.callback(self.requests.close)
+                if self._links:
+                    stack.callback(self._links.close)
                 self._change(lambda: None)
                 profiles = self.config.observability_config.profiler_config.profiler
                 if profiles and self.runner.failure is None and not self.runner.control(FinishProfiling()):
@@ -180,13 +199,13 @@ class Engine:
             pass
 
     def _mend_after_fork(self) -> None:
-        """An idle engine whose model is in this process's own memory goes on. Any other is the parent's."""
+        """An idle engine that has all it needs in this process goes on. Any other is the parent's."""
         was_free = self._lock.acquire(blocking=False)
         self._lock, self._turnstile = threading.RLock(), threading.RLock()
         if not was_free:
             forks.spoil()
         is_local = self.config.parallel_config.in_process and self.config.device_config.device == "cpu"
-        if not (was_free and is_local) or self.has_requests:
+        if not (was_free and is_local) or self.has_requests or self._links:
             self._closed = self._left_behind = True
 
     def _require_own(self) -> None:
@@ -201,6 +220,8 @@ class Engine:
     def _add(self, request: Request, listener: Listener, streams: bool) -> None:
         if not self.has_requests:
             self.stats.restart_log_interval()
+        if self._links:
+            listener = self._links.handing_over(request, listener)
         self._outputs.add(request, listener, streams)
         for completion in request.completions if self.runner.overlaps else ():
             self._late.watch(completion.sequence)
@@ -211,6 +232,10 @@ class Engine:
         with label("schedule"):
             step = self._scheduler.schedule()
             waiting = self._late.postpone(step)
+            if self._links:
+                self._links.exchange(
+                    self._scheduler, is_idle=not (step.sequences or self._scheduler.num_running)
+                )
         with self._suspecting(step):
             due = (step, self.runner.submit(step)) if step.sequences else None
             if self.runner.overlaps:
@@ -267,6 +292,9 @@ class Engine:
                 action()
                 while self._to_abort:
                     self._outputs.abort(self._to_abort.pop(), self._scheduler)
+                if self._links:
+                    self._links.exchange(self._scheduler)
+                    self._links.publish()
                 self._changing = False
             except BaseException:
                 self._changing = True
@@ -280,8 +308,11 @@ class Engine:
         self._outputs.requeue(self._scheduler, {item.sequence_id for item in self._in_doubt})
         self._in_doubt = []
 
+    def _new_links(self) -> CacheLinks:
+        return CacheLinks(self.config, self.runner, self.stats, self._outputs)
+
     def _new_scheduler(self) -> Scheduler:
-        blocks = BlockManager(self.runner.pools)
+        blocks = self._links.new_blocks() if self._links else BlockManager(self.runner.pools)
         if self._make_scheduler is not None:
             return self._make_scheduler(blocks, self.stats)
         limits = self.config.scheduler_config

@@ -95,6 +95,17 @@ class DraftStats:
         ]
 
 
+@dataclass
+class ExternalStats:
+    """Tokens that were looked for in the tiers under the prefix cache, and those that came from there."""
+
+    queries: int = 0
+    hits: int = 0
+
+    def snapshot(self, labels: dict[str, str]) -> list[Metric]:
+        return [Counter(f"{PREFIX}external_prefix_cache_{name}", labels, n) for name, n in vars(self).items()]
+
+
 class Stats:
     def __init__(self) -> None:
         self.prompt_tokens = 0
@@ -104,6 +115,8 @@ class Stats:
         self.prefix_cache_hits = 0
         # None without speculative decoding.
         self.drafts: DraftStats | None = None
+        # None without tiers under the prefix cache.
+        self.external: ExternalStats | None = None
         self.finish_reasons: collections.Counter[FinishReason | None] = collections.Counter()
         self._bucket_counts = {name: [0] * (len(bounds) + 1) for name, bounds in _HISTOGRAM_BOUNDS.items()}
         self._sums = dict.fromkeys(_HISTOGRAM_BOUNDS, 0.0)
@@ -138,7 +151,9 @@ class Stats:
             bounds = [*map(str, _HISTOGRAM_BOUNDS[name]), "+Inf"]
             buckets = dict(zip(bounds, itertools.accumulate(counts), strict=True))
             metrics.append(Histogram(PREFIX + name, labels, sum(counts), self._sums[name], buckets))
-        return metrics + (self.drafts.snapshot(labels) if self.drafts else [])
+        return metrics + [
+            each for part in (self.drafts, self.external) if part for each in part.snapshot(labels)
+        ]
 
     def restart_log_interval(self) -> None:
         self._interval_start = (time.monotonic(), self.prompt_tokens, self.generation_tokens)

@@ -34,6 +34,9 @@ class OutputProcessor:
     def has_requests(self) -> bool:
         return bool(self._by_request_id)
 
+    def request_of(self, sequence_id: int) -> Request:
+        return self._by_sequence_id[sequence_id].request
+
     def add(self, request: Request, listener: Listener, streams: bool) -> None:
         completions = {completion.sequence.sequence_id: completion for completion in request.completions}
         opened = self._by_request_id[request.request_id] = _OpenRequest(

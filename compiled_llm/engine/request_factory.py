@@ -21,6 +21,7 @@ from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.requests.structured_outputs import Framed, StructuredOutputsParams, framed
 from compiled_llm.requests.thoughts import TAGS_OF_PARSER, Stage
 from compiled_llm.tokenizer import Tokenizer
+from kv.prefix_cache import BlockKey, BlockKeys
 from kv.specs import PoolSize
 from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.step import PlacedTile, SamplingSpec
@@ -130,6 +131,28 @@ class RequestFactory:
         ]
         return Request(request_id, prompt_index, text, token_ids, completions, tokenizer, adapter)
 
+    def prompt_only(self, request: Request) -> Request | None:
+        """One that just computes the request's prompt, or None if that would leave no block of use."""
+        first = request.completions[0].sequence
+        if first.max_cached_tokens < (self._config.cache_config.block_size or 0):
+            return None
+        sequence = Sequence(
+            next(self._sequence_ids), first.token_ids[:], TokenRules(1), first.priority, first.salt
+        )
+        sequence.adapter, sequence.images = first.adapter, first.images
+        completions = [Completion(0, sequence, _NO_PARAMS, None, [], _AS_IT_IS)]
+        return dataclasses.replace(
+            request, request_id=str(next(self._request_ids)), completions=completions, tokenizer=None
+        )
+
+    def prompt_blocks(self, request: Request) -> list[BlockKey]:
+        """The keys under which the prompt's full blocks are cached."""
+        first, size = request.completions[0].sequence, self._config.cache_config.block_size
+        assert size is not None
+        keys = BlockKeys(first.salt or b"", size, first.images.contents if first.images else ())
+        keys.cover(first.token_ids, first.num_prompt_tokens // size if first.salt else 0)
+        return keys
+
     def create_pooled(
         self,
         token_ids: list[int],
@@ -185,7 +208,7 @@ class RequestFactory:
         if not self._config.cache_config.enable_prefix_caching:
             return None
         # Hashed, so that no salt can pass for the digest of another's block.
-        return hashlib.sha256(repr((cache_salt, adapter and adapter.adapter)).encode()).digest()
+        return hashlib.sha256(repr((cache_salt, adapter and adapter.adapter.checksum)).encode()).digest()
 
     def prepare(self, params: SamplingParams) -> PreparedParams:
         """Does the part of `create` that prompts with the same parameters need only once."""

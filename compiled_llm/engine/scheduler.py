@@ -6,6 +6,7 @@ as its budget allows. `schedule` may run one step ahead of `update`.
 
 import bisect
 import logging
+import math
 import time
 
 from compiled_llm.engine.fairness import FairQueue
@@ -107,7 +108,7 @@ class Scheduler:
                 num_written = item.start + item.num_tokens
                 self.blocks.confirm(item.sequence_id, sequence.token_ids, num_written)
                 if self._sharing:
-                    self._release_sharing(sequence, num_written)
+                    self.resume(item.sequence_id, num_written)
             if item.samples:
                 sequence.num_in_flight -= 1
                 if sequence.followers:
@@ -128,10 +129,21 @@ class Scheduler:
         sequence.finish_reason, sequence.stop_reason = reason, stop_reason
         if sequence.status is _RUNNING:
             self._free(sequence)
+        else:
+            self.blocks.abandon(sequence.sequence_id)
         self._crowded_out, self._has_new_adapter = None, False
         sequence.status, sequence.grammar = Status.FINISHED, None
         self._unfinished.pop(sequence.sequence_id, None)
         self._release_followers(sequence)
+
+    def resume(self, leader_id: int, num_computed: float = math.inf) -> None:
+        """Queues those that wait for so many tokens of a running sequence, or of a job of the tiers."""
+        for length, sequence in self._sharing.pop(leader_id, ()):
+            if length > num_computed:
+                self._sharing.setdefault(leader_id, []).append((length, sequence))
+            else:
+                self._waiting.push(sequence)
+                self._num_sharing -= 1
 
     def _fail(self, sequence: Sequence, code: int) -> None:
         if code == NOT_FINITE:
@@ -152,7 +164,7 @@ class Scheduler:
         return True
 
     def _free(self, sequence: Sequence) -> None:
-        self._release_sharing(sequence, sequence.length)
+        self.resume(sequence.sequence_id)
         self._running.remove(sequence)
         self._waiting.stop(sequence)
         self.blocks.free(sequence.sequence_id)
@@ -244,14 +256,6 @@ class Scheduler:
         sequence.num_scheduled = end
         step.sequences.append(item)
         return end - start
-
-    def _release_sharing(self, leader: Sequence, num_computed: int) -> None:
-        for length, sequence in self._sharing.pop(leader.sequence_id, ()):
-            if length > num_computed:
-                self._sharing.setdefault(leader.sequence_id, []).append((length, sequence))
-            else:
-                self._waiting.push(sequence)
-                self._num_sharing -= 1
 
     def _release_followers(self, sequence: Sequence) -> None:
         while sequence.followers:

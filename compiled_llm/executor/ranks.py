@@ -70,5 +70,9 @@ class RanksRunner:
         refusal = CHANGE if command.changes_runner else QUESTION
         return command.merge(self._group.call(refusal, "control", command.portable()).result())
 
+    def post(self, command: Command[T]) -> Future[list[T]]:
+        """Sends a command that changes no runner, and does not wait for the ranks' answers."""
+        return self._group.call(QUESTION, "control", command.portable())
+
     def close(self) -> None:
         self._group.close()

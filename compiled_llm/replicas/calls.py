@@ -9,8 +9,10 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-# The methods of a Service.
-Method = Literal["respond", "answer", "control", "administer", "metrics"]
+# The methods of an EngineService.
+Method = Literal["respond", "answer", "prefill", "control", "administer", "check_health", "metrics"]
+# In place of a call's number, for a list of changes to the prefix cache.
+EVENTS = -1
 
 
 class Order(NamedTuple):
@@ -28,6 +30,12 @@ class Result(NamedTuple):
     is_last: bool
 
 
+class PromptBlocks(NamedTuple):
+    """A value that comes before the others of a call that runs a prompt."""
+
+    hashes: list[int]
+
+
 class Mailbox(Generic[T]):
     """A queue whose one reader takes all that has arrived."""
 
@@ -38,6 +46,10 @@ class Mailbox(Generic[T]):
     def put(self, item: T) -> None:
         self._items.append(item)
         self._filled.set()
+
+    def put_along(self, item: T) -> None:
+        """It is taken with the next that is put."""
+        self._items.append(item)
 
     async def take(self) -> list[T]:
         await self._filled.wait()

@@ -21,6 +21,7 @@ from compiled_llm.config.server import FrontendConfig
 from compiled_llm.ray_cluster import masked, node_resources, ray_cluster, require_ray
 from compiled_llm.replicas.pool import Pool
 from compiled_llm.replicas.resources import Share, divide, most_on_a_node
+from compiled_llm.replicas.split import assign_roles, passes_addresses
 
 logger = logging.getLogger(__name__)
 
@@ -40,16 +41,20 @@ def deployed(args: EngineArgs) -> Iterator[Pool]:
     # A cluster's nodes may have devices and files that this machine lacks, so there the replicas check.
     if not (parallel.ray_address or os.environ.get("RAY_ADDRESS")):
         device = args.create_engine_config().device_config.device
-    with ray_cluster(parallel.ray_address), _applications(args, parallel, device) as handles:
+    given = args.build(EngineConfig)
+    roles = assign_roles(given)
+    with ray_cluster(parallel.ray_address), _applications(args, parallel, device, roles) as handles:
         offers = [response.result() for response in [handle.offer.remote() for handle in handles]]
         for offer in offers:
             if isinstance(offer, Exception):
                 raise offer
-        yield Pool(handles, offers[0])
+        yield Pool(handles, offers[0], parallel.num_prefill_replicas, passes_addresses(given))
 
 
 @contextlib.contextmanager
-def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> Iterator[list[Any]]:
+def _applications(
+    args: EngineArgs, parallel: ParallelConfig, device: str, roles: list[dict[str, Any]]
+) -> Iterator[list[Any]]:
     """Each replica is an application of its own, since a handle cannot name one of several replicas."""
     import ray
     from ray import serve
@@ -85,8 +90,10 @@ def _applications(args: EngineArgs, parallel: ParallelConfig, device: str) -> It
     cpus = None if threads else share.cpus
     together = most_on_a_node(node_resources(free=False), share, len(parallel.replicas))
     prefix, targets = f"compiled-llm-{uuid.uuid4().hex[:8]}", []
-    for number in parallel.replicas:
+    for number, role in zip(parallel.replicas, roles, strict=True):
         own_args, own_variables = replica_args(args, number, device, backend), dict(variables)
+        for name, value in role.items():
+            setattr(own_args, name, value)
         if dump := variables.get(_DUMP_VARIABLE) or args.explicit_settings()["debug_dump_path"]:
             own_variables[_DUMP_VARIABLE] = os.path.join(dump, f"replica_{number}")
         setup = Setup(number, own_args, own_variables, os.getcwd(), cpus, together, lease)
@@ -143,7 +150,7 @@ def replica_args(args: EngineArgs, number: int, device: str, backend: str) -> En
     settings = args.explicit_settings()
     values = {name: settings[name] for name in settings.schema.options if settings.is_explicit(name)}
     placing = [name for name in values if name.startswith("data_parallel_")]
-    for name in (*placing, "nnodes", "node_rank", "ray_address", "api_key", "seed"):
+    for name in (*placing, "num_prefill_replicas", "nnodes", "node_rank", "ray_address", "api_key", "seed"):
         values.pop(name, None)
     values |= {"device": device, "distributed_executor_backend": backend}
     configs = (*settings.schema.groups, EngineConfig)

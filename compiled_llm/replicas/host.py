@@ -1,21 +1,27 @@
 """A replica's side of its calls."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator
 
 from starlette.types import Message
 
 from compiled_llm.api.step_thread import EngineDeadError
-from compiled_llm.replicas.calls import Mailbox, Order, Result
+from compiled_llm.engine.request import Request
+from compiled_llm.replicas.calls import EVENTS, Mailbox, Order, PromptBlocks, Result
 from compiled_llm.server.errors import as_api_error
-from compiled_llm.server.service import Service
+from compiled_llm.server.service import EngineService
 from compiled_llm.server.transport import send_error
+from kv.events import Event, block_hash
+
+# Events need no message of their own, unless no other has come for so long.
+_EVENT_SECONDS = 0.25
 
 
 class Host:
     """Serves one session at a time. A new one cancels what the last has left."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: EngineService) -> None:
         self._service = service
         self._session: str | None = None
         self._outbox: Mailbox[Result] = Mailbox()
@@ -25,16 +31,19 @@ class Host:
         """The first list is empty, and says that the session has begun."""
         self._cancel_all()
         self._session, self._outbox = session, Mailbox()
-        outbox = self._outbox
+        outbox, events = self._outbox, deque[list[Event]]()
+        timer = asyncio.create_task(_hurry(outbox, events))
         try:
             await self._service.check_health()
+            await self._service.watch_blocks(events.append)
             yield []
             while True:
                 items = await outbox.take()
                 # A dead engine's errors must not reach the clients, whom another replica can still serve.
                 await self._service.check_health()
-                yield items
+                yield [*_drained(events), *items]
         finally:
+            timer.cancel()
             if self._session == session:
                 self._session = None
                 self._cancel_all()
@@ -57,12 +66,17 @@ class Host:
             is_last = message["type"] == "http.response.body" and not message.get("more_body")
             outbox.put(Result(order.call, message, is_last))
 
+        def describe(request: Request) -> None:
+            hashes = list(map(block_hash, self._service.prompt_blocks(request)))
+            outbox.put_along(Result(order.call, PromptBlocks(hashes), False))
+
         try:
             if order.method == "respond":
                 path, body, tenant = order.arguments
-                await self._service.respond(path, body, send, tenant)
+                await self._service.respond(path, body, send, tenant, describe)
             else:
-                value = await getattr(self._service, order.method)(*order.arguments)
+                more = [describe] if order.method in ("answer", "prefill") else []
+                value = await getattr(self._service, order.method)(*order.arguments, *more)
                 outbox.put(Result(order.call, value, True))
         except Exception as error:
             if order.method == "respond":
@@ -75,3 +89,17 @@ class Host:
     def _cancel_all(self) -> None:
         for task in self._calls.values():
             task.cancel()
+
+
+async def _hurry(outbox: Mailbox[Result], events: deque[list[Event]]) -> None:
+    while True:
+        await asyncio.sleep(_EVENT_SECONDS)
+        if events:
+            outbox.put(Result(EVENTS, [], False))
+
+
+def _drained(events: deque[list[Event]]) -> list[Result]:
+    """The engine's thread may add more meanwhile. The router needs no tokens."""
+    batches = [events.popleft() for _ in range(len(events))]
+    brief = [{key: each.get(key) for key in ("type", "block_hashes")} for batch in batches for each in batch]
+    return [Result(EVENTS, brief, False)] if brief else []

@@ -8,11 +8,15 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
-from compiled_llm.replicas.calls import Mailbox, Method, Order, Result
+from compiled_llm.replicas.calls import EVENTS, Mailbox, Method, Order, PromptBlocks, Result
+from kv.events import Event
 
 logger = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 0.5
+
+# Takes the hashes of a prompt's blocks.
+Learn = Callable[[list[int]], None]
 
 
 class ReplicaLostError(Exception):
@@ -20,13 +24,19 @@ class ReplicaLostError(Exception):
 
 
 class Link:
-    def __init__(self, index: int, handle: Any, on_change: Callable[["Link"], None]) -> None:
+    def __init__(
+        self,
+        index: int,
+        handle: Any,
+        on_change: Callable[["Link"], None],
+        on_events: Callable[[int, list[Event]], None],
+    ) -> None:
         """`handle` is Serve's. `on_change` is called when `alive` has changed."""
         self.index = index
         self.alive = False
         self.deaths = 0
         self._handle = handle
-        self._on_change = on_change
+        self._on_change, self._on_events = on_change, on_events
         self._numbers = itertools.count()
         # None tells a call that the replica is lost.
         self._calls: dict[int, Mailbox[Result | None]] = {}
@@ -36,7 +46,9 @@ class Link:
     def load(self) -> int:
         return len(self._calls)
 
-    async def call(self, method: Method, *arguments: Any) -> AsyncGenerator[Any, None]:
+    async def call(
+        self, method: Method, *arguments: Any, learn: Learn | None = None
+    ) -> AsyncGenerator[Any, None]:
         """Yields the call's values. Closing it cancels the call."""
         if not self.alive:
             raise ReplicaLostError
@@ -48,16 +60,19 @@ class Link:
                 for result in await inbox.take():
                     if result is None:
                         raise ReplicaLostError
-                    yield result.value
+                    if not isinstance(result.value, PromptBlocks):
+                        yield result.value
+                    elif learn:
+                        learn(result.value.hashes)
                     if result.is_last:
                         return
         finally:
             if self._calls.pop(number, None):
                 self._orders.put(Order(number, "cancel"))
 
-    async def ask(self, method: Method, *arguments: Any) -> Any:
+    async def ask(self, method: Method, *arguments: Any, learn: Learn | None = None) -> Any:
         """For a call that has one value."""
-        (value,) = [value async for value in self.call(method, *arguments)]
+        (value,) = [value async for value in self.call(method, *arguments, learn=learn)]
         return value
 
     async def keep_connected(self) -> None:
@@ -86,7 +101,9 @@ class Link:
                     self.alive = True
                     self._on_change(self)
                 for result in results:
-                    if inbox := (self._calls.pop if result.is_last else self._calls.get)(result.call, None):
+                    if result.call == EVENTS:
+                        self._on_events(self.index, result.value)
+                    elif inbox := (self._calls.pop if result.is_last else self._calls.get)(result.call, None):
                         inbox.put(result)
         finally:
             with contextlib.suppress(Exception):

@@ -15,6 +15,7 @@ from compiled_llm.chat.conversation import Json
 from compiled_llm.engine.metrics import PREFIX
 from compiled_llm.replicas.link import Link, ReplicaLostError
 from compiled_llm.replicas.routing import Router, prefix_keys
+from compiled_llm.replicas.split import Prefillers
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.server.admin import Action
 from compiled_llm.server.errors import ApiError, as_api_error
@@ -38,11 +39,17 @@ class Pool:
     # A dead replica is replaced, so no failure is final.
     errored = False
 
-    def __init__(self, handles: Sequence[Any], offer: Offer) -> None:
-        """`offer` is that of one replica."""
+    def __init__(
+        self, handles: Sequence[Any], offer: Offer, num_prefill: int = 0, has_addresses: bool = False
+    ) -> None:
+        """`offer` is that of one replica. The first `num_prefill` only compute prompts."""
         self.offer = offer._replace(max_num_seqs=len(handles) * offer.max_num_seqs)
-        self._links = [Link(index, handle, self._note_change) for index, handle in enumerate(handles)]
-        self._router = Router(len(handles))
+        self._router = router = Router(len(handles))
+        self._links = [
+            Link(index, each, self._note_change, router.follow) for index, each in enumerate(handles)
+        ]
+        self._prefillers = Prefillers(self._links[:num_prefill], router, self._loads, has_addresses)
+        self._decoders = self._links[num_prefill:]
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = asyncio.Event()
         self._closed = False
@@ -60,6 +67,8 @@ class Pool:
             async with asyncio.timeout(30):
                 while not all(link.alive for link in self._links):
                     await self._changed.wait()
+                if self._prefillers.links:
+                    await self._prefillers.compare(self._links)
 
     async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
         keys = []
@@ -68,10 +77,13 @@ class Pool:
             keys = await asyncio.to_thread(_keys_of, body, tenant) if is_large else _keys_of(body, tenant)
         relay = _Relay(path, send)
         try:
+            await self._prefill(path, body, tenant, keys)
             for attempt in range(MAX_ATTEMPTS):
                 link = await self._choose(keys, attempt)
-                with contextlib.suppress(ReplicaLostError):
-                    async with contextlib.aclosing(link.call("respond", path, body, tenant)) as messages:
+                with contextlib.suppress(ReplicaLostError), self._router.serving(link.index, keys) as learn:
+                    await self._prefillers.introduce(link)
+                    call = link.call("respond", path, body, tenant, learn=learn)
+                    async with contextlib.aclosing(call) as messages:
                         async for message in messages:
                             await relay.send(message)
                     return
@@ -84,11 +96,13 @@ class Pool:
             await relay.fail(as_api_error(error))
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
-        keys = prefix_keys(body)
+        keys = prefix_keys(body) if path in GENERATING else []
+        await self._prefill(path, body, 0, keys)
         for attempt in range(MAX_ATTEMPTS):
             link = await self._choose(keys, attempt)
-            with contextlib.suppress(ReplicaLostError):
-                return await link.ask("answer", path, body)
+            with contextlib.suppress(ReplicaLostError), self._router.serving(link.index, keys) as learn:
+                await self._prefillers.introduce(link)
+                return await link.ask("answer", path, body, learn=learn)
         raise self._failure(f"{MAX_ATTEMPTS} replicas in turn died while they had the same line")
 
     async def control(self, command: Command[T]) -> T:
@@ -129,7 +143,7 @@ class Pool:
         return action.merge([answer for answer, _ in done]), self.offer.models
 
     async def check_health(self) -> None:
-        if not self._loads():
+        if not self._loads(self._decoders):
             raise self._failure("no replica is alive; they are being replaced")
 
     async def metrics(self) -> list[Family]:
@@ -146,7 +160,7 @@ class Pool:
             alive.add_metric([model, str(link.index)], link.alive)
             deaths.add_metric([model, str(link.index)], link.deaths)
         retries = CounterMetricFamily(PREFIX + "request_retries", "request retries", labels=labels[:1])
-        retries.add_metric([model], self._retries)
+        retries.add_metric([model], self._retries + self._prefillers.retries)
         return [*merged.values(), alive, deaths, retries]
 
     def shutdown(self) -> None:
@@ -155,11 +169,16 @@ class Pool:
         for task in (*self._tasks, *self._behind.values()):
             task.cancel()
 
+    async def _prefill(self, path: str, body: bytes | Json, tenant: int, keys: list[int]) -> None:
+        """A prompt without keys is too short to fill a block."""
+        if keys and self._prefillers.links:
+            await self._prefillers.prefill(path, body, tenant, keys)
+
     async def _choose(self, keys: list[int], attempt: int) -> Link:
         try:
             async with asyncio.timeout(REPLACEMENT_SECONDS):
                 while not self._closed:
-                    if loads := self._loads():
+                    if loads := self._loads(self._decoders):
                         self._retries += attempt > 0
                         return self._links[self._router.choose(keys, loads)]
                     await self._changed.wait()
@@ -167,11 +186,9 @@ class Pool:
             pass
         raise self._failure(f"no replica has been alive for {REPLACEMENT_SECONDS} s; the log has the details")
 
-    def _loads(self) -> dict[int, int]:
-        """Of the replicas that may be given requests."""
-        return {
-            link.index: link.load for link in self._links if link.alive and link.index not in self._behind
-        }
+    def _loads(self, links: Sequence[Link]) -> dict[int, int]:
+        """Of those that may be given requests."""
+        return {link.index: link.load for link in links if link.alive and link.index not in self._behind}
 
     def _fall_behind(self, link: Link) -> None:
         if task := self._behind.pop(link.index, None):
@@ -198,6 +215,7 @@ class Pool:
     def _note_change(self, link: Link) -> None:
         if not link.alive:
             self._router.forget(link.index)
+            self._prefillers.forget(link.index)
         elif link.deaths:
             logger.info("Replica %d has been replaced.", link.index)
         self._fall_behind(link)

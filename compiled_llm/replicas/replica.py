@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import psutil
@@ -21,6 +22,7 @@ from compiled_llm.replicas.calls import Order, Result
 from compiled_llm.replicas.host import Host
 from compiled_llm.server.service import EngineService, Offer, start_engine_service
 from kv.host_share import share_host
+from model_executor.config import KVTransferConfig
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +54,11 @@ class Replica:
             # A replacement must not repeat the samples of the replicas that went before it.
             if restarts := take_number(serve.get_replica_context().app_name):
                 setup.args.seed = derived_seed(setup.args.seed, f"restart {restarts}")
+            if (
+                isinstance(transfer := setup.args.kv_transfer_config, KVTransferConfig)
+                and not transfer.kv_port
+            ):
+                setup.args.kv_transfer_config = replace(transfer, kv_ip=ray.util.get_node_ip_address())
             self._service = start_engine_service(setup.args)
         except Exception as error:
             # Serve would try again and again, and bury the message in a traceback.

@@ -1,11 +1,18 @@
-"""Chooses a request's replica: the one that has seen most of its prefix, unless that one is much busier."""
+"""Chooses a request's replica: the one that holds most of its prefix, unless that one is much busier.
 
+The endpoint has no tokenizer. A replica says which blocks a prompt has, and its events say which it holds.
+"""
+
+import contextlib
+import functools
 import json
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import xxhash
+
+from kv.events import CLEARED, STORED, Event
 
 # Each is about a block of the cache, the least that can be reused.
 _CHUNK_CHARACTERS = 64
@@ -50,8 +57,11 @@ def _last_block(system: Any) -> Any:
 
 class Router:
     def __init__(self, num_replicas: int) -> None:
-        # Least recently used first.
-        self._seen: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(num_replicas)]
+        # By a chunk's key, the hashes of the blocks at its place in the prompt. Least recently used first.
+        self._blocks: OrderedDict[int, Sequence[int]] = OrderedDict()
+        # For each replica: how many groups and media hold each block, and how many open requests have a key.
+        self._held = [Counter[int]() for _ in range(num_replicas)]
+        self._coming = [Counter[int]() for _ in range(num_replicas)]
         self._turn = 0
         self._last_turn = [0] * num_replicas
 
@@ -64,18 +74,49 @@ class Router:
         )
         self._turn += 1
         self._last_turn[chosen] = self._turn
-        seen = self._seen[chosen]
-        # Backwards, so that a prefix is forgotten from its end.
-        for key in reversed(keys):
-            seen[key] = None
-            seen.move_to_end(key)
-        while len(seen) > _REMEMBERED_CHUNKS:
-            seen.popitem(last=False)
         return chosen
 
+    @contextlib.contextmanager
+    def serving(self, index: int, keys: list[int]) -> Iterator[Callable[[list[int]], None]]:
+        """While a request is open, its prefix counts as held. Yields what takes the hashes of its blocks."""
+        self._coming[index].update(keys)
+        try:
+            yield functools.partial(self._learn, keys)
+        finally:
+            _count_down(self._coming[index], keys)
+
+    def follow(self, index: int, events: Sequence[Event]) -> None:
+        for event in events:
+            if event["type"] == CLEARED:
+                self._held[index].clear()
+            elif event["type"] == STORED:
+                self._held[index].update(event["block_hashes"])
+            else:
+                _count_down(self._held[index], event["block_hashes"])
+
     def forget(self, index: int) -> None:
-        self._seen[index].clear()
+        self._held[index].clear()
+
+    def _learn(self, keys: list[int], hashes: list[int]) -> None:
+        """Chunks and blocks are matched by their share of the prompt."""
+        # Backwards, so that a prefix is forgotten from its end.
+        for place, key in reversed(list(enumerate(keys))):
+            first, last = (count * len(hashes) // len(keys) for count in (place, place + 1))
+            self._blocks[key] = hashes[first : max(last, first + 1)]
+            self._blocks.move_to_end(key)
+        while len(self._blocks) > _REMEMBERED_CHUNKS * len(self._held):
+            self._blocks.popitem(last=False)
 
     def _match(self, index: int, keys: list[int]) -> int:
-        seen = self._seen[index]
-        return next((length for length, key in enumerate(keys) if key not in seen), len(keys))
+        """From the end, since windows and recurrent layers go on without the blocks before."""
+        held, coming = self._held[index].keys(), self._coming[index]
+        for length in range(len(keys), 0, -1):
+            if keys[length - 1] in coming or not held.isdisjoint(self._blocks.get(keys[length - 1], ())):
+                return length
+        return 0
+
+
+def _count_down(counts: Counter[int], keys: Sequence[int]) -> None:
+    for key in keys:
+        if (left := counts.pop(key, 0) - 1) > 0:
+            counts[key] = left

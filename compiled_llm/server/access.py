@@ -39,7 +39,10 @@ class Access(NamedTuple):
 
 
 class _RequireKey:
-    """Puts the number of the client's key into the scope, as "tenant"."""
+    """Puts the number of the client's key into the scope, as "key_number", and its digest as "tenant".
+
+    Blocks of the cache can outlive a server, and the next may have the same keys in another order.
+    """
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
@@ -63,7 +66,7 @@ class _RequireKey:
             digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
             matches = [hmac.compare_digest(digest, each) for each in self._digests]
             if any(matches):
-                scope["tenant"] = matches.index(True)
+                scope["key_number"], scope["tenant"] = matches.index(True), int.from_bytes(digest)
                 return True
         return False
 

@@ -79,7 +79,7 @@ class _PostRoutes:
 
 
 def _require_first_key(scope: Scope) -> None:
-    if scope.get("tenant") != 0:
+    if scope.get("key_number") != 0:
         raise ApiError(403, "only the first of the server's API keys may use this route")
 
 

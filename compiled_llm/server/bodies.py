@@ -31,6 +31,8 @@ Effort = Annotated[str, Field(pattern="^[a-z]{1,16}$")]
 OPENAI_LABELS = (
     *("user", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    # vLLM's proxies send it to split prefill from decode. Here blocks are found by their contents.
+    "kv_transfer_params",
 )
 # Transformers would take these as its own arguments. The first would let a client run a template of its own.
 _RESERVED_VARIABLES = frozenset(

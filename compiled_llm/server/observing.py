@@ -99,7 +99,7 @@ def log_access(visit: Visit, as_json: bool) -> None:
         "status": status,
         "seconds": round(visit.seconds, 3),
         "request_id": visit.request_id,
-        "key": scope.get("tenant"),
+        "key": scope.get("key_number"),
         **{
             name: getattr(outcome, name)
             for name in ("model", "prompt_tokens", "cached_tokens", "output_tokens", "finish_reason")

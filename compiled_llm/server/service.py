@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from prometheus_client import Metric as Family
@@ -14,6 +14,8 @@ from compilation.report import announce
 from compiled_llm.api.step_thread import EngineDeadError
 from compiled_llm.chat.conversation import Json
 from compiled_llm.config.engine_args import EngineArgs
+from compiled_llm.engine.cache_links import Watcher
+from compiled_llm.engine.request import Request
 from compiled_llm.requests.inputs import RequestError
 from compiled_llm.server.admin import Action
 from compiled_llm.server.errors import ApiError, as_api_error
@@ -21,8 +23,9 @@ from compiled_llm.server.frontend import Frontend
 from compiled_llm.server.limits import LARGE_BODY, parse_object
 from compiled_llm.server.metrics import EngineCollector
 from compiled_llm.server.reply import Reply
-from compiled_llm.server.routes import ROUTES, RUNNING
+from compiled_llm.server.routes import GENERATING, ROUTES, RUNNING
 from compiled_llm.server.transport import send_events, send_json
+from kv.prefix_cache import BlockKey
 from model_executor.checkpoint import CheckpointError
 from model_executor.control import Command, T
 
@@ -49,7 +52,7 @@ class Service(Protocol):
     async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
         """Sends the response to a POST, or raises before it has sent anything. Cancelling it aborts.
 
-        `tenant` is the number of the client's API key. Tenants share nothing of the prefix cache.
+        `tenant` stands for the client's API key. Tenants share nothing of the prefix cache.
         """
 
     async def answer(self, path: str, body: Json) -> Json | ApiError:
@@ -76,6 +79,10 @@ def _has_grammar(values: Json) -> bool:
     return any(map(values.get, ("structured_outputs", "response_format", "text", "output_config", "tools")))
 
 
+# Is shown the first request of a reply, before that runs.
+Describe = Callable[[Request], None] | None
+
+
 class EngineService:
     """The Service of one engine."""
 
@@ -93,14 +100,10 @@ class EngineService:
     async def start(self) -> None:
         """The engine runs already."""
 
-    async def respond(self, path: str, body: bytes, send: Send, tenant: int = 0) -> None:
-        # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
-        run, is_huge = asyncio.get_running_loop().run_in_executor, len(body) > LARGE_BODY
-        values = await run(self._llm.executor_for(is_huge, False), parse_object, body, "the body")
-        if path in RUNNING and await self._llm.is_sleeping():
-            raise ApiError(503, "the engine is asleep; POST /wake_up wakes it")
-        executor = self._llm.executor_for(is_huge, _has_grammar(values))
-        result = await run(executor, ROUTES[path].handle, self._frontend, values, tenant)
+    async def respond(
+        self, path: str, body: bytes, send: Send, tenant: int = 0, describe: Describe = None
+    ) -> None:
+        result = await self._handle(path, body, tenant, describe)
         if not isinstance(result, Reply):
             await send_json(result, send)
         elif result.streams:
@@ -108,7 +111,7 @@ class EngineService:
         else:
             await send_json(await self._frontend.answer(result), send, result.outcome())
 
-    async def answer(self, path: str, body: Json) -> Json | ApiError:
+    async def answer(self, path: str, body: Json, describe: Describe = None) -> Json | ApiError:
         try:
             if body.get("previous_response_id"):
                 raise RequestError("a batch stores no responses to continue", "previous_response_id")
@@ -120,11 +123,31 @@ class EngineService:
             assert isinstance(reply, Reply)
             if reply.streams:
                 raise RequestError("stream must be false in a batch", "stream")
+            if describe and path in GENERATING:
+                describe(reply.requests[0])
             return await self._frontend.answer(reply)
         except EngineDeadError:
             raise
         except Exception as error:
             return as_api_error(error)
+
+    async def prefill(self, path: str, body: bytes | Json, tenant: int, describe: Describe = None) -> None:
+        """Computes only the prompts of a body, for another engine to load."""
+        reply = await self._handle(path, body, tenant, describe)
+        assert isinstance(reply, Reply)
+        if requests := list(filter(None, map(self._llm.requests.prompt_only, reply.requests))):
+            stream = self._llm.submit(reply.id, requests, streams=False)
+            try:
+                async for _ in stream:
+                    pass
+            finally:
+                stream.abort()
+
+    def prompt_blocks(self, request: Request) -> list[BlockKey]:
+        return self._llm.requests.prompt_blocks(request)
+
+    async def watch_blocks(self, watcher: Watcher) -> None:
+        await self._llm.watch_blocks(watcher)
 
     async def control(self, command: Command[T]) -> T:
         return await self._llm.control(command, "wait" if command.ends_requests else "abort")
@@ -145,6 +168,19 @@ class EngineService:
 
     def shutdown(self) -> None:
         self._llm.shutdown()
+
+    async def _handle(self, path: str, body: bytes | Json, tenant: int, describe: Describe) -> Reply | Json:
+        # Templates, tokenizing and grammars can take long, and running streams must not wait for them.
+        run, is_huge = asyncio.get_running_loop().run_in_executor, len(body) > LARGE_BODY
+        if not isinstance(body, dict):
+            body = await run(self._llm.executor_for(is_huge, False), parse_object, body, "the body")
+        if path in RUNNING and await self._llm.is_sleeping():
+            raise ApiError(503, "the engine is asleep; POST /wake_up wakes it")
+        executor = self._llm.executor_for(is_huge, _has_grammar(body))
+        result = await run(executor, ROUTES[path].handle, self._frontend, body, tenant)
+        if describe and path in GENERATING and isinstance(result, Reply):
+            describe(result.requests[0])
+        return result
 
     def _cards(self) -> list[Json]:
         """With the fields of OpenAI's API, and then those of Anthropic's."""

@@ -29,6 +29,8 @@ _TARGETS_OWN = (
     "quantization_group_size",
     "quantize_activations",
     "logprobs_mode",
+    *("kv_offloading_size", "kv_offloading_dir", "kv_offloading_dir_size"),
+    *("kv_transfer_config", "kv_events_config"),
     *options_of(ParallelConfig),
     *options_of(LoRAConfig),
 )

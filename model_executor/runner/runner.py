@@ -27,6 +27,7 @@ from model_executor.runner.profiler import Profiler
 from model_executor.runner.sleep import Memory
 from model_executor.sampling.transfer import upload
 from model_executor.step import Step
+from model_executor.transfer.mover import Mover
 
 if TYPE_CHECKING:
     from model_executor.runner.images import ImageFeed
@@ -46,6 +47,8 @@ class ModelRunner:
     overlaps: bool
     images: "ImageFeed | None" = None
     late_step: LateStep | None = None
+    # None without tiers under the prefix cache.
+    mover: Mover | None = None
 
     failure = None
     label = staticmethod(label)
@@ -115,13 +118,18 @@ class ModelRunner:
         return rows_of
 
     def control(self, command: Command[T]) -> T:
-        with self._between_steps() if command.changes_runner else contextlib.nullcontext():
+        with (
+            self.mover.standing_back() if self.mover and command.ends_requests else contextlib.nullcontext(),
+            self._between_steps() if command.changes_runner else contextlib.nullcontext(),
+        ):
             if command.ends_requests and self.images and self.images.encoder:
                 self.images.encoder.clear()
             return command.run(self)
 
     def close(self) -> None:
-        self.adapters = self.images = None
+        if self.mover:
+            self.mover.close()
+        self.adapters = self.images = self.mover = None
         self.release(keep_weights=False, keep_graphs=False)
 
     def release(self, keep_weights: bool, keep_graphs: bool) -> None:

@@ -34,6 +34,8 @@ from model_executor.runner.sleep import memory_of
 from model_executor.runner.threads import limit_threads
 from model_executor.sampling.sampler import Sampler
 from model_executor.step import SamplingSpec, ScheduledSequence, Step
+from model_executor.transfer.startup import build_mover, opening_tiers
+from model_executor.transfer.tier import Tier
 
 if TYPE_CHECKING:
     from model_executor.runner.images import ImageFeed
@@ -48,8 +50,8 @@ def build_runner(config: RunnerConfig) -> ModelRunner:
     try:
         # Buffers made in a caller's inference mode could not be written outside it.
         # Start-up makes millions of lasting objects, which the collector would walk again and again.
-        with torch.inference_mode(False), torch.no_grad(), collector_paused():
-            runner = _build(config, device, report)
+        with torch.inference_mode(False), torch.no_grad(), collector_paused(), opening_tiers(config) as tiers:
+            runner = _build(config, device, report, tiers)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "The GPU ran out of memory at start-up. Lower gpu_memory_utilization, kv_cache_memory_bytes "
@@ -59,7 +61,9 @@ def build_runner(config: RunnerConfig) -> ModelRunner:
     return runner
 
 
-def _build(config: RunnerConfig, device: torch.device, report: CompileReport) -> ModelRunner:
+def _build(
+    config: RunnerConfig, device: torch.device, report: CompileReport, tiers: list[Tier]
+) -> ModelRunner:
     gpu_budget = GpuBudget(config.cache.gpu_memory_utilization) if device.type == "cuda" else None
     if device.type == "cpu":
         limit_threads()
@@ -109,6 +113,7 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         WeightUpdater(model, context, config),
         memory_of(context, [*model.parameters()], [*graphs.state, *sampler.gpu_state]),
     )
+    mover = build_mover(tiers, model, context, config, layout, graphs.state, pools) if tiers else None
     return ModelRunner(
         model,
         context,
@@ -121,6 +126,7 @@ def _build(config: RunnerConfig, device: torch.device, report: CompileReport) ->
         Profiler(device),
         config.async_scheduling,
         images,
+        mover=mover,
     )
 
 

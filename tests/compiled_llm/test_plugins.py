@@ -8,6 +8,7 @@ from compiled_llm import CompiledLLM, EngineArgs, SamplingParams, plugins
 from compiled_llm.cli.main import main
 from model_executor.attention import backends
 from model_executor.models import registry
+from model_executor.transfer import connector
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 PROMPTS = ["A prompt that is longer than one block of the cache", "Short"]
@@ -61,6 +62,19 @@ def reference(tiny_llama):
 def test_a_plugins_model(example, tiny_llama, reference):
     with start(tiny_llama, hf_overrides={"architectures": ["SharpLlamaForCausalLM"]}) as llm:
         assert logits(llm) == pytest.approx([2 * logit for logit in reference], abs=1e-4)
+
+
+def register_connector(plugin):
+    plugin.add_kv_connector("Mine", "tests.support.tiers:ScriptedConnector")
+
+
+def test_a_plugins_connector(install, tiny_llama, monkeypatch):
+    monkeypatch.setattr(connector, "_CONNECTORS", dict(connector._CONNECTORS))
+    install({"mine": f"{__name__}:register_connector"})
+    with start(tiny_llama, kv_transfer_config={"kv_connector": "Mine", "kv_role": "kv_both"}) as llm:
+        for cached in (0, 32):
+            (output,) = llm.generate({"prompt_token_ids": [5] * 40}, SamplingParams(max_tokens=1))
+            assert output.num_cached_tokens == cached and llm.reset_prefix_cache()
 
 
 def test_a_plugins_attention(example, tiny_llama, reference):

@@ -145,6 +145,15 @@ def test_throughput_counts_prompts_once_and_every_output(tiny_llama, capsys):
     assert table["total_num_tokens"] == str(3 * (2 + 5 + 2 * 2))
 
 
+def test_tiers_times_a_miss_and_a_hit_and_leaves_no_blocks(tiny_llama, tmp_path, capsys):
+    flags = ["-O0", "--input-len", "260", "--rounds", "1", "--json", "--kv-offloading-dir", str(tmp_path)]
+    assert main(["bench", "tiers", tiny_llama, *flags]) == 0
+    names = [row["contender"] for row in json.loads(capsys.readouterr().out)["rows"]]
+    assert names[:3] == ["no folder", "miss, and store", "hit, files in memory"] and not any(
+        tmp_path.iterdir()
+    )
+
+
 def test_throughput_varies_lengths_after_a_shared_prefix():
     load = ThroughputOptions(
         num_prompts=200, random_input_len=10, random_prefix_len=4, random_range_ratio=0.2

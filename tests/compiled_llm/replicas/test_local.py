@@ -12,8 +12,9 @@ import pytest
 from compiled_llm.cli.main import main
 from model_executor.runner import threads
 from tests.support.checkpoints import save_tiny
-from tests.support.clusters import addresses_in_use, is_gone
+from tests.support.clusters import addresses_in_use, is_gone, replica_process
 from tests.support.servers import REAL, ROOT, Server, eventually, serving
+from tests.support.tiers import replay
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +99,31 @@ def test_each_replica_may_have_ranks(tiny_llama, tmp_path, monkeypatch):
         return [record["response"]["body"]["choices"][0]["text"] for record in records]
 
     assert texts("-dp", "2", "-tp", "2") == texts()
+
+
+def test_split_replicas_give_one_engines_text_and_survive_the_one_that_prefills(tiny_llama, tmp_path):
+    def ask(server, letter):
+        body = {"prompt": letter * 200, "max_tokens": 12, "seed": 1, "ignore_eos": True}
+        reply = server.ask("/v1/completions", body)[1]
+        return reply["choices"][0]["text"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with serving(REAL, tiny_llama, tmp_path, "--dtype", "float32") as server:
+        expected = {letter: ask(server, letter)[0] for letter in "abc"}
+    replays = f"ipc://{tmp_path}/replay"
+    events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{tmp_path}/pub", "replay_endpoint": replays}
+    flags = ["--dtype", "float32", "-dp", "2", "--num-prefill-replicas", "1"]
+    with serving(REAL, tiny_llama, tmp_path, *flags, "--kv-events-config", json.dumps(events)) as server:
+        assert ask(server, "a") == (expected["a"], 192)
+        assert [server.metric("generation_tokens_total", engine=engine) for engine in "01"] == [1, 12]
+        assert {batch.data_parallel_rank for batch in replay(f"{replays}_dp1").values()} == {1}
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        assert {address.is_loopback for address in addresses_in_use(processes)} == {True}
+        replica_process(server.log, 0).kill()
+        assert ask(server, "b") == (expected["b"], 0)
+        eventually(lambda: "Replica 0 has been replaced" in server.log.read_text())
+        assert ask(server, "c") == (expected["c"], 192)
+        server.process.terminate()
+        assert server.process.wait(120) == 0
 
 
 def test_an_operator_and_stored_responses_reach_every_replica(tiny_llama, tmp_path):

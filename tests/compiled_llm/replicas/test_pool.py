@@ -65,6 +65,28 @@ def test_a_shared_prefix_hits_the_cache(rig):
     assert all(cached(letter * 130 + "!") for letter in "bbaab")
 
 
+@pytest.mark.parametrize("loss", ["eviction", "reset"])
+def test_a_replica_is_not_preferred_for_a_prefix_that_it_has_lost(rig, loss):
+    def served_by():
+        llms = [handle.service._llm for handle in rig.handles]
+        before = metric(llms[1], "prompt_tokens").value
+        assert rig.client.post(PATH, json={"prompt": "a" * 130, "max_tokens": 1}).is_success
+        return llms[metric(llms[1], "prompt_tokens").value > before]
+
+    llm = served_by()
+    assert served_by() is llm
+    if loss == "reset":
+        rig.client.portal.call(llm.reset_prefix_cache)
+    else:
+        pool = llm._engine._scheduler.blocks.pools[0]
+        llm._thread.call(
+            lambda: [pool.release(each) for each in [pool.allocate() for _ in range(512)]]
+        ).result()
+        llm._thread.call(lambda: llm._engine.abort([])).result()
+    eventually(lambda: not any(rig.pool._router._held))
+    assert served_by() is not llm
+
+
 def test_each_key_has_its_own_cache_and_a_reply_may_come_in_parts(rig, monkeypatch):
     monkeypatch.setattr(transport, "_MESSAGE_BYTES", 1000)
     client = TestClient(create_app(rig.pool, Access(["a", "b", "c"]), ServerConfig(max_queued_requests=0)))

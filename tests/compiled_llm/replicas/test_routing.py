@@ -15,11 +15,18 @@ FORMS = {
 }
 
 
+def serve(router, index, keys, hashes=None):
+    """As a replica would, whose blocks have the chunks' keys as hashes."""
+    with router.serving(index, keys) as learn:
+        learn(hashes or keys)
+        router.follow(index, [{"type": "BlockStored", "block_hashes": hashes or keys}])
+
+
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_a_prefix_returns_to_its_replica_even_if_that_is_a_little_busier(form):
     router = Router(3)
     for index, letter in enumerate("abc"):
-        assert router.choose(prefix_keys(form(letter * 200)), {index: 0}) == index
+        serve(router, index, prefix_keys(form(letter * 200)))
     for index, letter in ((2, "c"), (0, "a"), (1, "b"), (1, "b")):
         loads = {0: 0, 1: 0, 2: 0} | {index: 2}
         assert router.choose(prefix_keys(form(letter * 200 + " and so on" * 9)), loads) == index
@@ -28,7 +35,8 @@ def test_a_prefix_returns_to_its_replica_even_if_that_is_a_little_busier(form):
 def test_one_prefix_for_all_does_not_starve_a_replica():
     router, loads, keys = Router(3), Counter({0: 0, 1: 0, 2: 0}), prefix_keys({"prompt": "a" * 500})
     for _ in range(300):
-        loads[router.choose(keys, loads)] += 1
+        loads[index := router.choose(keys, loads)] += 1
+        serve(router, index, keys)
     assert max(loads.values()) - min(loads.values()) <= 4
 
 
@@ -38,14 +46,27 @@ def test_idle_replicas_take_turns():
 
 
 def test_memory_is_bounded_and_ends_with_the_replica(monkeypatch):
-    monkeypatch.setattr(routing, "_REMEMBERED_CHUNKS", 4)
+    monkeypatch.setattr(routing, "_REMEMBERED_CHUNKS", 2)
     router, busier = Router(2), {0: 1, 1: 0}
-    router.choose([1, 2, 3], {0: 0})
-    router.choose([4, 5, 6, 7], {0: 0})
+    serve(router, 0, [1, 2, 3])
+    serve(router, 0, [4, 5, 6, 7])
     assert router.choose([1, 2, 3], busier) == 1
     assert router.choose([4, 5], busier) == 0
     router.forget(0)
     assert router.choose([4, 5], busier) == 1
+
+
+@pytest.mark.parametrize("hashes", [[7], [7, 8, 9], list(range(20))])
+def test_a_prefix_counts_while_it_is_open_or_any_group_holds_it(hashes):
+    router, keys, busier = Router(2), [1, 2, 3], {0: 1, 1: 0}
+    with router.serving(0, keys):
+        assert router.choose(keys, busier) == 0
+    assert router.choose(keys, busier) == 1
+    for _ in range(2):
+        serve(router, 0, keys, hashes)
+    for expected in (0, 1):
+        router.follow(0, [{"type": "BlockRemoved", "block_hashes": hashes}])
+        assert router.choose(keys, busier) == expected
 
 
 def test_adapters_share_no_prefix():

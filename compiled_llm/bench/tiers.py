@@ -1,0 +1,80 @@
+"""compiled-llm bench tiers: a long prompt's first token from a folder of blocks, and what a miss costs.
+
+Each measurement has an engine that has just started, so the pool's pages are untouched in all of them.
+"""
+
+import os
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from compiled_llm.api.llm import CompiledLLM
+from compiled_llm.bench import contenders
+from compiled_llm.bench.alternation import ROW_COLUMNS, summarise, take_turns, warm_up
+from compiled_llm.bench.options import BenchArgs, RoundOptions, TierOptions
+from compiled_llm.bench.report import facts_of, print_report
+from compiled_llm.requests.sampling_params import SamplingParams
+
+_PARAMS = SamplingParams(temperature=0, max_tokens=1, logprobs=20, detokenize=False)
+_PLAIN, _MISS = "no folder", "miss, and store"
+_COLUMNS = {
+    **ROW_COLUMNS,
+    "time relative to the first (least to greatest)": "{ratio:.3f} ({ratio_low:.3f} to {ratio_high:.3f})",
+}
+
+
+def run(args: BenchArgs) -> None:
+    load, rounds = args.build(TierOptions), args.build(RoundOptions)
+    if parent := args.explicit_settings()["kv_offloading_dir"]:
+        os.makedirs(parent, exist_ok=True)
+    plain, answers = args.without("kv_offloading_dir"), dict[int, list[Any]]()
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        stored = args.changed(kv_offloading_dir=folder)
+
+        def first_token(engine_args: BenchArgs, seed: int, hits: bool = False) -> float:
+            with CompiledLLM.from_engine_args(engine_args) as llm:
+                warm_up([contenders.engine(llm)], vocab_size := contenders.vocab_size(llm))
+                prompt = random.Random(seed).choices(range(vocab_size), k=load.input_len)
+                start = time.perf_counter()
+                (output,) = llm.generate({"prompt_token_ids": prompt}, _PARAMS, use_tqdm=False)
+                seconds = time.perf_counter() - start
+            if bool(output.num_cached_tokens) != hits:
+                raise ValueError("the prompt did not come from the folder; raise kv_offloading_dir_size")
+            answers.setdefault(seed, []).append(output.outputs[0].logprobs)
+            return seconds
+
+        def from_disk(seed: int) -> float:
+            _drop_from_page_cache(folder)
+            return first_token(stored, seed, hits=True)
+
+        seeds = range(rounds.rounds)
+        misses = {
+            _PLAIN: lambda seed: first_token(plain, seed),
+            _MISS: lambda seed: first_token(stored, seed),
+        }
+        hits = {"hit, files in memory": lambda seed: first_token(stored, seed, hits=True)}
+        hits |= {"hit, files on disk": from_disk} if hasattr(os, "posix_fadvise") else {}
+        times, turns = dict[str, list[float]](), iter(seeds)
+
+        def time_hits() -> None:
+            seed = next(turns)
+            for name, contender in hits.items():
+                times.setdefault(name, []).append(contender(seed))
+
+        rows = summarise("first token", {**take_turns("tiers", misses, seeds, time_hits), **times})
+    result = {
+        **facts_of(plain.create_engine_config(), measured=False),
+        "prompt tokens": load.input_len,
+        "identical log-probabilities": all(each == found[0] for found in answers.values() for each in found),
+        "rows": rows,
+    }
+    print_report(result, rounds.json, rows=_COLUMNS)
+
+
+def _drop_from_page_cache(folder: str) -> None:
+    for path in Path(folder).glob("*/*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,1 @@
+"""Copies blocks of the cache to and from the tiers under it."""
