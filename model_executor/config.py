@@ -92,7 +92,7 @@ class ModelConfig:
     quantize_activations: bool | None = option(
         None,
         "Round the inputs of quantized matmuls to int8, or to FP8 beside FP8 weights. "
-        "Default: where that is faster. If false, the CPU rounds no inputs to bf16 either.",
+        "Default: where that is faster. If false, the CPU rounds no inputs to bf16 or int16 either.",
     )
     max_model_len: int | None = option(
         None,

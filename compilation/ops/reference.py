@@ -16,6 +16,7 @@ from torch import Tensor
 
 from compilation.ops.bfloat import BFLOAT_BITS, as_multiplied, unpack_bfloat
 from compilation.ops.cache import from_cache, to_cache
+from compilation.ops.int16 import INT16_BITS, int16_linear
 from compilation.ops.lora import add_lora
 from compilation.ops.packing import count_parts, unpack_weight
 from compilation.ops.quantized import (
@@ -303,7 +304,7 @@ def fused_linear(
     up: Tensor | None = None,
     widths: Sequence[int] | None = None,
 ) -> Tensor:
-    """A linear layer, with the work around it. `packing`, `bfloat` and `quantized` have the layouts.
+    """A linear layer, with the work around it. `packing`, `bfloat`, `int16` and `quantized` have layouts.
 
     The norm is RMSNorm, or if `centered` LayerNorm, whose weight and `norm_bias` are both optional. A weight
     of two parts makes the `activation` a gate; with one part it acts alone.
@@ -323,6 +324,8 @@ def fused_linear(
         out = F.linear(x, weight.to(x.dtype), bias)
     elif scales is None:
         out = F.linear(x, unpack_weight(weight, part_features).float(), bias)
+    elif bits == INT16_BITS:
+        out = int16_linear(x, weight, scales, part_features, bias, group)
     elif input_scales is None:
         out = quantized_linear(rounded(x), weight, scales, bias, part_features, bits, group)
     else:

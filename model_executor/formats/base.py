@@ -26,6 +26,8 @@ class Storage:
     # For bf16 weights on the CPU kernels: the bits that each takes, and whether rows are rounded to bf16 too.
     bfloat_bits: int = 16
     multiplies_in_bfloat: bool = False
+    # For unquantized weights on the CPU kernels.
+    multiplies_in_int16: bool = False
 
     def parameter(self, shape: Sequence[int], dtype: torch.dtype) -> nn.Parameter:
         parameter = nn.Parameter(self.allocate(shape, dtype), requires_grad=False)

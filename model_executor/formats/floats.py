@@ -9,6 +9,7 @@ from torch import Tensor
 from compilation.ops.packing import packed_shape, write_rows
 from model_executor.formats.base import Matrix, MatrixShape, Storage
 from model_executor.formats.bfloats import BFloatMatrix
+from model_executor.formats.int16 import Int16Matrix
 from model_executor.kernels.cpu.tuning import Matmul
 
 # Widened to fp32, a slab of this many weights still sits in the processor's cache.
@@ -18,6 +19,8 @@ _SLAB_ELEMENTS = 1 << 20
 def float_matrix(shape: MatrixShape, storage: Storage) -> Matrix:
     if not storage.ops.panel_width:
         return PlainMatrix(shape, storage)
+    if storage.multiplies_in_int16 and not shape.stack:
+        return Int16Matrix(shape, storage)
     return (BFloatMatrix if storage.weight_dtype == torch.bfloat16 else PackedMatrix)(shape, storage)
 
 

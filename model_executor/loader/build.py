@@ -30,6 +30,7 @@ from model_executor.loader.precision import (
     choose_kv_format,
     choose_ops,
     choose_precision,
+    may_multiply_in_int16,
     multiplies_in_bfloat,
 )
 from model_executor.loader.schemes import choose_formats
@@ -70,11 +71,11 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     source: Source
     if config.load.load_format == "dummy":
         source = RandomWeights(getattr(torch, spec.checkpoint_dtype or "float32"), device)
-        context = build_context(config, device, source.dtype, layers)
+        context = build_context(config, spec, device, source.dtype, layers)
     else:
         files = WeightFiles(checkpoint)  # first, so that no later change goes unnoticed
         source = open_weights(checkpoint, layers)
-        context = build_context(config, device, source.dtype, layers, source)
+        context = build_context(config, spec, device, source.dtype, layers, source)
     context = with_images(context, spec, config)
     model = _build_for(source, spec, context)
     cached = cached_weights(config, cache, checkpoint, files, model, context) if files else None
@@ -127,6 +128,7 @@ def _fill(
 
 def build_context(
     config: RunnerConfig,
+    spec: ModelSpec,
     device: torch.device,
     stored: torch.dtype,
     layers: StoredLayers | None,
@@ -143,6 +145,8 @@ def build_context(
             sum(outliers),
             len(outliers),
         )
+    # int16 would move a classifier's logits by up to 1e-3, but moves a unit vector by a tenth of that.
+    embeds = spec.pooling is not None and spec.pooling.task == "embed" and not spec.pooling.encoder.is_causal
     return BuildContext(
         ops=ops,
         device=device,
@@ -150,6 +154,7 @@ def build_context(
         weight_dtype=precision.weights,
         bfloat_bits=bfloat_bits(config),
         multiplies_in_bfloat=multiplies_in_bfloat(config),
+        multiplies_in_int16=embeds and not format_of and may_multiply_in_int16(config, precision.weights),
         allocate=HugePageAllocator() if device.type == "cpu" else functools.partial(_empty_on, device),
         max_model_len=config.model.max_model_len,
         kv_format=choose_kv_format(config, precision.cache, largest_key_bias(weights) if weights else 0),

@@ -9,6 +9,7 @@ from compilation.cache.store import CompileCache
 from model_executor.formats.base import Matrix
 from model_executor.formats.bfloats import BFloatMatrix
 from model_executor.formats.floats import PackedMatrix
+from model_executor.formats.int16 import Int16Matrix
 from model_executor.formats.integers import IntegerMatrix
 from model_executor.kernels import cpu
 from model_executor.layers.attention import EncoderAttention
@@ -35,6 +36,7 @@ def step_libraries(model: nn.Module, context: BuildContext) -> list[Loader]:
         loaders.append(functools.partial(cpu.load_quantized, bits=bits))
     for bits, group in sorted({(part.bits, part.group) for part in parts if isinstance(part, BFloatMatrix)}):
         loaders.append(functools.partial(cpu.load_bfloat, bits=bits, group=group))
+    loaders += [cpu.load_int16] * has(Int16Matrix)
     if has(PackedMatrix):
         loaders.append(cpu.load_floats)
     if ops.attention_backend == "cpu" and (dtypes := _cache_dtypes(model)):

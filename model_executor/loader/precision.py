@@ -64,6 +64,15 @@ def multiplies_in_bfloat(config: RunnerConfig) -> bool:
     return is_allowed and config.kernel.kernel_backend == "cpu" and processor.has_bfloat_dots()
 
 
+def may_multiply_in_int16(config: RunnerConfig, weights: torch.dtype) -> bool:
+    """For a model that never decodes, whose matmuls are thus limited by arithmetic."""
+    options = config.model
+    if options.dtype != "auto" or options.weight_dtype == "float32" or options.quantize_activations is False:
+        return False
+    has_better = weights == torch.bfloat16 and multiplies_in_bfloat(config)
+    return config.kernel.kernel_backend == "cpu" and processor.gains_from_int16() and not has_better
+
+
 def _widens(config: RunnerConfig) -> bool:
     return config.device.device == "cpu" and config.kernel.kernel_backend != "triton"
 

@@ -41,7 +41,7 @@ def survey(config: RunnerConfig) -> Survey:
     headers = {} if is_dummy else checkpoint.tensor_headers()
     dtype = getattr(torch, spec.checkpoint_dtype or "float32") if is_dummy else matrix_dtype(headers)
     dtype = (isinstance(layers, ListedLayers) and layers.dtype) or dtype
-    context = with_images(build_context(config, torch.device("meta"), dtype, layers), spec, config)
+    context = with_images(build_context(config, spec, torch.device("meta"), dtype, layers), spec, config)
     model = build_model(model_class(spec), spec, context)
     model.plain_tensors = find_plain_tensors(model)
     for name, target in targets_of(model, headers).items():

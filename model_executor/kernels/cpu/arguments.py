@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compilation.native.launch import empty_strided
 from compilation.ops.bfloat import BFLOAT_BITS, bfloat_shapes
+from compilation.ops.int16 import GROUP, INT16_BITS, int16_shapes
 from compilation.ops.packing import packed_shape
 from compilation.ops.quantized import Coding, count_words
 from model_executor.kernels.cpu.processor import panel_width
@@ -55,6 +56,9 @@ def require_packed(
     if bits in BFLOAT_BITS:
         fits = all(tensor.dtype == torch.uint8 for tensor in tensors)
         shapes = bfloat_shapes(parts, features, depth, width, bits)
+    elif bits == INT16_BITS:
+        fits = [tensor.dtype for tensor in tensors] == [torch.int32, torch.float32] and group == GROUP
+        shapes = int16_shapes(parts, features, depth, width)
     elif scales is None:
         fits = weight.dtype in (torch.float16, torch.float32) and bits == 0
         shapes = [packed_shape(parts, features, depth, width)]

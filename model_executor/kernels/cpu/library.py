@@ -10,6 +10,7 @@ from compilation.errors import CompilationError
 from compilation.native.build import load_library
 from compilation.native.launch import Launcher, NativeKernel
 from compilation.ops.bfloat import BFLOAT_BITS, ROUNDING_GROUP
+from compilation.ops.int16 import INT16_BITS
 from model_executor.kernels.cpu import processor
 from model_executor.kernels.cpu.processor import Variant
 
@@ -136,7 +137,14 @@ def load_bfloat(cache: CompileCache, bits: int, group: int, target: str = "nativ
     _bind(cache, library, {"bfloat_linear": _MATMUL}, f"_{bits}_{group}")
 
 
+def load_int16(cache: CompileCache, target: str = "native") -> None:
+    library = _best_library(cache, "int16.cpp", target, processor.INT16_VARIANTS)
+    _bind(cache, library, {"int16_linear": _MATMUL})
+
+
 def matmul_kernel(bits: int, group: int) -> NativeKernel:
+    if bits == INT16_BITS:
+        return kernels["int16_linear"]
     if bits in BFLOAT_BITS:
         return kernels[f"bfloat_linear_{bits}_{group}"]
     return kernels[f"quantized_linear_{bits}" if bits else "packed_linear"]

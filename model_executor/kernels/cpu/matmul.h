@@ -172,28 +172,36 @@ inline void add_bias_and_addend(const Problem& p, const Block& block, i64 index,
   }
 }
 
+// Row by row: a column's lines lie so far apart that they would compete for a few sets of the cache.
 inline void write_outputs(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
-  const bool biased = p.bias && !p.addend, gated = p.gated();
-  const i64 out_stride = p.out_features();
+  struct Piece { i64 sums, column, left; } pieces[2 * GROUP];
+  const bool gated = p.gated();
+  i64 count = 0;
   for (i64 visit = 0; visit < visits; visit += 1 + gated) {
-    const i64 panel = p.stored_panel(first_visit + visit);
-    for (int half = 0; half < WIDTH; half += LANES) {
-      const i64 feature = panel % p.part_panels() * WIDTH + half, left = p.part_features - feature;
-      if (left <= 0) break;
-      const i64 column = panel / p.part_panels() * p.part_features + feature;
-      const Floats bias = biased ? load(p.bias + column, left) : Floats{};
-      const Floats up_bias = biased && gated ? load(p.bias + p.part_features + column, left) : Floats{};
-      for (i64 r = 0; r < block.rows; r++) {
-        const float* sum = block.sums + r * SUMS_STRIDE + visit * WIDTH + half;
-        const i64 row = p.row(block.first_row + r);
-        Floats value = load(sum) + bias;
-        if (p.activation) {
-          value = activate(value, p.activation);
-          if (gated) value *= load(sum + WIDTH) + up_bias;
-        }
-        if (p.residual) value += load(p.residual + row * p.residual_stride + column, left);
-        store(p.out + row * out_stride + column, value, left);
+    const i64 panel = p.stored_panel(first_visit + visit), part = panel / p.part_panels(), first = panel % p.part_panels() * WIDTH;
+    for (i64 feature = first; feature < std::min(first + WIDTH, p.part_features); feature += LANES)
+      pieces[count++] = {visit * WIDTH + feature - first, part * p.part_features + feature, p.part_features - feature};
+  }
+  constexpr i64 ROWS_AHEAD = 4;
+  const i64 out_stride = p.out_features(), activation = p.activation, up = p.part_features;
+  const float* bias = p.addend ? nullptr : p.bias;
+  for (i64 r = 0; r < block.rows; r++) {
+    const i64 row = p.row(block.first_row + r);
+    const float *sums = block.sums + r * SUMS_STRIDE, *residual = p.residual ? p.residual + row * p.residual_stride : nullptr;
+    float* out = p.out + row * out_stride;
+    for (i64 i = 0; r + ROWS_AHEAD < block.rows && i < count; i += 16 / LANES) {
+      __builtin_prefetch(out + ROWS_AHEAD * out_stride + pieces[i].column, 1);
+      if (residual) __builtin_prefetch(residual + ROWS_AHEAD * p.residual_stride + pieces[i].column);
+    }
+    for (i64 i = 0; i < count; i++) {
+      const auto [at, column, left] = pieces[i];
+      Floats value = load(sums + at) + (bias ? load(bias + column, left) : Floats{});
+      if (activation) {
+        value = activate(value, activation);
+        if (gated) value *= load(sums + at + WIDTH) + (bias ? load(bias + up + column, left) : Floats{});
       }
+      if (residual) value += load(residual + column, left);
+      store(out + column, value, left);
     }
   }
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compilation.ops import register_kernel
 from compilation.ops.bfloat import BFLOAT_BITS
+from compilation.ops.int16 import INT16_BITS
 from compilation.ops.quantized import BLOCK, SCALE_BYTES, Coding, count_blocks
 from model_executor.kernels.cpu.arguments import ACTIVATIONS, DTYPES, dense, require_packed, result, strided
 from model_executor.kernels.cpu.library import kernels, matmul_kernel
@@ -50,7 +51,7 @@ def _dtype_code(weight: Tensor, scales: Tensor | None, bits: int) -> int:
 
 
 def _takes_int8(bits: int) -> bool:
-    return bits not in (0, *BFLOAT_BITS) and Coding.of(bits).levels != "e4m3"
+    return bits not in (0, INT16_BITS, *BFLOAT_BITS) and Coding.of(bits).levels != "e4m3"
 
 
 def _float_input(quantize: bool, bits: int) -> int:

@@ -19,6 +19,7 @@ class Variant(NamedTuple):
 
 
 _AMX, _VECTORS, _PLAIN = Variant("AMX", ("-DAMX",)), Variant("vector"), Variant("plain", ("-DPLAIN",))
+INT16_VARIANTS = (_VECTORS, _PLAIN)
 
 
 def _has(*features: str) -> bool:
@@ -44,6 +45,11 @@ def gains_from_12_bits() -> bool:
 def has_integer_dots() -> bool:
     """Whether int8_dot.h has instructions for it, with which int8 rows beat fp32 ones."""
     return gains_from_12_bits() or _has("asimddp")
+
+
+def gains_from_int16() -> bool:
+    """Without VNNI, AVX-512 adds the products on the two ports that multiply, and so gains nothing."""
+    return _has("avx512_vnni" if vector_lanes() == 16 else "avx2")
 
 
 def has_bfloat_dots() -> bool:

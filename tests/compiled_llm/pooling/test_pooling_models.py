@@ -17,10 +17,15 @@ from compiled_llm import AsyncLLM, CompiledLLM, EngineArgs, LoRARequest, Pooling
 from compiled_llm.bench import scoring
 from compiled_llm.cli.main import main
 from model_executor.checkpoint import CheckpointError
+from model_executor.formats.base import Matrix
+from model_executor.formats.int16 import Int16Matrix
+from model_executor.kernels.cpu import processor
+from model_executor.loader.survey import survey
 from model_executor.models.pooling.spec import PoolingSpec
 from model_executor.models.recipe.model import ImportedPoolingModel
 from model_executor.runner.pooling_head import PoolingHead
 from model_executor.step import ScheduledSequence, Step
+from tests.support.engines import runner_of
 from tests.support.marks import slow
 from tests.support.pooling import LENGTH, TEXTS, assert_close, outputs_of, save_pooling
 
@@ -33,6 +38,10 @@ def start(folder, **options):
 
 def vectors(outputs):
     return [each.outputs.embedding for each in outputs]
+
+
+def formats_of(model):
+    return {type(each) for each in model.modules() if isinstance(each, Matrix)}
 
 
 @pytest.fixture(scope="module")
@@ -308,6 +317,54 @@ def test_a_compiled_reranker_is_fused_graphed_and_verified(tmp_path, model_type,
         assert report.pass_matches["fuse_residual_matmul"] == 4
         assert any(bucket.replays for bucket in report.buckets)
         assert llm.verify()
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [("bert", {}), slow("modernbert", {}), slow("gemma3_text", {"use_bidirectional_attention": True})],
+)
+def test_an_embedder_multiplies_in_int16_by_default(tmp_path, monkeypatch, model_type, overrides):
+    monkeypatch.setattr(processor, "gains_from_int16", lambda: True)
+    folder = save_pooling(tmp_path, model_type, modules=[MEAN, ("Normalize", None)], **overrides)
+    expected = torch.stack([F.normalize(rows.mean(0), dim=0) for rows in outputs_of(folder, TEXTS)])
+    with CompiledLLM(folder, compilation_config={"cudagraph_capture_sizes": [4, 32]}) as llm:
+        assert formats_of(runner_of(llm).model) == {Int16Matrix}
+        batched = vectors(llm.embed(TEXTS))
+        torch.testing.assert_close(torch.tensor(batched), expected, atol=3e-4, rtol=0)
+        assert llm.compile_report().pass_matches["fuse_residual_matmul"] or model_type == "gemma3_text"
+        assert llm.verify()
+        llm.sleep(2)
+        llm.wake_up()
+        assert [llm.embed(text)[0].outputs.embedding for text in TEXTS] == batched
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "is_used"),
+    [
+        (0, {}, True),
+        (1, {}, False),
+        (0, {"dtype": "float32"}, False),
+        (0, {"weight_dtype": "float32"}, False),
+        (0, {"quantize_activations": False}, False),
+        (0, {"optimization_level": 0}, False),
+    ],
+)
+def test_int16_is_only_for_embedders_that_do_not_ask_for_more(
+    tmp_path, monkeypatch, labels, options, is_used
+):
+    monkeypatch.setattr(processor, "gains_from_int16", lambda: True)
+    config = EngineArgs(save_pooling(tmp_path, labels=labels), **options).create_engine_config()
+    assert survey(config.runner_config()).context.multiplies_in_int16 == is_used
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+def test_by_default_a_published_embedder_is_within_2e_4_of_float32(pytestconfig, name):
+    texts = [each[:500] for each in (pytestconfig.rootpath / "README.md").read_text().split("\n\n")]
+    with start(name) as exact, CompiledLLM(name) as llm:
+        found, expected = (vectors(each.embed(texts, truncate_prompt_tokens=-1)) for each in (llm, exact))
+    torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), atol=2e-4, rtol=0)
 
 
 @pytest.mark.slow
