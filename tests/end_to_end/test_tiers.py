@@ -21,7 +21,7 @@ from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.marks import slow
 from tests.support.servers import ROOT
 from tests.support.stand_ins import cuda_streams
-from tests.support.tiers import answer
+from tests.support.tiers import answer, replay
 
 (PROMPT,) = oracle.random_prompts([100])
 
@@ -130,9 +130,16 @@ def test_an_adapter_counts_by_its_content(tiny_llama, tmp_path):
         adapters.save_adapter(tiny_llama, tmp_path / name, seed, target_modules=["v_proj"])
         for name, seed in (("one", 0), ("same", 0), ("other", 1))
     )
+    endpoint = f"ipc://{tmp_path}/replay"
+    events = {
+        "enable_kv_cache_events": True,
+        "endpoint": f"ipc://{tmp_path}/pub",
+        "replay_endpoint": endpoint,
+    }
     for lora, expected in ((one, 0), (same, 96), (other, 0), (None, 0)):
-        with start(tiny_llama, tmp_path / "blocks", enable_lora=True) as llm:
+        with start(tiny_llama, tmp_path / "blocks", enable_lora=True, kv_events_config=events) as llm:
             assert answer(llm, PROMPT, lora).cached == expected
+            assert replay(endpoint, 1).popitem()[1].events[0].lora_name == (lora and lora.name)
 
 
 def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(tiny_llama, tmp_path, caplog):

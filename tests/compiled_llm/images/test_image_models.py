@@ -53,3 +53,15 @@ def test_a_compiled_family_matches_transformers(vision_model, family):
     assert_as_transformers(model, CONVERSATIONS, results)
     assert report.tower_pass_matches["fuse_norm_matmul"] and report.tower_pass_matches["fuse_residual_matmul"]
     assert not report.unrecorded_ops
+
+
+@pytest.mark.parametrize("family", ["gemma3", slow("qwen3_vl")])
+def test_blocks_in_a_folder_are_found_only_with_the_same_image(vision_model, family, tmp_path):
+    model, cached = vision_model(family), []
+    for seed in (1, 2, 1):
+        conversations = [asking(picture(seed), "What is this, and where was it taken?")]
+        with start(model, optimization_level=0, kv_offloading_dir=tmp_path, **CRAMPED) as llm:
+            results = chat(llm, conversations)
+            cached.append(metric(llm, "external_prefix_cache_hits"))
+        assert_as_transformers(model, conversations, results)
+    assert cached[0] == 0 and cached[1] + 37 < cached[2]

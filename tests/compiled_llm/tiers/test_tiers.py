@@ -1,5 +1,7 @@
 """The scheduler, the block manager and the mover together, over a model that checks every block it reads."""
 
+import functools
+import itertools
 import random
 import threading
 import time
@@ -9,6 +11,7 @@ import pytest
 
 from kv.events import block_hash
 from model_executor.transfer import mover, tier
+from tests.compiled_llm.engine import test_interrupts
 from tests.support.fake_engines import VOCAB, greedy, is_idle, metric, reference, tokens_of
 from tests.support.tiers import SCRIPTED, rebuild, replay
 
@@ -143,6 +146,24 @@ def test_a_connector_that_hangs_costs_a_warning(start, monkeypatch, caplog, meth
         gate.set()  # The late load must not write to blocks that others now hold.
     llm.engine.runner.mover._loading.submit(int).result()
     assert run(llm, [[2, *PROMPT]]) == [48]
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_any_line_stores_no_wrong_block(start, monkeypatch):
+    monkeypatch.setattr(
+        test_interrupts, "TRACED", ("kv.", "model_executor.transfer", "compiled_llm.engine.cache")
+    )
+    llm = start(kv_transfer_config=SCRIPTED)
+    for line in itertools.count():
+        old, new = ([line % 200, line // 200, first, *PROMPT] for first in range(2))
+        run(llm, [old], 1)
+        llm.reset_prefix_cache()
+        both = functools.partial(llm.generate, [{"prompt_token_ids": each} for each in (old, new)], greedy(2))
+        _, num_lines = test_interrupts.interrupted(both, line, 1)
+        run(llm, [new, old])
+        if line > num_lines + 50:
+            break
+    assert line > 400 and is_idle(llm)
 
 
 def test_blocks_that_gave_broken_logits_are_taken_out_of_the_tiers(start, tmp_path):
