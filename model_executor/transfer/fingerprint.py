@@ -28,7 +28,11 @@ _CHUNK_BYTES = 64 << 20
 
 def fingerprint(model: CausalLM, context: BuildContext, config: RunnerConfig, layout: StateLayout) -> bytes:
     """Reads every weight, as a checkpoint's name and size do not say what an update has made of it."""
-    factors = {**_settings(model, context, config), "state": layout, "weights": _weights_checksum(model)}
+    factors = {
+        **_settings(model, context, config),
+        "state": layout,
+        "weights": _weights_checksums(model, context),
+    }
     return hashlib.sha256(json.dumps(factors, sort_keys=True, default=str).encode()).digest()
 
 
@@ -59,9 +63,16 @@ def _settings(model: CausalLM, context: BuildContext, config: RunnerConfig) -> d
     }
 
 
-def _weights_checksum(model: CausalLM) -> dict[str, str]:
-    state = module_state(model)
-    return {name: _checksum(state[name]) for name in state if name.rpartition(".")[2] not in _ADAPTER_SLOTS}
+def _weights_checksums(model: CausalLM, context: BuildContext) -> dict[str, str]:
+    """Of all tensors but those that steps write. One that is unknown costs a miss, and no wrong hit."""
+    images, checksums = context.images, {}
+    of_images = set(map(id, (images.is_image, images.ahead, *images.levels))) if images else set()
+    for path, tensor in module_state(model).items():
+        name = path.rpartition(".")[2]
+        if name not in _ADAPTER_SLOTS and id(tensor) not in of_images:
+            # A rotary table may end in spare rows for the positions of images.
+            checksums[path] = _checksum(tensor[: context.max_model_len] if name == "cos_sin" else tensor)
+    return checksums
 
 
 def _checksum(tensor: Tensor) -> str:

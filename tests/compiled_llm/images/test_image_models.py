@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from compiled_llm.engine.scheduler import Scheduler
+from model_executor.transfer.commands import BeginTransfers, GetFingerprint
 from tests.support.engines import metric, start
 from tests.support.marks import slow
 from tests.support.vision import asking, assert_as_transformers, chat, picture
@@ -63,5 +64,8 @@ def test_blocks_in_a_folder_are_found_only_with_the_same_image(vision_model, fam
         with start(model, optimization_level=0, kv_offloading_dir=tmp_path, **CRAMPED) as llm:
             results = chat(llm, conversations)
             cached.append(metric(llm, "external_prefix_cache_hits"))
+            fingerprint = llm.control(GetFingerprint())
+            llm.reload_weights()
+            assert llm.control(BeginTransfers()) == fingerprint
         assert_as_transformers(model, conversations, results)
     assert cached[0] == 0 and cached[1] + 37 < cached[2]
