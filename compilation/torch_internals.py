@@ -199,7 +199,12 @@ def to_aten(
 
 
 def import_dynamo() -> None:
-    importlib.import_module("torch._dynamo")
+    """With the part that its first trace would import."""
+    importlib.import_module("torch._dynamo.repro.after_dynamo")
+
+
+def import_inductor() -> None:
+    importlib.import_module("torch._inductor.compile_fx")
 
 
 def mark_dynamic(tensor: Tensor) -> None:

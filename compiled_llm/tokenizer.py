@@ -42,64 +42,52 @@ def load_tokenizer(config: EngineConfig) -> "Tokenizer | None":
     return Tokenizer(name, revision, config.load_config.download_dir, model.hf_token, cache)
 
 
-class Tokenizer:
+class TokenizerFiles:
+    """What Transformers makes of a checkpoint's tokenizer."""
+
     def __init__(
         self,
         name: str,
         revision: str | None = None,
         download_dir: str | None = None,
         token: str | None = None,
-        cache: CompileCache | None = None,
     ) -> None:
-        self._checkpoint = Checkpoint(name, revision, download_dir, token)
-        self._is_gguf = bool(self._checkpoint.gguf_files)
-        self._files = [] if self._is_gguf else self._checkpoint.tokenizer_files()
+        self.checkpoint = Checkpoint(name, revision, download_dir, token)
+        self._is_gguf = bool(self.checkpoint.gguf_files)
+        self._files = [] if self._is_gguf else self.checkpoint.tokenizer_files()
         if not self._is_gguf and all(path.name == "config.json" for path in self._files):
             raise CheckpointError(f"{name!r} has no tokenizer.json, vocab.json or tokenizer.model; {_REMEDY}")
         # AutoTokenizer has rules for some names on the Hub. Other paths mean nothing to it.
-        self._hub_name = name if re.fullmatch(r"\w[^/]*/[^/]+", name) else ""
-        backend, settings = self._fetch(cache)
-        self._backend = tokenizers.Tokenizer.from_str(backend)
-        # A tokenizer that was saved after training may still carry these.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = settings["split_special_tokens"]
-        self.eos_token_id: int | None = settings["eos_token_id"]
-        self.has_token_types: bool = settings["has_token_types"]
-        self.truncates_left: bool = settings["truncates_left"]
-        # A text that holds this is encoded by the class's own Python code.
-        self._python_mark: str | None = settings["python_mark"]
-        self._python_turn = threading.Lock()
-        self._token_texts: dict[int, str] = {}
+        self.hub_name = name if re.fullmatch(r"\w[^/]*/[^/]+", name) else ""
+
+    def extract_into(self, folder: Path) -> None:
+        backend, settings = self._extract()
+        (folder / "backend.json").write_bytes(backend.encode())
+        (folder / "settings.json").write_text(json.dumps(settings))
 
     def _fetch(self, cache: CompileCache | None) -> tuple[str, dict[str, Any]]:
-        def build(folder: Path) -> None:
-            backend, settings = self._extract()
-            (folder / "backend.json").write_bytes(backend.encode())
-            (folder / "settings.json").write_text(json.dumps(settings))
-
         def load(folder: Path) -> tuple[str, dict[str, Any]]:
             backend = (folder / "backend.json").read_bytes().decode()
             return backend, json.loads((folder / "settings.json").read_bytes())
 
         if cache and cache.root:
             with contextlib.suppress(ToolchainError):  # The temporary folder is full.
-                return cache.fetch("tokenizer", self._cache_factors(), build, load)
+                return cache.fetch("tokenizer", self.cache_factors(), self.extract_into, load)
         return self._extract()
 
-    def _cache_factors(self) -> dict[str, Any]:
+    def cache_factors(self) -> dict[str, Any]:
         try:
             files = {path.name: checksum(path.read_bytes()) for path in self._files}
         except OSError as error:
             raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
         # No number chooses a tokenizer, so models that differ in size share an entry.
-        config = self._checkpoint.read_json("config.json") or {}
+        config = self.checkpoint.read_json("config.json") or {}
         files["config.json"] = json.dumps({k: v for k, v in config.items() if not isinstance(v, int | float)})
         if self._is_gguf:
-            files["vocabulary"] = self._checkpoint.gguf().checksum_of("tokenizer.")
+            files["vocabulary"] = self.checkpoint.gguf().checksum_of("tokenizer.")
             files["builder"] = checksum(Path(__file__).with_name("gguf_tokenizer.py").read_bytes())
         return {
-            "name": self._hub_name,
+            "name": self.hub_name,
             "files": files,
             "versions": {library: version(library) for library in ("transformers", "tokenizers")},
             "source": checksum(Path(__file__).read_bytes()),
@@ -111,7 +99,7 @@ class Tokenizer:
 
         theirs = self.transformers_tokenizer
         kind = type(theirs)
-        problem = f"the tokenizer of {self._checkpoint.name!r}, a {kind.__name__},"
+        problem = f"the tokenizer of {self.checkpoint.name!r}, a {kind.__name__},"
         try:
             backend = theirs.backend_tokenizer.to_str()
         except Exception as error:  # It has no backend, or one with parts in Python.
@@ -138,14 +126,14 @@ class Tokenizer:
 
         if self._is_gguf:
             return self._from_gguf()
-        folder = self._checkpoint.folder
+        folder = self.checkpoint.folder
         try:
             # Read as AutoTokenizer would read it, which then would not know the snapshot's name.
             try:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             except Exception:  # The model is a plugin's, has no config, or is valid only with hf_overrides.
                 config = PreTrainedConfig.from_pretrained(folder)
-            config.name_or_path = self._hub_name
+            config.name_or_path = self.hub_name
             # Whether mistral-common happens to be installed must not change the ids.
             return AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False, mistral_format=False
@@ -153,7 +141,7 @@ class Tokenizer:
         except Exception as error:  # The tokenizers library raises nothing narrower.
             files = ", ".join(path.name for path in self._files)
             raise CheckpointError(
-                f"cannot load the tokenizer of {self._checkpoint.name!r} from {files}: {error}; {_REMEDY}"
+                f"cannot load the tokenizer of {self.checkpoint.name!r} from {files}: {error}; {_REMEDY}"
             ) from error
 
     def _from_gguf(self) -> Any:
@@ -162,12 +150,37 @@ class Tokenizer:
         from compiled_llm.gguf_tokenizer import gguf_tokenizer
 
         try:
-            backend, settings = gguf_tokenizer(self._checkpoint.gguf())
+            backend, settings = gguf_tokenizer(self.checkpoint.gguf())
             return TokenizersBackend(tokenizer_object=backend, **settings)
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise CheckpointError(
-                f"cannot load the tokenizer in {self._checkpoint.name!r}: {error}; {_REMEDY}"
+                f"cannot load the tokenizer in {self.checkpoint.name!r}: {error}; {_REMEDY}"
             ) from error
+
+
+class Tokenizer(TokenizerFiles):
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        token: str | None = None,
+        cache: CompileCache | None = None,
+    ) -> None:
+        super().__init__(name, revision, download_dir, token)
+        backend, settings = self._fetch(cache)
+        self._backend = tokenizers.Tokenizer.from_str(backend)
+        # A tokenizer that was saved after training may still carry these.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = settings["split_special_tokens"]
+        self.eos_token_id: int | None = settings["eos_token_id"]
+        self.has_token_types: bool = settings["has_token_types"]
+        self.truncates_left: bool = settings["truncates_left"]
+        # A text that holds this is encoded by the class's own Python code.
+        self._python_mark: str | None = settings["python_mark"]
+        self._python_turn = threading.Lock()
+        self._token_texts: dict[int, str] = {}
 
     @property
     def is_byte_level(self) -> bool:

@@ -42,7 +42,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # The process is ours.
         process_launch.append(time.perf_counter() - time.process_time())
-        signal.signal(signal.SIGTERM, clean_up_and_die)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, clean_up_and_die)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model may write any character, whatever the locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")

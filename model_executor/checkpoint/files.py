@@ -89,6 +89,11 @@ class Checkpoint:
         return self._hub.folder if self._hub else self._path
 
     @property
+    def is_downloaded(self) -> bool:
+        """At least in part."""
+        return not self._hub or self._hub.downloaded_folder() is not None
+
+    @property
     def commit(self) -> str | None:
         return self.folder.name if self._hub else None
 

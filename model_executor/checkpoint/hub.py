@@ -43,11 +43,14 @@ class Snapshot:
     @cached_property
     def folder(self) -> Path:
         """Stays at the commit that is already downloaded, wherever the branch has moved since."""
+        return self.downloaded_folder() or self._download_small_files(self._revision)
+
+    def downloaded_folder(self) -> Path | None:
         commit = self._revision
         with contextlib.suppress(OSError, ValueError):  # It is a commit already, or was never downloaded.
             commit = (self._repository / "refs" / self._revision).read_text().strip() or commit
         folder = self._repository / "snapshots" / commit
-        return folder if os.path.isdir(folder) else self._download_small_files(self._revision)
+        return folder if os.path.isdir(folder) else None
 
     def has(self, filename: str) -> bool:
         mark = self._repository / ".no_exist" / self.folder.name / filename

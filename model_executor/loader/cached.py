@@ -192,7 +192,8 @@ class CachedWeights:
         if self.files.have_changed():
             raise OSError("the checkpoint changed while it was read")
         place.publish(write, private=not self._is_public())
-        self.cache.prune(self.cache.max_bytes, keep=place.entry)
+        with contextlib.suppress(OSError):
+            self.cache.prune(self.cache.max_bytes, keep=place.entry)
         logger.info("Stored %s of packed weights in the compile cache.", self._size)
         if not self._reason_to_copy(place.entry.folder / _IMAGE):
             self.image.map(place.entry.folder / _IMAGE)

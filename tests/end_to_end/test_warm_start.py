@@ -93,6 +93,15 @@ def test_a_warm_start_needs_no_compiler_dynamo_home_or_temporary_folder(warm, la
     assert not any(empty.iterdir())
 
 
+def test_another_process_extracts_a_new_tokenizer_as_this_one_would(warm, launch, expected):
+    def tokenizers():
+        return {path.relative_to(warm): json.loads(path.read_bytes()) for path in warm.glob("tokenizer-*/*")}
+
+    ours = tokenizers()
+    shutil.rmtree(next(warm.glob("tokenizer-*")))
+    assert outcome(launch(warm))[:4] == (expected, 0, True, []) and tokenizers() == ours
+
+
 def test_a_fine_tune_hits_its_base_models_entry_at_any_pool_size(tiny_llama, tmp_path):
     start(tiny_llama).close()
     tuned = save_tiny(tmp_path, seed=1)
