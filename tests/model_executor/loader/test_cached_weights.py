@@ -27,6 +27,8 @@ from tests.support.engines import runner_of
 from tests.support.gguf_files import SIZES, save_gguf
 from tests.support.marks import slow
 from tests.support.packed_checkpoints import awq, converted, gptq
+from tests.support.pooling import save_pooling
+from tests.support.vision import save_vision
 
 pytestmark = pytest.mark.compiles
 
@@ -329,6 +331,22 @@ def test_each_kind_of_checkpoint(cache_root, tmp_path, name):
     elif not experts:
         model, _ = converted(model, tmp_path, *(awq() if name == "awq" else gptq(order_by=str)))
     assert_stored_exactly(model, cache_root)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "save", [save_pooling, lambda folder: save_vision(folder, "idefics3")], ids=["embedder", "vision"]
+)
+def test_models_with_other_parts(cache_root, tmp_path, save):
+    def state(store_weights):
+        with Bench(tmp_path, cache_root).start(store_weights, dtype="auto") as llm:
+            tensors = {name: x.clone() for name, x in runner_of(llm).model.state_dict().items()}
+            return tensors, llm.compile_report().weights_cache_hit
+
+    save(tmp_path)
+    (packed, _), (stored, is_hit) = state("map"), state("map")
+    torch.testing.assert_close(stored, packed, rtol=0, atol=0)
+    assert is_hit
 
 
 @pytest.mark.slow
