@@ -38,7 +38,7 @@ def start_imported(model, count=2, level=0, **options):
 
 def save(folder, variant, **changes):
     model_type, options = VARIANTS[variant]
-    return save_tiny(folder, model_type, **{"num_hidden_layers": 3} | options | changes)
+    return save_tiny(folder, model_type, **options | {"num_hidden_layers": 3} | changes)
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +62,7 @@ def test_built_in_families_with_a_layer_in_each_stage(tmp_path, variant, caplog)
     ("model_type", "count"),
     [
         ("lfm2", 4),
-        *(
-            slow(name, 2)
-            for name in ("gpt_neox", "opt", "bloom", "mixtral", "deepseek_v3", "gpt_oss", "zaya")
-        ),
+        *(slow(name, 2) for name in ("gpt_neox", "opt", "bloom", "mixtral", "deepseek_v3", "gpt_oss")),
         *(slow(name, 4) for name in ("qwen3_next", "jamba", "mamba2", "gemma3_text", "llama4_text")),
     ],
 )

@@ -1,16 +1,32 @@
 import contextlib
+import dataclasses
+import sys
 import time
 
 import psutil
 import torch
 
 from compiled_llm import SamplingParams
+from model_executor.control import Command
 from tests.support import engines
 from tests.support.oracle import LOGPROB_TOLERANCE, random_prompts
 
 # One token, several chunks, and every token of the vocabulary, so that each rank's first and last are read.
 PROMPTS = [*random_prompts([1, 20]), list(range(301))]
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "detokenize": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Imported(Command[list[str]]):
+    """Those of the modules that any rank has."""
+
+    modules: tuple[str, ...]
+
+    def run(self, runner):
+        return [name for name in self.modules if name in sys.modules]
+
+    def merge(self, answers):
+        return sorted(set().union(*answers))
 
 
 def start(model, level=0, ranks=2, **options):

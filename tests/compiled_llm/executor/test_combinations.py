@@ -67,8 +67,15 @@ def test_one_rank_in_a_process_of_its_own(tiny_llama, one_rank):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("executor", ["mp", "ray"])
-def test_replicas_of_two_ranks(tiny_llama, tmp_path, monkeypatch, executor):
+@pytest.mark.parametrize(
+    ("executor", "sizes"),
+    [
+        ("mp", "-tp 2 -dp 2"),
+        ("ray", "-tp 2 -dp 2"),
+        ("mp", "-pp 2 -dp 4 --data-parallel-hybrid-lb --nnodes 2 --node-rank 1"),
+    ],
+)
+def test_replicas_of_two_ranks(tiny_llama, tmp_path, monkeypatch, executor, sizes):
     body = {"prompt": "Hi", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
     with start(tiny_llama, ranks=1) as llm:
         params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -78,7 +85,7 @@ def test_replicas_of_two_ranks(tiny_llama, tmp_path, monkeypatch, executor):
     source.write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.setattr(threads, "usable_cores", lambda *_: 4)  # what the local Ray offers
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    flags = f"-O0 --device cpu --dtype float32 -tp 2 -dp 2 --distributed-executor-backend {executor}"
+    flags = f"-O0 --device cpu --dtype float32 {sizes} --distributed-executor-backend {executor}"
     assert main(["run-batch", tiny_llama, *flags.split(), "-i", str(source), "-o", str(target)]) == 0
     replies = [json.loads(line)["response"]["body"] for line in target.read_text().splitlines()]
     assert [reply["choices"][0]["text"] for reply in replies] == [expected] * 4

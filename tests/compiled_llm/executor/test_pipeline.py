@@ -16,6 +16,7 @@ from tests.support.checkpoints import save_tiny
 from tests.support.marks import slow
 from tests.support.ranks import (
     PROMPTS,
+    Imported,
     answers,
     assert_gone,
     assert_same,
@@ -118,3 +119,12 @@ def test_a_ray_node_that_falls_silent_fails_the_request(tiny_llama, one_rank, lo
                 answers(llm)
         pulse.resume()
         assert_gone([*ranks, pulse])
+
+
+@pytest.mark.slow
+def test_a_warm_stage_imports_no_compiler(tiny_llama):
+    with start(tiny_llama, 2, **TWO_STAGES):
+        pass
+    with start(tiny_llama, 2, **TWO_STAGES) as llm:
+        answers(llm)
+        assert llm.control(Imported(("transformers", "torch._dynamo", "torch._inductor"))) == []
