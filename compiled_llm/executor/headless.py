@@ -75,7 +75,8 @@ def _wait_for_welcome(incoming: zmq.Socket[bytes], lost: zmq.Socket[bytes], addr
         raise ConfigError(f"no engine at {address} has taken this node in {link.JOINING_SECONDS} seconds")
     if incoming not in ready:
         raise ConfigError(
-            f"{address} has closed the connection. Is COMPILED_LLM_NODE_KEY the same as on the first node?"
+            f"{address} has closed the connection. Is COMPILED_LLM_NODE_KEY the same as on the first node, "
+            "and is that still running?"
         )
     kind, data = incoming.recv_multipart()
     if kind == link.REFUSED:

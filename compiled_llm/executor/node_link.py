@@ -24,7 +24,7 @@ from compiled_llm.executor.interface import SILENCE_SECONDS
 JOINING_SECONDS = 600
 # The kinds of message. Those of ranks go in pieces, so that a large one is not mistaken for silence.
 HELLO, WELCOME, REFUSED, ALIVE, PIECE, LAST_PIECE, FAILED, STOP = (bytes([kind]) for kind in range(8))
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES, _MOST_FRAME_BYTES = 1 << 20, 4 << 20
 _SHORTEST_SECRET = 16
 _KEY_VARIABLE = "COMPILED_LLM_NODE_KEY"
 _LINGER_MS = 500
@@ -76,6 +76,8 @@ class Sockets:
         made.curve_publickey, made.curve_secretkey = keys
         # No send waits, and heartbeats are read however much is queued.
         made.hwm, made.ipv6 = 0, ":" in host
+        # The limit holds during the handshake too, so a stranger cannot make this process allocate much.
+        made.maxmsgsize = _MOST_FRAME_BYTES
         return made
 
 
