@@ -1,10 +1,15 @@
-"""Each family against Transformers, and images together with the engine's other features."""
+"""Each family against Transformers."""
 
+import copy
 import itertools
+import json
 
 import pytest
 
 from compiled_llm.engine.scheduler import Scheduler
+from model_executor.checkpoint import Checkpoint
+from model_executor.config import ModelConfig
+from model_executor.models.vision.detection import find_vision
 from model_executor.transfer.commands import BeginTransfers, GetFingerprint
 from tests.support.engines import metric, start
 from tests.support.marks import slow
@@ -69,3 +74,56 @@ def test_blocks_in_a_folder_are_found_only_with_the_same_image(vision_model, fam
             assert llm.control(BeginTransfers()) == fingerprint
         assert_as_transformers(model, conversations, results)
     assert cached[0] == 0 and cached[1] + 37 < cached[2]
+
+
+@pytest.mark.slow
+def test_smolvlm_gives_transformers_greedy_tokens():
+    model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    conversations = [asking(picture(seed, (640, 480)), "Describe this picture.") for seed in (1, 2)]
+    with start(model, max_num_batched_tokens=256, max_model_len=1024) as llm:
+        for conversation, edge in zip(conversations, (512, 1024), strict=True):
+            options = {"size": {"longest_edge": edge}}
+            results = chat(llm, [conversation], max_tokens=24, mm_processor_kwargs=options)
+            assert_as_transformers(model, [conversation], results, **options)
+
+
+@pytest.mark.slow
+def test_gemma_matches_through_the_importer_too(vision_model, preempting):
+    with start(
+        model := vision_model("gemma3"), optimization_level=0, model_impl="transformers", **CRAMPED
+    ) as llm:
+        assert_as_transformers(model, CONVERSATIONS, chat(llm, CONVERSATIONS))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}),
+        slow("idefics3", {"do_image_splitting": False}),
+        slow("qwen3_vl", {"size": {"shortest_edge": 36, "longest_edge": 500}}),
+    ],
+)
+def test_the_processor_takes_settings_from_the_engine_or_the_request(vision_model, family, options):
+    model, conversations = vision_model(family), CONVERSATIONS[:1]
+    with start(model, optimization_level=0) as llm:
+        usual, asked = chat(llm, conversations), chat(llm, conversations, mm_processor_kwargs=options)
+    with start(model, optimization_level=0, mm_processor_kwargs=options) as llm:
+        for results in (asked, chat(llm, conversations)):
+            assert results[0][0].prompt_token_ids != usual[0][0].prompt_token_ids
+            assert_as_transformers(model, conversations, results, **options)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "idefics3", "llava", "qwen3_5", "qwen3_vl", "smolvlm"])
+def test_what_a_config_leaves_out_is_as_in_transformers(tmp_path, kind):
+    """Published configs list only what differs from the defaults."""
+    from transformers import AutoConfig
+
+    def vision_of(values):
+        named = values | {"model_type": kind, "architectures": ["XForConditionalGeneration"]}
+        (tmp_path / "config.json").write_text(json.dumps(named))
+        return find_vision(Checkpoint(str(tmp_path)), ModelConfig(str(tmp_path)), is_dummy=True)
+
+    given = (
+        {"vision_config": {"image_size": 896}} if kind in ("gemma3", "idefics3", "llava", "smolvlm") else {}
+    )
+    assert vision_of(given) == vision_of(AutoConfig.for_model(kind, **copy.deepcopy(given)).to_dict())
