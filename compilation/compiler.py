@@ -33,8 +33,11 @@ Forward = Callable[..., Tensor]
 
 
 class Compiler:
-    def __init__(self, config: CompilationConfig, cache: CompileCache, report: CompileReport) -> None:
-        self._config, self._cache, self._report = config, cache, report
+    def __init__(
+        self, config: CompilationConfig, cache: CompileCache, report: CompileReport, kind: str = "program"
+    ) -> None:
+        """`kind` is that of its entries in the cache."""
+        self._config, self._cache, self._report, self._kind = config, cache, report, kind
         self._dump = Dump(config.debug_dump_path)
         self._dump.data("compilation_key", code_shaping_values(config))
 
@@ -119,14 +122,14 @@ class Compiler:
 
         builds_cpp = config.backend == "inductor" and context.device.type == "cpu"
         require_tools = require_toolchain if builds_cpp else lambda: None
-        program = self._cache.fetch("program", key, builder.build, load, require_tools)
-        report.cache_miss_reason = self._cache.misses.get("program")
+        program = self._cache.fetch(self._kind, key, builder.build, load, require_tools)
+        report.cache_miss_reason = self._cache.misses.get(self._kind)
         report.cache_hit = report.cache_miss_reason is None
-        report.cache_stored = "program" not in self._cache.unstored
+        report.cache_stored = self._kind not in self._cache.unstored
         if report.cache_hit and self._dump.folder:
             logger.info("The compile cache has this program; compiling it again for the dump.")
             no_cache = CompileCache(dataclasses.replace(config, enable_cache=False))
-            program = no_cache.fetch("program", key, builder.build, load)
+            program = no_cache.fetch(self._kind, key, builder.build, load)
         stored = program.stored
         report.pass_matches = stored.pass_matches
         report.pieces = sum(call.piece not in stored.split_ops for call in stored.calls)

@@ -144,6 +144,14 @@ class TokenizerFiles:
                 f"cannot load the tokenizer of {self.checkpoint.name!r} from {files}: {error}; {_REMEDY}"
             ) from error
 
+    def processor_template(self) -> str | None:
+        """The chat template of a model for images, where the checkpoint keeps it apart from the tokenizer."""
+        files = self._checkpoint
+        if "vision_config" not in (files.read_json("config.json") or {}) or files.file("chat_template.jinja"):
+            return None
+        template = (files.read_json("chat_template.json") or {}).get("chat_template")
+        return template if isinstance(template, str) else None
+
     def _from_gguf(self) -> Any:
         from transformers import TokenizersBackend
 

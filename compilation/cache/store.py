@@ -26,7 +26,17 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Only folders with such a name are ours to delete; the user may have chosen a folder that holds more.
-_KINDS = ("program", "kernels", "launcher", "limits", "tokenizer", "recipe", "fingerprint", "weights")
+_KINDS = (
+    "program",
+    "tower",
+    "kernels",
+    "launcher",
+    "limits",
+    "tokenizer",
+    "recipe",
+    "fingerprint",
+    "weights",
+)
 _ENTRY_NAME = re.compile(rf"({'|'.join(_KINDS)})-[0-9a-f]{{32}}((\.[0-9a-f]{{8}})?\.partial)?")
 _POLL_SECONDS = 0.2
 

@@ -61,7 +61,7 @@ class ChatTemplate:
         images: "ImageReader | None" = None,
     ) -> None:
         self.text, self._images = text, images
-        self._chosen = text = images.chat_template() if images and text is None else text
+        self._chosen = text = tokenizer.processor_template() if text is None else text
         self._renderer = tokenizer.transformers_tokenizer
         if text is None and self._renderer.chat_template is None:
             raise RequestError("this model has no chat template; pass one as chat_template, or use generate")
@@ -86,7 +86,7 @@ class ChatTemplate:
         return self._apply(shown, schemas or None, **options)
 
     def _apply(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
-        if self._images:
+        if self._images or self._needs_parts:
             messages = [message | {"content": self._content(message)} for message in messages]
         return self._apply_plainly(messages, tools, **options)
 

@@ -51,13 +51,6 @@ class ImageReader:
                 self._processor = Processor(files.name, files.folder, theirs, self.vision)
             return self._processor
 
-    def chat_template(self) -> str | None:
-        """The processor's, where a checkpoint keeps it apart from the tokenizer's."""
-        if self._config.tokenizer != self._config.model or self._checkpoint.file("chat_template.jinja"):
-            return None
-        template = (self._checkpoint.read_json("chat_template.json") or {}).get("chat_template")
-        return template if isinstance(template, str) else None
-
     def read(self, sources: Sequence[Any], options: Any, salt: str | None) -> list["ProcessedImage"]:
         """`options` are the request's `mm_processor_kwargs`. Only requests with one salt share any work."""
         if len(sources) > (limit := self._config.most_images):

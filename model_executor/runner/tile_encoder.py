@@ -64,7 +64,7 @@ def _compile(
         loading.wait()
     own = CompileReport()
     with report.timing("vision tower"):
-        forward = Compiler(settings, cache, own).compile(
+        forward = Compiler(settings, cache, own, "tower").compile(
             Traceable(tower.layers, examples, dims, patches, loading.weights.result, is_straight=True),
             PassContext(context.ops, device, context.activation_dtype),
             factors,

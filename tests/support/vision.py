@@ -75,6 +75,7 @@ FAMILIES = {
             "text_config": TINY | {"sliding_window": 21, "sliding_window_pattern": 2},
             "vision_config": _TOWER | {"image_size": 30, "patch_size": 3, "vision_use_head": False},
             "mm_tokens_per_image": 25,
+            "tie_word_embeddings": False,
             "image_token_index": IMAGE_TOKEN,
         },
         _COLOURS | {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 30, "width": 30}},

@@ -124,6 +124,6 @@ def test_what_a_config_leaves_out_is_as_in_transformers(tmp_path, kind):
         return find_vision(Checkpoint(str(tmp_path)), ModelConfig(str(tmp_path)), is_dummy=True)
 
     given = (
-        {"vision_config": {"image_size": 896}} if kind in ("gemma3", "idefics3", "llava", "smolvlm") else {}
+        {"vision_config": {"image_size": 1024}} if kind in ("gemma3", "idefics3", "llava", "smolvlm") else {}
     )
     assert vision_of(given) == vision_of(AutoConfig.for_model(kind, **copy.deepcopy(given)).to_dict())
