@@ -32,6 +32,7 @@ class BuildContext(Storage):
     rope_tables: dict[RopeSpec, Tensor] = field(default_factory=dict)
     # Without them, a model is built for text alone.
     images: ImageBuffers | None = None
+    tower_multiplies_in_int16: bool = False
 
     @property
     def all_reduce(self) -> Callable[[Tensor], Tensor]:

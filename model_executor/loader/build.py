@@ -76,7 +76,6 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
         files = WeightFiles(checkpoint)  # first, so that no later change goes unnoticed
         source = open_weights(checkpoint, layers)
         context = build_context(config, spec, device, source.dtype, layers, source)
-    context = with_images(context, spec, config)
     model = _build_for(source, spec, context)
     cached = cached_weights(config, cache, checkpoint, files, model, context) if files else None
     if "cpu" in (context.ops.backend, context.ops.attention_backend):
@@ -162,15 +161,18 @@ def build_context(
         format_of=format_of,
         has_table_formats=method == "gguf",
         shard=config.shard,
+        images=_image_buffers(config, spec, precision.activations, device),
+        tower_multiplies_in_int16=may_multiply_in_int16(config, precision.weights),
     )
 
 
-def with_images(context: BuildContext, spec: ModelSpec, config: RunnerConfig) -> BuildContext:
+def _image_buffers(
+    config: RunnerConfig, spec: ModelSpec, dtype: torch.dtype, device: torch.device
+) -> ImageBuffers | None:
     if (vision := spec.vision) is None:
-        return context
+        return None
     shape = (vision.num_levels, config.max_num_batched_tokens, spec.hidden_size)
-    images = ImageBuffers.allocate(shape, vision.looks_ahead, context.activation_dtype, context.device)
-    return replace(context, images=images)
+    return ImageBuffers.allocate(shape, vision.looks_ahead, dtype, device)
 
 
 def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> CausalLM:
@@ -203,7 +205,8 @@ def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildCon
     if spec.vision and any(isinstance(part, ImageRows) for part in model.modules()):
         from model_executor.models.vision.tower import Tower
 
-        model.image_encoder = Tower(spec.vision, spec.hidden_size, context)
+        own = replace(context, multiplies_in_int16=context.tower_multiplies_in_int16)
+        model.image_encoder = Tower(spec.vision, spec.hidden_size, own)
     for name, layer in weighted_layers(model):
         layer.allocate(name, context)
     place_plain_tensors(model, context)

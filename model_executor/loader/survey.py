@@ -8,7 +8,7 @@ from kv.layout import StateLayout
 from model_executor.checkpoint import QUANTIZED, Checkpoint, CheckpointError
 from model_executor.config import RunnerConfig
 from model_executor.layers.context import BuildContext, state_layout
-from model_executor.loader.build import build_context, build_model, with_images
+from model_executor.loader.build import build_context, build_model
 from model_executor.loader.plain import find_plain_tensors
 from model_executor.loader.stored import ListedLayers
 from model_executor.loader.targets import targets_of
@@ -41,7 +41,7 @@ def survey(config: RunnerConfig) -> Survey:
     headers = {} if is_dummy else checkpoint.tensor_headers()
     dtype = getattr(torch, spec.checkpoint_dtype or "float32") if is_dummy else matrix_dtype(headers)
     dtype = (isinstance(layers, ListedLayers) and layers.dtype) or dtype
-    context = with_images(build_context(config, spec, torch.device("meta"), dtype, layers), spec, config)
+    context = build_context(config, spec, torch.device("meta"), dtype, layers)
     model = build_model(model_class(spec), spec, context)
     model.plain_tensors = find_plain_tensors(model)
     for name, target in targets_of(model, headers).items():
