@@ -147,7 +147,9 @@ class TokenizerFiles:
     def processor_template(self) -> str | None:
         """The chat template of a model for images, where the checkpoint keeps it apart from the tokenizer."""
         files = self._checkpoint
-        if "vision_config" not in (files.read_json("config.json") or {}) or files.file("chat_template.jinja"):
+        if self._is_gguf or "vision_config" not in (files.read_json("config.json") or {}):
+            return None
+        if files.file("chat_template.jinja"):  # The two then share it.
             return None
         template = (files.read_json("chat_template.json") or {}).get("chat_template")
         return template if isinstance(template, str) else None

@@ -44,6 +44,8 @@ def run(namespace: argparse.Namespace) -> int:
     fits = weights + sum(each.state_bytes(1) for each in held) <= available
     how = f"{spec.architecture}, {'imported from Transformers' if spec.recipe else 'built in'}"
     print(f"runs     yes: {how}" if fits else f"runs     no: {how}, but its weights do not fit")
+    if spec.vision:
+        print("images   yes")
     print(f"weights  {_size(weights)}{where}")
     if partition:
         print(f"stages   {', '.join(map(str, partition))} layers")

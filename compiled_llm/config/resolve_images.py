@@ -8,7 +8,6 @@ from compiled_llm.config.settings import Settings
 from model_executor.attention.backends import LOOKING_AHEAD, AttentionBackend
 from model_executor.checkpoint import Checkpoint
 from model_executor.config import ModelConfig
-from model_executor.models.registry import read_config
 from model_executor.models.vision.detection import has_vision, obstacle_to_images
 from model_executor.models.vision.processor_options import check_processor_options
 from model_executor.models.vision.spec import VisionSpec
@@ -23,7 +22,7 @@ def allow_images_if_possible(settings: Settings, checkpoint: Checkpoint) -> None
             raise ConfigError(f"allowed_local_media_path must be a folder; got {folder!r}")
         settings.refine("allowed_local_media_path", os.path.abspath(folder))
     model = settings.build(ModelConfig)
-    is_wanted = model.most_images and has_vision(read_config(checkpoint, model.hf_overrides))
+    is_wanted = model.most_images and has_vision(checkpoint, model)
     if is_wanted and (obstacle := obstacle_to_images(checkpoint, model, settings["load_format"] == "dummy")):
         _turn_off(settings, obstacle, logging.INFO)
 

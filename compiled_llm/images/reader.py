@@ -14,8 +14,9 @@ from compiled_llm.config.engine import EngineConfig
 from compiled_llm.requests.inputs import ContextLengthError, RequestError
 from compiled_llm.tokenizer import Tokenizer
 from model_executor.checkpoint import Checkpoint
+from model_executor.checkpoint.files import PROCESSOR_FILES
 from model_executor.models.vision.processor_options import check_processor_options
-from model_executor.models.vision.spec import PROCESSOR_FILES, VisionSpec
+from model_executor.models.vision.spec import VisionSpec
 from model_executor.step import PlacedTile
 
 if TYPE_CHECKING:

@@ -38,7 +38,16 @@ _TEMPLATES = f"{_TEMPLATE_FOLDER}/*.jinja"
 # A tokenizer is made from these when there is no tokenizer.json. The last is SentencePiece's many names.
 _VOCABULARIES = ("tokenizer.*", "tekken.json", "tiktoken.model", "vocab.*", "merges.txt", "s*.model")
 _TOKENIZER_PATTERNS = (*_TOKENIZER_FILES, _TEMPLATES, *_VOCABULARIES)
-_SMALL_FILES = (*_TOKENIZER_PATTERNS, *SIDE_FILES, INDEX, "generation_config.json", "adapter_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_SMALL_FILES = (
+    *_TOKENIZER_PATTERNS,
+    *SIDE_FILES,
+    *PROCESSOR_FILES,
+    INDEX,
+    "chat_template.json",
+    "generation_config.json",
+    "adapter_config.json",
+)
 
 
 def _parse(name: str) -> tuple[str, str, str]:

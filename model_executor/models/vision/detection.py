@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from model_executor.checkpoint import QUANTIZED, Checkpoint
+from model_executor.checkpoint import QUANTIZED, Checkpoint, CheckpointError
+from model_executor.checkpoint.files import PROCESSOR_FILES
 from model_executor.config import ModelConfig
 from model_executor.models.hf_config import ACTIVATIONS, HFConfig, UnsupportedError, malformed
 from model_executor.models.registry import read_config
-from model_executor.models.vision.spec import PROCESSOR_FILES, VisionSpec
+from model_executor.models.vision.spec import VisionSpec
 
 _ACTIVATIONS = ACTIVATIONS | {"gelu": "gelu", "relu": "relu", "quick_gelu": "quick_gelu"}
 _SIGLIP = {
@@ -31,11 +32,15 @@ _PROJECTORS = ("model.multi_modal_projector.", "multi_modal_projector.")
 
 def find_vision(checkpoint: Checkpoint, model: ModelConfig, is_dummy: bool) -> VisionSpec | None:
     """None if the engine is to take no images. Raises UnsupportedError if the checkpoint's cannot be."""
-    values = read_config(checkpoint, model.hf_overrides)
-    if not model.most_images or not has_vision(values):
+    if not model.most_images or not has_vision(checkpoint, model):
         return None
-    kind = str(values["model_type"])
-    vision = _READERS[kind](HFConfig(values, kind))
+    values = read_config(checkpoint, model.hf_overrides)
+    try:
+        vision = _READERS[values["model_type"]](HFConfig(values, values["model_type"]))
+    except CheckpointError as error:  # The text model may be sound.
+        raise UnsupportedError(str(error)) from None
+    if vision.hidden_size % (vision.num_heads * (4 if vision.rope_theta else 1)):
+        raise UnsupportedError(f"its tower's hidden_size does not suit its {vision.num_heads} heads")
     if is_dummy:
         return vision
     headers = {name: header for name, header in checkpoint.tensor_headers().items() if vision.owns(name)}
@@ -55,7 +60,9 @@ def find_vision(checkpoint: Checkpoint, model: ModelConfig, is_dummy: bool) -> V
     )
 
 
-def has_vision(values: Mapping[str, Any]) -> bool:
+def has_vision(checkpoint: Checkpoint, model: ModelConfig) -> bool:
+    """Whether config.json names a family that has a tower here."""
+    values = {} if checkpoint.gguf_files else read_config(checkpoint, model.hf_overrides)
     named = HFConfig(values, "").items("architectures", str)
     is_whole = any(name.endswith("ForConditionalGeneration") for name in named)
     return is_whole and str(values.get("model_type")) in _READERS
@@ -63,13 +70,14 @@ def has_vision(values: Mapping[str, Any]) -> bool:
 
 def obstacle_to_images(checkpoint: Checkpoint, model: ModelConfig, is_dummy: bool) -> str | None:
     """Why the checkpoint can take no images, whatever `limit_mm_per_prompt` says."""
-    values = read_config(checkpoint, model.hf_overrides)
-    if not has_vision(values):
-        if "vision_config" not in values:
+    if checkpoint.gguf_files:
+        return "it is a GGUF file"
+    if not has_vision(checkpoint, model):
+        if "vision_config" not in read_config(checkpoint, model.hf_overrides):
             return "it reads only text"
         return f"only these types are built for them: {', '.join(_READERS)}"
     is_here = any((checkpoint.folder / name).is_file() for name in PROCESSOR_FILES)  # spares a request
-    if checkpoint.gguf_files or not (is_here or any(map(checkpoint.file, PROCESSOR_FILES))):
+    if not (is_here or any(map(checkpoint.file, PROCESSOR_FILES))):
         return f"it has no {' or '.join(PROCESSOR_FILES)}"
     try:
         find_vision(checkpoint, replace(model, limit_mm_per_prompt={}, language_model_only=False), is_dummy)

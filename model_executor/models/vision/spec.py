@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Family = Literal["idefics3", "gemma3", "llava", "qwen"]
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from compiled_llm import SamplingParams
+from compiled_llm.cli.main import main
 from compiled_llm.speculation.plan import Plan
 from tests.support import oracle
 from tests.support.adapters import LORA, save_adapter
@@ -143,6 +144,40 @@ def test_drafted_tokens_keep_the_positions_that_follow_a_picture(vision_model, m
         (actual,) = llm.chat(ONE, params, use_tqdm=False)
         assert metric(llm, "num_accepted_tokens")
     assert [actual.outputs[0].cumulative_logprob] == scores(expected)
+
+
+@pytest.mark.parametrize("family", ["gemma3", slow("qwen3_vl")])
+def test_a_folder_of_blocks_tells_pictures_apart_across_engines(vision_model, family, tmp_path):
+    model = vision_model(family)
+    with eager(model, kv_offloading_dir=str(tmp_path)) as llm:
+        chat(llm, [asking(picture(3))])
+        llm.reload_weights()  # The fingerprint is now taken with a picture in the buffers.
+        chat(llm, [ONE])
+    with eager(model, kv_offloading_dir=str(tmp_path)) as llm:
+        again, other = (chat(llm, [each])[0] for each in (ONE, OTHER))
+        assert tiles(llm) == 1
+    assert (
+        other[0].num_cached_tokens
+        <= other[0].prompt_token_ids.index(IMAGE_TOKEN)
+        < again[0].num_cached_tokens
+    )
+    assert_as_transformers(model, [ONE, OTHER], [again, other])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_measuring_the_towers_memory_changes_no_result(vision_model, family):
+    with eager(model := vision_model(family), max_model_len=120) as llm:
+        llm.engine.runner.images.encoder.encode_largest()
+        assert_as_transformers(model, [ONE], chat(llm, [ONE]))
+
+
+def test_check_counts_the_tower(gemma, capsys):
+    lines = []
+    for flags in ([], ["--language-model-only"]):
+        assert main(["check", gemma, "--device", "cpu", *flags]) == 0
+        lines.append(dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines()))
+    assert lines[0]["images"] == "yes" and "images" not in lines[1]
+    assert lines[0]["weights"] != lines[1]["weights"]
 
 
 def test_a_window_that_cannot_hold_a_picture_is_refused_and_the_least_that_can_finishes(gemma):

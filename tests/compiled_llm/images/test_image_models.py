@@ -88,6 +88,15 @@ def test_smolvlm_gives_transformers_greedy_tokens():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_a_family_matches_on_the_triton_kernels(vision_model, family):
+    pytest.importorskip("triton")
+    kernels = {"kernel_backend": "triton", "attention_backend": "triton"}
+    with start(model := vision_model(family), optimization_level=0, **kernels) as llm:
+        assert_as_transformers(model, CONVERSATIONS[:1], chat(llm, CONVERSATIONS[:1], max_tokens=2))
+
+
+@pytest.mark.slow
 def test_gemma_matches_through_the_importer_too(vision_model, preempting):
     with start(
         model := vision_model("gemma3"), optimization_level=0, model_impl="transformers", **CRAMPED
