@@ -11,8 +11,8 @@ namespace {
 constexpr i64 QUERIES = 2 * LANES;
 // The scores of so many keys stay in the L1 cache.
 constexpr i64 KEYS = 132;
-// So many queries share one copy of a head's keys and values.
-constexpr i64 TASK_QUERIES = 256;
+// So many queries share one copy of a head's keys and values: as many as leave each thread a few tasks.
+constexpr i64 FEWEST_TASK_QUERIES = 256, MOST_TASK_QUERIES = 1024, TASKS_PER_THREAD = 4;
 constexpr int TILE = REGISTERS == 32 ? 12 : 6;
 
 using Lanes = Floats[2];
@@ -102,7 +102,7 @@ struct Attention {
   void run(const Span& span, i64 head) const {
     static thread_local Scratch copies, lanes;
     const i64 low = first_key(span, span.first), count = end_key(span, span.end) - low;
-    const i64 distances = bias || window ? count + TASK_QUERIES : 0;
+    const i64 distances = bias || window ? count + round_up(span.end - span.first, QUERIES) : 0;
     // In place, a head's rows lie so far apart that they compete for a few sets of the cache.
     float *keys = copies.get<float>(2 * count * size + distances), *values = keys + count * size, *terms = values + count * size;
     for (i64 k = 0, own = head / (heads / kv_heads); k < count; k++)
@@ -162,9 +162,11 @@ extern "C" void encoder_attention(const float* query, i64 query_tokens, i64 quer
   static thread_local std::vector<Span> all;
   std::vector<Span>& spans = all;  // other threads must read this thread's
   spans.clear();
+  i64 most = MOST_TASK_QUERIES;
+  while (most > FEWEST_TASK_QUERIES && tokens * heads < most * threads * TASKS_PER_THREAD) most /= 2;
   for (i64 s = 0; s < sequences; s++)
-    for (i64 start = query_starts[s], stop = query_starts[s + 1], first = start; first < stop; first += TASK_QUERIES)
-      spans.push_back({start, stop, first, std::min(first + TASK_QUERIES, stop)});
+    for (i64 start = query_starts[s], stop = query_starts[s + 1], first = start; first < stop; first += most)
+      spans.push_back({start, stop, first, std::min(first + most, stop)});
   // Stale bytes in rows of padding could be denormals, which slow every later matmul.
   std::fill(out + query_starts[sequences] * heads * size, out + tokens * heads * size, 0.f);
   const Shares shares(spans.size() * heads, threads, 1);

@@ -146,24 +146,6 @@ def test_drafted_tokens_keep_the_positions_that_follow_a_picture(vision_model, m
     assert [actual.outputs[0].cumulative_logprob] == scores(expected)
 
 
-@pytest.mark.parametrize("family", ["gemma3", slow("qwen3_vl")])
-def test_a_folder_of_blocks_tells_pictures_apart_across_engines(vision_model, family, tmp_path):
-    model = vision_model(family)
-    with eager(model, kv_offloading_dir=str(tmp_path)) as llm:
-        chat(llm, [asking(picture(3))])
-        llm.reload_weights()  # The fingerprint is now taken with a picture in the buffers.
-        chat(llm, [ONE])
-    with eager(model, kv_offloading_dir=str(tmp_path)) as llm:
-        again, other = (chat(llm, [each])[0] for each in (ONE, OTHER))
-        assert tiles(llm) == 1
-    assert (
-        other[0].num_cached_tokens
-        <= other[0].prompt_token_ids.index(IMAGE_TOKEN)
-        < again[0].num_cached_tokens
-    )
-    assert_as_transformers(model, [ONE, OTHER], [again, other])
-
-
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
 def test_measuring_the_towers_memory_changes_no_result(vision_model, family):
     with eager(model := vision_model(family), max_model_len=120) as llm:

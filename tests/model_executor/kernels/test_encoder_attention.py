@@ -46,3 +46,17 @@ def test_it_matches_the_reference(backend, lengths, kv_heads, size, window, reac
             *merged.split([2, kv_heads, kv_heads], 1), bias, starts, out, 0.2, window
         )
     torch.testing.assert_close(actual[:tokens], expected[:tokens], atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_the_size_of_the_cpus_tasks_changes_no_bit(backend, window):
+    """A long sequence has larger tasks when other sequences give the threads enough to do."""
+    if backend != "cpu":
+        pytest.skip("only the CPU promises that")
+    merged, results = torch.randn(1100, 3, 8, generator=torch.Generator().manual_seed(0)), []
+    for copies in (1, 4 * torch.get_num_threads()):
+        starts, out = torch.arange(copies + 1, dtype=torch.int32) * 1100, torch.empty(copies * 1100, 1, 8)
+        heads = merged.repeat(copies, 1, 1).split(1, 1)
+        find_kernel("encoder_attention", "cpu")(*heads, None, starts, out, 0.2, window)
+        results.append(out[:1100])
+    assert torch.equal(*results)
