@@ -146,7 +146,7 @@ class TokenizerFiles:
 
     def processor_template(self) -> str | None:
         """The chat template of a model for images, where the checkpoint keeps it apart from the tokenizer."""
-        files = self._checkpoint
+        files = self.checkpoint
         if self._is_gguf or "vision_config" not in (files.read_json("config.json") or {}):
             return None
         if files.file("chat_template.jinja"):  # The two then share it.

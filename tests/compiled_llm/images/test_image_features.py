@@ -164,7 +164,7 @@ def test_check_counts_the_tower(gemma, capsys):
 
 def test_a_window_that_cannot_hold_a_picture_is_refused_and_the_least_that_can_finishes(gemma):
     conversation = asking("A text that is longer than the window is. " * 2, picture(1))
-    for blocks in range(44, 70):
+    for blocks in range(14, 70):
         with eager(gemma, num_gpu_blocks_override=blocks, max_model_len=200) as llm:
             try:
                 results = chat(llm, [conversation, ONE])
