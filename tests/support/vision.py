@@ -240,7 +240,9 @@ def chat(llm, conversations, max_tokens=6, **options):
 def assert_as_transformers(name, conversations, results, **processor_kwargs):
     processor, model = transformers_pair(name)
     for conversation, (output, logprobs) in zip(conversations, results, strict=True):
-        text = processor.apply_chat_template(conversation, add_generation_prompt=True)
+        text = processor.tokenizer.apply_chat_template(
+            conversation, chat_template=processor.chat_template, add_generation_prompt=True, tokenize=False
+        )
         images = [part["image"] for each in conversation for part in each["content"] if "image" in part]
         inputs = processor(
             text=[text],
