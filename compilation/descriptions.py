@@ -61,6 +61,11 @@ def op_label(node: fx.Node) -> str:
     return str(node.target).removesuffix(".default")
 
 
+def op_family(label: str) -> str:
+    """Without its namespace and overload, as in "add" for aten.add.Tensor."""
+    return label.split(".")[1] if "." in label else label
+
+
 def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict(zip((argument.name for argument in schema(op).arguments), args, strict=False)), **kwargs}
 

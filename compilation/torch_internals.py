@@ -329,11 +329,12 @@ def cpp_kernel_comments() -> Iterator[dict[str, str]]:
     from torch._inductor.utils import get_kernel_metadata
     from torch._inductor.virtualized import V
 
-    comments, define = {}, CppScheduling.define_kernel
+    comments, define = dict[str, str](), CppScheduling.define_kernel
 
     def define_and_note(scheduling: Any, source: str, nodes: Any, *args: Any, **kwargs: Any) -> str:
         name = define(scheduling, source, nodes, *args, **kwargs)
-        comments[name] = get_kernel_metadata(nodes, V.graph.wrapper_code)[0]
+        # One kernel serves all places that have the same code.
+        comments[name] = comments.get(name, "") + get_kernel_metadata(nodes, V.graph.wrapper_code)[0]
         return name
 
     with mock.patch.object(CppScheduling, "define_kernel", define_and_note):

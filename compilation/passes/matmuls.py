@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from compilation.descriptions import named_arguments
+from compilation.lineage import hand_over
 from compilation.ops import NAMESPACE
 from compilation.ops.packing import count_parts
 from compilation.passes.base import GraphPass, PassContext
@@ -134,6 +135,7 @@ class MatmulPass(GraphPass):
         for reader in readers:
             self.extend(reader, **arguments)
         for node in [*norm.users, norm]:
+            hand_over(node, *readers)
             matmul.graph.erase_node(node)
         return len(readers)
 
@@ -142,6 +144,7 @@ class MatmulPass(GraphPass):
         if rows is None or not _reads_as_rows(matmul, rounded) or not _can_move(rounded, matmul):
             return False
         self.extend(matmul, x=rows, quantize=True)
+        hand_over(rounded, matmul)
         matmul.graph.erase_node(rounded)
         return True
 
@@ -150,6 +153,7 @@ class MatmulPass(GraphPass):
         self.extend(matmul, **more)
         matmul.meta["val"] = reader.meta["val"]
         reader.replace_all_uses_with(matmul)
+        hand_over(reader, matmul)
         matmul.graph.erase_node(reader)
 
 
@@ -247,6 +251,10 @@ class FuseResidualMatmul(MatmulPass):
             outer.prepend(inner)
             inner.replace_input_with(second, residual)
             outer.replace_input_with(residual, second)
+            is_add = outer.target is aten.add.Tensor
+            for total in [outer] if is_add else [item for item in outer.users if item.args[1]]:
+                hand_over(total, inner)
+                hand_over(inner, total)
 
     def _fuse(self, matmul: fx.Node, context: PassContext) -> bool:
         if not _can_take_residual(matmul) or (found := _other_term(matmul)) is None:
@@ -258,6 +266,7 @@ class FuseResidualMatmul(MatmulPass):
             adder.replace_all_uses_with(matmul)
         else:
             self._keep_the_norm(adder, matmul, context)
+        hand_over(adder, matmul)
         matmul.graph.erase_node(adder)
         return True
 
@@ -266,7 +275,8 @@ class FuseResidualMatmul(MatmulPass):
             norm = adder.graph.call_function(context.ops.kernel("rms_norm"), (total, *adder.args[2:]))
         norm.meta = {**adder.meta, "val": adder.meta["val"][0]}
         for item in list(adder.users):
-            item.replace_all_uses_with(total if item.args[1] else norm)
+            item.replace_all_uses_with(heir := total if item.args[1] else norm)
+            hand_over(item, heir)
             adder.graph.erase_node(item)
 
 

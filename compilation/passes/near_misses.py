@@ -1,37 +1,66 @@
-"""Says why a pattern did not match where it nearly did. Only a dump runs this."""
+"""Says why a pass did not match where it nearly did. Only a dump runs this."""
 
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import fx
 
 from compilation.descriptions import model_frame, op_label
-from compilation.passes.base import PassContext
+from compilation.lineage import needs_no_code
+from compilation.passes.base import GraphPass, PassContext
 from compilation.passes.matching import Match, candidates, find_matches, is_size
 from compilation.passes.noops import is_noop
 from compilation.passes.pattern import PatternPass, Refusal, Rewriter, mismatch
+from compilation.passes.plain_misses import plain_reasons
 
 # The share of a pattern's ops that must be in place for a miss to count as near.
 _NEAR = 0.6
 _MOST_REPORTED = 6
 
 
-@dataclass(frozen=True)
+class Spot(NamedTuple):
+    """The node at which the pass gave up, and those around it that are as it wants them."""
+
+    culprit: fx.Node
+    others: Sequence[fx.Node] = ()
+
+
+@dataclass
 class NearMiss:
     reason: str
     # The model's file and line, if the graph has them.
     place: str | None = None
+    # Both are 0 unless a pattern was laid over the graph.
     agreeing_ops: int = 0
     pattern_ops: int = 0
-    # Of places that miss in this way, since layers repeat; 0 if the reason is about no place.
-    count: int = 0
+    # Each that misses in this way, since layers repeat.
+    spots: list[Spot] = field(default_factory=list)
 
 
 def find_near_misses(
-    graph_pass: PatternPass, graph: fx.Graph, context: PassContext, matches: int
+    graph_pass: GraphPass, graph: fx.Graph, context: PassContext, matches: int
 ) -> list[NearMiss]:
-    """In the graph as the pass left it, nearest first. With no matches, the nearest counts however far."""
+    """In the graph as the pass left it, nearest first."""
+    if reasons := [] if matches else plain_reasons(graph_pass, graph, context):
+        return _merged(NearMiss(text, spots=[*map(Spot, nodes)]) for text, nodes in reasons)
+    if isinstance(graph_pass, PatternPass):
+        return _merged(_pattern_misses(graph_pass, graph, context, matches))
+    return []
+
+
+def _merged(misses: Iterable[NearMiss]) -> list[NearMiss]:
+    alike: dict[tuple[str, str | None, int], NearMiss] = {}
+    for miss in misses:
+        if (first := alike.setdefault((miss.reason, miss.place, miss.agreeing_ops), miss)) is not miss:
+            first.spots += miss.spots
+    return list(alike.values())[:_MOST_REPORTED]
+
+
+def _pattern_misses(
+    graph_pass: PatternPass, graph: fx.Graph, context: PassContext, matches: int
+) -> Iterable[NearMiss]:
+    """With no matches, the nearest counts however far."""
     rewriters = [Rewriter(each, context) for each in graph_pass.patterns(context) if each.may_occur(graph)]
     if not rewriters:
         return [NearMiss("it has no pattern for these settings")]
@@ -49,8 +78,7 @@ def find_near_misses(
             return [NearMiss(f"the graph has no {' and no '.join(sorted(absent))}")]
     least = _NEAR if matches else min(_NEAR, best)
     near = sorted((attempt for attempt in nearest if _share(attempt) >= least), key=_share, reverse=True)
-    counts = Counter(attempt.describe() for attempt in near)
-    return [NearMiss(*miss, count) for miss, count in counts.items()][:_MOST_REPORTED]
+    return (attempt.describe() for attempt in near)
 
 
 class _Attempt:
@@ -60,7 +88,7 @@ class _Attempt:
         self._rewriter, self._anchor = rewriter, anchor
         first, *others = rewriter.roots
         self.agreeing = _agreeing(first, anchor, noops)
-        self.total = len(_ops(rewriter.outline))
+        self.ops = _ops(rewriter.outline)
         self._places: list[fx.Node | None] = [anchor]
         for root in others:
             nearby = candidates(root, anchor, Match(None)) if first.target == anchor.target else ()
@@ -69,10 +97,11 @@ class _Attempt:
             self._places.append(place)
             self.agreeing |= _agreeing(root, place, noops) if place else {}
 
-    def describe(self) -> tuple[str, str | None, int, int]:
+    def describe(self) -> NearMiss:
         reason, node = self._refusal()
         frame = model_frame(node) or model_frame(self._anchor)
-        return reason, frame.place if frame else None, len(self.agreeing), self.total
+        spot = Spot(node if node.op == "call_function" else self._anchor, list(self.agreeing.values()))
+        return NearMiss(reason, frame.place if frame else None, len(self.agreeing), len(self.ops), [spot])
 
     def _refusal(self) -> Refusal:
         rewriter, anchor = self._rewriter, self._anchor
@@ -90,7 +119,9 @@ class _Attempt:
 
 
 def _share(attempt: _Attempt) -> float:
-    return len(attempt.agreeing) / attempt.total
+    """Views do not count, or any product of two slices would come near a gate."""
+    counted = [op for op in attempt.ops if not needs_no_code(op)] or attempt.ops
+    return sum(op in attempt.agreeing for op in counted) / len(counted)
 
 
 def _ops(pattern: fx.Graph) -> list[fx.Node]:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from compilation import torch_internals
 from compilation.descriptions import describe_call, describe_value, op_label
+from compilation.lineage import hand_over_match
 from compilation.passes.base import GraphPass, PassContext
 from compilation.passes.matching import Match, find_matches, is_size, roots, writes
 from compilation.passes.noops import remove_noops
@@ -143,10 +144,13 @@ def _carry_out(rewrite: _Rewrite, anchor: fx.Node) -> None:
     with graph.inserting_before(anchor.next):
         copies = dict(zip(replacement.find_nodes(op="placeholder"), inputs, strict=True))
         graph.graph_copy(replacement, copies)
-    for node in set(copies.values()) - set(inputs):
+    added = set(copies.values()) - set(inputs)
+    for node in added:
         node.meta["stack_trace"] = anchor.meta.get("stack_trace")
-    for old, new in zip(results, _results(replacement), strict=True):
-        old.replace_all_uses_with(copies[new], lambda user: user not in matched)
+    heirs = {old: copies[new] for old, new in zip(results, _results(replacement), strict=True)}
+    for old, new in heirs.items():
+        old.replace_all_uses_with(new, lambda user: user not in matched)
+    hand_over_match(matched, added, heirs)
     for node in sorted(matched, reverse=True):
         graph.erase_node(node)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 
 
@@ -29,6 +30,24 @@ def describe(device: str) -> dict[str, Any]:
 
 def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class OtherLoad:
+    """Measures what other programs use of the processor, from when it is made."""
+
+    def __init__(self, device: str) -> None:
+        self._threads = 1 if device == "cuda" else torch.get_num_threads()
+        self._began, self._used = time.perf_counter(), self._seconds_used()
+
+    def cores_taken(self) -> float:
+        """On average, of the cores that our threads need. The system counts in ticks, so give it time."""
+        seconds = max(time.perf_counter() - self._began, 0.5)
+        spare = max((psutil.cpu_count() or 1) - self._threads, 0)
+        return max(0.0, (self._seconds_used() - self._used) / seconds - spare)
+
+    def _seconds_used(self) -> float:
+        times = psutil.cpu_times()
+        return times.user + times.nice + times.system - time.process_time()
 
 
 def read_bandwidth(device: str) -> float:

@@ -1,10 +1,8 @@
 """Times a prefill and a decode step, whole and kernel by kernel."""
 
 import random
-import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,40 +11,30 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from compilation import torch_internals
 from compilation.descriptions import fused_work, named_arguments
+from compilation.lineage import NO_WORK
 from compilation.native.launch import Launcher, active_recorder, kernel_name
 from compilation.torch_internals import OpOverload, tree_leaves
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.explain.costs import Cost, StepShape, matmul_cost, matmul_size, op_cost, row_cost
+from compiled_llm.explain.timings import Call, Round
 from kv.block_manager import BlockManager
 from kv.specs import FROM_ZERO, StateSlots
 from model_executor.control import Runner
+from model_executor.runner.runner import ModelRunner
 from model_executor.step import ScheduledSequence, Step
 
 _PROMPT_TOKENS = 256
-_RUNS = 5
-_NO_WORK = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
+# A step is timed in as many rounds as fit in the time, within these bounds.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 15, 8.0
 
 
-@dataclass
-class KernelRow:
-    """All calls of one kernel in one step. Bytes are None where the kernel's arguments cannot be seen."""
-
-    name: str
-    calls: int = 0
-    seconds: float = 0.0
-    bytes: int | None = None
-    flops: int = 0
-
-
-def example_steps(config: EngineConfig, runner: Runner) -> dict[str, Step]:
+def example_steps(config: EngineConfig, runner: Runner, tokens: int = _PROMPT_TOKENS) -> dict[str, Step]:
     """One prompt, and the token after it if the model generates."""
     longest = config.model_config.max_model_len
     most_tokens = config.scheduler_config.max_num_batched_tokens
     assert longest and most_tokens, "the config is resolved"
     room = int(min([longest, *(pool.most_tokens for pool in runner.pools)]))
-    prompt = random.Random(0).choices(
-        range(runner.vocab_size), k=min(_PROMPT_TOKENS + 1, most_tokens + 1, room)
-    )
+    prompt = random.Random(0).choices(range(runner.vocab_size), k=min(tokens + 1, most_tokens + 1, room))
     blocks = BlockManager(runner.pools)
     blocks.admit(0, prompt, 0, None)
     position = blocks.grow_towards(0, len(prompt)) - 1
@@ -64,37 +52,38 @@ def example_steps(config: EngineConfig, runner: Runner) -> dict[str, Step]:
 
 
 @torch.no_grad()
-def step_seconds(runner: Runner, step: Step) -> float:
-    times = []
-    for _ in range(_RUNS):
+def time_step(runner: ModelRunner, step: Step, device: str) -> list[Round]:
+    """The whole step and its kernels take turns, so that both meet the same load on the machine."""
+    shape = StepShape(step.sequences[0].num_tokens, step.sequences[0].start)
+
+    def without_graphs() -> None:  # A replay shows no single kernel.
+        runner.head.run(step, runner.forward(step, None, all_rows=False)).result()
+
+    def one_round() -> Round:
         start = time.perf_counter()
         runner.submit(step).result()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-@torch.no_grad()
-def profile_kernels(runner: Runner, step: Step, device: str) -> list[KernelRow]:
-    """Slowest first, from the median run. The runner must have no graphs."""
-    shape = StepShape(step.sequences[0].num_tokens, step.sequences[0].start)
-    runner.submit(step).result()
-    runs = []
-    for _ in range(_RUNS):
+        seconds = time.perf_counter() - start
         timer = CudaTimer(shape) if device == "cuda" else CpuTimer(shape)
-        timer.measure(runner, step)
-        runs.append(sorted(timer.rows.values(), key=lambda row: -row.seconds))
-    return sorted(runs, key=lambda rows: sum(row.seconds for row in rows))[_RUNS // 2]
+        timer.measure(without_graphs)
+        return Round(seconds, timer.calls)
+
+    one_round()  # It may record a graph, and touches memory for the first time.
+    rounds: list[Round] = []
+    end = time.perf_counter() + _SECONDS
+    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
+        rounds.append(one_round())
+    return rounds
 
 
 class _Timer(torch_internals.OpInterceptor):
     def __init__(self, shape: StepShape) -> None:
         super().__init__()
-        self.rows: dict[str, KernelRow] = {}
+        self.calls: list[Call] = []
         self._shape = shape
 
     def intercept(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = torch_internals.schema(op).name
-        if op.is_view or op.namespace == "profiler" or name.removeprefix("aten::") in _NO_WORK:
+        if op.is_view or op.namespace == "profiler" or name.removeprefix("aten::") in NO_WORK:
             return op(*args, **kwargs)
         label = str(op).removesuffix(".default")
         given = named_arguments(op, args, kwargs)
@@ -113,12 +102,7 @@ class _Timer(torch_internals.OpInterceptor):
         raise NotImplementedError
 
     def _add(self, name: str, seconds: float, cost: Cost | None) -> None:
-        row = self.rows.setdefault(name, KernelRow(name))
-        row.calls += 1
-        row.seconds += seconds
-        if cost is not None:
-            row.bytes = (row.bytes or 0) + cost.bytes
-            row.flops += cost.flops
+        self.calls.append(Call(name, seconds, cost))
 
 
 class CpuTimer(_Timer):
@@ -127,11 +111,11 @@ class CpuTimer(_Timer):
     # The times of the launches inside the op that is running.
     _launches: list[float] | None = None
 
-    def measure(self, runner: Runner, step: Step) -> None:
+    def measure(self, run: Callable[[], None]) -> None:
         token = active_recorder.set(self)
         try:
             with self:
-                runner.submit(step).result()
+                run()
         finally:
             active_recorder.reset(token)
 
@@ -161,17 +145,18 @@ class CudaTimer(_Timer):
 
     _LABEL = "explain: "
 
-    def measure(self, runner: Runner, step: Step) -> None:
+    def measure(self, run: Callable[[], None]) -> None:
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler, self:
-            runner.submit(step).result()
+            run()
         self.add_events(profiler.events())
 
     def add_events(self, events: Any) -> None:
+        labelled = iter(list(self.calls))  # Events come in the order in which they began.
         for event in events:
             on_gpu = event.device_type == torch.autograd.DeviceType.CUDA
             seconds = event.device_time_total / 1e6
             if not on_gpu and event.name.startswith(self._LABEL):
-                self.rows[event.name.removeprefix(self._LABEL)].seconds += seconds
+                next(labelled).seconds = seconds
             elif on_gpu and event.name.startswith("triton_"):  # Inductor launches these outside any op
                 self._add(event.name, seconds, None)
 

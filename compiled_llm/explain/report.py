@@ -3,60 +3,62 @@
 import dataclasses
 import json
 import linecache
-import logging
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from compilation.config import CUDAGraphMode
 from compilation.dump import Dump
 from compilation.report import BucketReport
 from compilation.stages import RECORD
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.executor import start_runner
 from compiled_llm.explain import machine
-from compiled_llm.explain.profile import example_steps, profile_kernels, step_seconds
+from compiled_llm.explain.ordinary_start import time_ordinary_start
+from compiled_llm.explain.privacy import without_folders
+from compiled_llm.explain.profile import example_steps, time_step
+from compiled_llm.explain.timings import summarize_rounds
 from model_executor.checkpoint import Checkpoint
 from model_executor.control import GetCompileReport
 from model_executor.models.recipe.leftovers import left_to_aten
 from model_executor.models.selection import find_spec
-
-logger = logging.getLogger(__name__)
+from model_executor.runner.runner import ModelRunner
 
 
 def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
     device = config.device_config.device
-    with closing(start_runner(_with(config, debug_dump_path=folder))) as runner:
-        compiled = runner.control(GetCompileReport())
-        steps = example_steps(config, runner)
-        seconds = {name: step_seconds(runner, step) for name, step in steps.items()}
-    logger.info("Starting again without graphs, since a replay shows no single kernel.")
-    ungraphed = _with(config, debug_dump_path=None, cudagraph_mode=CUDAGraphMode.NONE)
-    with closing(start_runner(ungraphed)) as runner:
-        profile = {
-            name: {
-                "tokens": step.sequences[0].num_tokens,
-                "context": step.sequences[0].start,
-                "step_seconds": seconds[name],
-                "kernels": [dataclasses.asdict(row) for row in profile_kernels(runner, step, device)],
-            }
-            # Its cache may be of another size.
-            for name, step in example_steps(config, runner).items()
+    with closing(start_runner(_dumping_to(config, folder))) as runner:
+        assert isinstance(runner, ModelRunner), "explain runs in one process"
+        compiled, steps = runner.control(GetCompileReport()), example_steps(config, runner)
+        timed = {}
+        for name, step in steps.items():
+            load = machine.OtherLoad(device)
+            timed[name] = time_step(runner, step, device), load.cores_taken()
+    limits = machine.describe(device)
+    rates = limits["read_gb_per_second"], limits["matmul_gflop_per_second"]
+    profile = {
+        name: {
+            "tokens": step.sequences[0].num_tokens,
+            "context": step.sequences[0].start,
+            **summarize_rounds(*timed[name], *rates),
         }
+        for name, step in steps.items()
+    }
     files = Dump(folder).files()
     records = [path for path in files if f"_{RECORD}" in path.stem and path.suffix == ".json"]
-    return {
+    report = {
         "model": config.model_config.model,
         **dataclasses.asdict(compiled),
         "buckets": _with_padding(compiled.buckets),
         "left_to_aten": _left_to_aten(config),
-        "machine": machine.describe(device),
+        "ordinary_start": time_ordinary_start(_dumping_to(config, None)),
+        "machine": limits,
         "profile": profile,
         "config": config.to_dict(),
         "files": [path.name for path in files],
         # Only mode 3 has passes and pieces.
         **(json.loads(records[0].read_bytes()) if records else {"stages": [], "code": [], "excerpts": {}}),
     }
+    return without_folders(report)
 
 
 def _left_to_aten(config: EngineConfig) -> list[dict[str, Any]] | None:
@@ -73,8 +75,8 @@ def _left_to_aten(config: EngineConfig) -> list[dict[str, Any]] | None:
     ]
 
 
-def _with(config: EngineConfig, **changes: Any) -> EngineConfig:
-    compilation = dataclasses.replace(config.compilation_config, **changes)
+def _dumping_to(config: EngineConfig, folder: str | None) -> EngineConfig:
+    compilation = dataclasses.replace(config.compilation_config, debug_dump_path=folder)
     return dataclasses.replace(config, compilation_config=compilation)
 
 

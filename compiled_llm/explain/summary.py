@@ -27,13 +27,18 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "", f"not at {miss['place']}: {miss['reason']}" if miss["place"] else miss["reason"]
     if (left := report["left_to_aten"]) is not None:
         yield "left to ATen", ", ".join(sorted({op for each in left for op in each["ops"]})) or "nothing"
-    phases = report["startup_seconds"]
-    times = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items())
-    yield "start-up", f"{sum(phases.values()):.1f} s with the dump ({times})"
+    if ordinary := report["ordinary_start"]:
+        yield "ordinary start", _phases(ordinary["seconds"])
+    yield "start with the dump", _phases(report["startup_seconds"])
     yield "graphs", f"{len(report['buckets'])}, in mode {config['compilation_config']['cudagraph_mode']}"
     for name, step in report["profile"].items():
-        total = sum(row["seconds"] for row in step["kernels"]) or 1
-        slowest = (
-            f"{row['name']} {row['seconds'] / total:.0%}" for row in step["kernels"][:_SLOWEST_KERNELS]
-        )
-        yield f"{name} of {step['tokens']}", f"{step['step_seconds'] * 1e3:.1f} ms: {', '.join(slowest)}"
+        slowest = ", ".join(f"{row['name']} {row['share']:.0%}" for row in step["kernels"][:_SLOWEST_KERNELS])
+        times = f"{step['step_seconds'] * 1e3:.1f} ms (median {step['median_step_seconds'] * 1e3:.1f})"
+        yield f"{name} of {step['tokens']}", f"{times}: {slowest}"
+        for warning in step["warnings"]:
+            yield "", f"warning: {warning}"
+
+
+def _phases(phases: dict[str, float]) -> str:
+    times = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items())
+    return f"{sum(phases.values()):.1f} s ({times})"

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 from compilation.code_links import link_nodes
 from compilation.dump import MANIFEST, Dump
 from compilation.errors import CompilationError
-from compilation.passes import Pattern, PatternPass
+from compilation.passes import GraphPass, Pattern, PatternPass
 from tests.compilation import test_passes as near
 from tests.support.toys import DoubleByAdding, assert_equals_eager, compile_toy
 
@@ -110,7 +111,7 @@ def subtracts(x, weight):
         (near.inner_value_escapes, "aten.rsqrt is read by aten.add.Tensor, but `search` does not return it"),
         (near.sum_is_read_early, "is read by aten.cos, before the pattern ends"),
         (near.input_changes_midway, "aten.mul_.Tensor runs in between"),
-        (lambda x, weight: x.sin(), "and no aten.rsqrt"),
+        (lambda x, weight: x.sin(), "the model has no RMSNorm"),
     ],
 )
 def test_a_pass_that_matched_nothing_says_why(function, reason, tmp_path):
@@ -123,6 +124,14 @@ def test_a_near_miss_names_the_line_that_differs(tmp_path):
     record = stages_of(near.sum_is_read_early, tmp_path, **near.ADD_NORM)
     excerpt = record["excerpts"][record["stages"][-1]["near_misses"][0]["place"]]
     assert excerpt["text"].splitlines()[excerpt["line"] - excerpt["first"]].strip() == "early = total.cos()"
+    miss = record["stages"][-1]["near_misses"][0]
+    assert miss["culprits"] == [[0, "cos_default"]] and [0, "rsqrt_default"] in miss["others"]
+
+
+@pytest.mark.compiles
+def test_a_users_pattern_names_the_ops_that_the_graph_lacks(tmp_path):
+    record = stages_of(lambda x, weight: x.sin(), tmp_path, custom_passes=[DropsCumsum])
+    assert record["stages"][-1]["near_misses"][0]["reason"] == "the graph has no aten.cumsum"
 
 
 def test_nodes_are_linked_to_triton_kernels_and_to_their_own_calls():
@@ -137,4 +146,68 @@ def call(args):
     # Topologically Sorted Source Nodes: [{sine.name}, {product.name}], Original ATen: [aten.sin, aten.mm]
     extern_kernels.mm(buf0, buf0, out=buf1)
 """
-    assert link_nodes(graph, source, {}) == {sine.name: 1, product.name: 6}
+    links = link_nodes(graph, source, {})
+    assert links[sine.name] == [("triton_poi_fused_sin_0", 1, True)]
+    assert links[product.name] == [("extern_kernels.mm", 6, False)]
+
+
+@pytest.mark.compiles
+def test_a_node_may_be_in_two_kernels_and_a_kernel_may_serve_two_nodes(tmp_path):
+    def function(x, weight):
+        root = x.abs().sqrt()
+        square = torch.outer(weight, weight)
+        mixed = (root * 2) @ square @ square + x
+        mixed = ((mixed * root).tanh() @ square).erf() @ square
+        return (mixed.erf() @ square).view(-1, 2, 4).flatten(1)
+
+    record = stages_of(function, tmp_path, backend="inductor")
+    code, nodes = record["code"][-1], record["stages"][-1]["pieces"][0]["nodes"]
+    texts = dict(re.findall(r"(cpp_\w+) = async_compile(.*?)'''\)", code["source"], re.DOTALL))
+
+    def linked(op):
+        return {
+            k["name"] for node in nodes if node["op"] == op for k in code["kernels"].get(node["name"], [])
+        }
+
+    for name, count in (("sqrt", 2), ("tanh", 1), ("erf", 1)):
+        assert linked(f"aten.{name}") == {kernel for kernel, text in texts.items() if f".{name}(" in text}
+        assert len(linked(f"aten.{name}")) == count
+    assert linked("aten.mm") == {"extern_kernels.mm", "extern_kernels.addmm"}
+    assert linked("aten.add.Tensor") == {"extern_kernels.addmm"}
+    assert linked("aten.view") == set()
+    assert all(code["kernels"][name] for name in ("erf_default", "erf_default_1"))
+
+
+class RewritesByHand(GraphPass):
+    """Replaces cos(sin(x)) with tanh(x), with the meta of a node that stays, and drops a product by one."""
+
+    def apply(self, module, context):
+        graph, aten = module.graph, torch.ops.aten
+        ops = (aten.exp.default, aten.sin.default, aten.cos.default, aten.mul.Tensor)
+        stays, sine, cosine, product = (graph.find_nodes(op="call_function", target=op)[0] for op in ops)
+        with graph.inserting_before(cosine):
+            new = graph.call_function(aten.tanh.default, sine.args)
+        new.meta = dict(stays.meta)
+        cosine.replace_all_uses_with(new)
+        product.replace_all_uses_with(product.args[0])
+        for node in (cosine, sine, product):
+            graph.erase_node(node)
+        return 2
+
+
+@pytest.mark.compiles
+def test_work_is_followed_through_a_pass_that_does_not_say_where_it_goes(tmp_path):
+    def function(x, weight):
+        return (x.exp().sin().cos().neg() * 1).abs()
+
+    compile_toy(function, debug_dump_path=str(tmp_path), custom_passes=[RewritesByHand])
+    traced = json.loads(next(tmp_path.glob("*_stages.json")).read_text())["stages"][0]["pieces"][0]["nodes"]
+    done = {node["op"]: [name for _, name in node["done_by"]] for node in traced if "done_by" in node}
+    assert done == {
+        "aten.exp": ["exp_default"],
+        "aten.sin": ["tanh_default"],
+        "aten.cos": ["tanh_default"],
+        "aten.neg": ["neg_default"],
+        "aten.mul.Tensor": [],
+        "aten.abs": ["abs_default"],
+    }

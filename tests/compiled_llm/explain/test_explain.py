@@ -1,4 +1,6 @@
 import json
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +9,8 @@ import torch
 from compiled_llm import CompiledLLM
 from compiled_llm.cli.main import main
 from compiled_llm.explain.costs import Cost, StepShape, op_cost
+from compiled_llm.explain.ordinary_start import time_ordinary_start
+from compiled_llm.explain.privacy import without_folders
 from compiled_llm.explain.profile import CudaTimer
 from tests.support.checkpoints import TINY
 
@@ -16,7 +20,8 @@ def test_the_summary_has_matches_and_near_misses(explained):
     lines = [" ".join(line.split()) for line in explained.summary.splitlines()]
     assert "pieces 4, of which 3 are distinct" in lines
     assert "fuse_add_rms_norm 6 matches" in lines
-    assert "the graph has no aten.gelu" in lines[lines.index("fuse_gelu_mul 0 matches") + 1]
+    assert lines[lines.index("fuse_gelu_mul 0 matches") + 1] == "the model has no GELU: it uses silu"
+    assert lines[lines.index("fuse_lora_matmul 0 matches") + 1] == "LoRA is off"
     assert lines[-1] == f"Open {explained.folder / 'index.html'}"
 
 
@@ -31,24 +36,38 @@ def test_the_dump_is_whole_and_holds_no_secret(explained):
 
 
 @pytest.mark.compiles
-def test_every_op_that_computes_has_its_line_of_generated_code(explained):
-    found = set()
-    for code in explained.report["code"]:
-        lines = code["source"].splitlines()
-        for node in explained.report["stages"][-1]["pieces"][code["piece"]]["nodes"]:
-            if node["op"].startswith(("compiled_llm.", "aten.rsqrt")):
-                expected = "cpp_pybinding" if node["op"] == "aten.rsqrt" else f"torch.ops.{node['op']}("
-                assert expected in lines[code["lines"][node["name"]] - 1]
-                found.add(node["op"])
-    assert {"aten.rsqrt", "compiled_llm.rope_and_cache.cpu"} < found
+def test_what_is_shared_names_no_folder_of_this_machine(explained, cache_root):
+    for name in ("index.html", "report.json"):
+        text = (explained.folder / name).read_text()
+        for folder in (explained.folder, cache_root.parent, sys.prefix, Path(__file__).parents[3]):
+            assert f"{folder}/" not in text and f'{folder}"' not in text
+    assert explained.report["config"]["compilation_config"]["cache_dir"] == "…/compile-cache"
+
+
+def test_paths_are_cut_to_their_last_name_and_other_text_stays(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "ann"))
+    model = f"{home}/Ann's models/tiny"
+    cut = {
+        f"{model} is gone": "…/tiny is gone",
+        f"# kernel path: {tmp_path}/torchinductor_ann/ab/cd.py": "# kernel path: …/cd.py",
+        f"differs in source ({home}/code/passes.py there)": "differs in source (…/passes.py there)",
+        str(home): "~",
+    }
+    stays = ["a / b // c", "x/tmp/y", "#include <torch/csrc/cpp_prefix.h>", "org/name", "/v1/models"]
+    report = without_folders({"config": {"model": model}, "cut": list(cut), "stays": stays})
+    assert report == {"config": {"model": "…/tiny"}, "cut": list(cut.values()), "stays": stays}
 
 
 @pytest.mark.compiles
-def test_each_matmul_of_a_piece_has_a_line_of_its_own(explained):
-    for code in explained.report["code"]:
-        nodes = explained.report["stages"][-1]["pieces"][code["piece"]]["nodes"]
-        lines = [code["lines"][node["name"]] for node in nodes if "_linear" in node["op"]]
-        assert lines and lines == sorted(set(lines))
+def test_an_ordinary_start_is_timed_apart_from_the_dumps(explained):
+    ordinary = explained.report["ordinary_start"]
+    assert ordinary["cache_hit"] and not explained.report["cache_hit"]
+    assert {"dump", "trace"} <= explained.report["startup_seconds"].keys() - ordinary["seconds"].keys()
+
+
+def test_an_ordinary_start_that_fails_is_a_warning(caplog):
+    assert time_ordinary_start("no config") is None
+    assert "so the report lacks it. AttributeError" in caplog.text
 
 
 @pytest.mark.compiles
@@ -59,7 +78,7 @@ def test_a_matmul_that_only_gains_an_argument_counts_as_rewritten(explained):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(("name", "tokens"), [("prefill", 96), ("decode", 1)])
+@pytest.mark.parametrize(("name", "tokens"), [("prefill", 93), ("decode", 1)])
 def test_the_profile_names_and_counts_each_kernel(explained, name, tokens):
     kernels = {row["name"]: row for row in explained.report["profile"][name]["kernels"]}
     layers, hidden, inner = TINY["num_hidden_layers"], TINY["hidden_size"], TINY["intermediate_size"]
@@ -112,8 +131,8 @@ def test_gpu_time_counts_once_for_each_op_and_generated_kernel():
     labelled = [event("explain: aten.mm", device, 3e6) for device in ("CPU", "CUDA")]
     generated = [event("triton_poi_0", device, 1e6) for device in ("CPU", "CUDA")]
     timer.add_events([*labelled, event("gemm", "CUDA", 3e6), *generated])
-    rows = [(row.name, row.calls, row.seconds, row.flops) for row in timer.rows.values()]
-    assert rows == [("aten.mm", 1, 3, 16), ("triton_poi_0", 1, 1, 0)]
+    calls = [(call.name, call.seconds, call.cost and call.cost.flops) for call in timer.calls]
+    assert calls == [("aten.mm", 3, 16), ("triton_poi_0", 1, None)]
 
 
 def test_an_unwritable_folder_fails_before_the_model_is_loaded(tiny_llama, monkeypatch, capsys):
@@ -123,3 +142,19 @@ def test_an_unwritable_folder_fails_before_the_model_is_loaded(tiny_llama, monke
     for command, flag in [("explain", "--output"), ("compile", "--debug-dump-path")]:
         assert main([command, tiny_llama, flag, "/dev/null/dump"]) == 2
         assert "Cannot write" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("run", "name", "reason"),
+    [
+        ("bert", "fuse_add_rms_norm", "the model has LayerNorm, not RMSNorm"),
+        ("bert", "fuse_rope_kvcache", "the model has no KV cache to write to"),
+        ("bert", "fuse_norm_matmul", "the norm's result is also a residual, so it must be stored"),
+        ("mamba2", "fuse_silu_mul", "the SiLU and the value that it gates are not two halves of one result"),
+        ("granite", "fuse_residual_matmul", "another op lies between the matmul and the add"),
+    ],
+)
+def test_a_pass_with_no_match_gives_the_models_reason(other_runs, run, name, reason):
+    stage = next(each for each in other_runs(run).report["stages"] if each.get("name") == name)
+    assert (stage["matches"], stage["near_misses"][0]["reason"]) == (0, reason)

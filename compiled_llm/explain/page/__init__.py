@@ -7,11 +7,23 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-_SCRIPTS = ("elements.js", "graph.js", "pieces.js", "sections.js")
+_SCRIPTS = (
+    "elements",
+    "focus",
+    "stages",
+    "address",
+    "layout",
+    "graph",
+    "details",
+    "pieces",
+    "tables",
+    "profile",
+    "frame",
+)
 
 
 def render_page(report: dict[str, Any]) -> str:
-    script = "\n".join(map(_read, _SCRIPTS))
+    script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     return Template(_read("page.html")).substitute(
         # The scripts only ever show it as text. Without a <, nothing in it can end its element either.
         report=json.dumps(report, separators=(",", ":")).replace("<", "\\u003c"),
