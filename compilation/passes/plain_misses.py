@@ -8,9 +8,12 @@ from torch import fx
 
 from compilation.descriptions import op_family, op_label
 from compilation.ops.bfloat import BFLOAT_BITS
+from compilation.ops.int16 import INT16_BITS
 from compilation.passes.base import GraphPass, PassContext
 from compilation.passes.matching import is_size
 from compilation.passes.matmuls import MatmulPass, arguments_of
+
+_UNQUANTIZED = (*BFLOAT_BITS, INT16_BITS)
 
 
 class Reason(NamedTuple):
@@ -144,7 +147,7 @@ def _residual(ops: _Ops) -> Iterator[Reason]:
 def _rounding(which: str) -> Callable[[_Ops], Iterator[Reason]]:
     def reasons(ops: _Ops) -> Iterator[Reason]:
         quantized = [
-            node for node in ops.matmuls_with("bits") if arguments_of(node)["bits"] not in BFLOAT_BITS
+            node for node in ops.matmuls_with("bits") if arguments_of(node)["bits"] not in _UNQUANTIZED
         ]
         if left := ops.named("quantize_activations"):
             yield Reason(f"no rounding to int8 is both {which} and read by one matmul alone", left)

@@ -33,6 +33,8 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
         for name, step in steps.items():
             load = machine.OtherLoad(device)
             timed[name] = time_step(runner, step, device), load.cores_taken()
+        # A launch list may be recorded only when a step first needs it.
+        compiled.unrecorded_ops = runner.control(GetCompileReport()).unrecorded_ops
     limits = machine.describe(device)
     rates = limits["read_gb_per_second"], limits["matmul_gflop_per_second"]
     profile = {
