@@ -162,7 +162,7 @@ class Stages:
 def _homes(split: SplitGraph) -> dict[fx.Node, tuple[int, str]]:
     """A piece is drawn from its first call, and the nodes of its other calls follow in the same order."""
     names: dict[int, list[str]] = {}
-    homes = {}
+    homes: dict[fx.Node, tuple[int, str]] = {}
     for call, segment in zip(split.calls, split.segments, strict=True):
         if call.piece not in names:
             copies = {node.meta.get("origin"): node.name for node in split.pieces[call.piece].graph.nodes}
