@@ -48,7 +48,7 @@ def run(args: BenchArgs) -> None:
             inputs = inputs_of(file)
             return timed(lambda _: peer.first_token(inputs), file)
 
-        contenders = {
+        contenders: dict[str, Callable[[bytes], float]] = {
             "compiled-llm": functools.partial(timed, ours),
             name: functools.partial(timed, lambda file: peer.first_token(peer.inputs(file))),
         }

@@ -24,6 +24,7 @@ from compiled_llm.tokenizer import Tokenizer
 from kv.prefix_cache import BlockKey, BlockKeys
 from kv.specs import PoolSize
 from model_executor.models.pooling.spec import PoolingSpec
+from model_executor.models.vision.spec import PATCHES_AT_ONCE
 from model_executor.step import PlacedTile, SamplingSpec
 
 if TYPE_CHECKING:
@@ -288,7 +289,8 @@ class RequestFactory:
                 f"the adapter {adapter.request.name!r:.200} changes the vision tower, so it serves only "
                 "text here; merge it into the model"
             )
-        spans = ImageSpans(tiles, are_whole := self.require_images().vision.looks_ahead)
+        are_whole = self.require_images().vision.looks_ahead
+        spans = ImageSpans(tiles, are_whole, PATCHES_AT_ONCE[self._config.device_config.device])
         size, most = tiles[0].tile.num_tokens, self._config.scheduler_config.max_num_batched_tokens or 0
         if are_whole and size > most:
             raise RequestError(

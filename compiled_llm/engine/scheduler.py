@@ -234,8 +234,13 @@ class Scheduler:
         """
         sequence_id, start, length = sequence.sequence_id, sequence.num_scheduled, sequence.length
         end, limit, images = start + 1, start + budget - spared, sequence.images
-        if images:
+        if images and start < sequence.num_prompt_tokens:
             limit = max(limit, min(images.earliest_end(start), start + budget))
+            # Whoever is being answered waits for all of the step's tiles.
+            if any(each.num_output_tokens for each in self._running) and (
+                (limit := images.paced(start, limit, step)) == start
+            ):
+                return 0
         if length > end and limit > end:
             end = self.blocks.grow_towards(sequence_id, min(length, limit))
         if images and (end := images.latest_end(start, end)) == start:

@@ -95,9 +95,10 @@ class _Gate(urllib.request.BaseHandler):
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, request: Any, response: Any, *others: Any, **named: Any) -> Any:
+    def redirect_request(self, *arguments: Any, **named: Any) -> Any:
+        _, response, *_ = arguments
         response.close()  # or its body would be read, however long
-        return super().redirect_request(request, response, *others, **named)
+        return super().redirect_request(*arguments, **named)
 
 
 def _download(url: str, domains: list[str]) -> bytes:

@@ -20,7 +20,7 @@ from model_executor.step import ScheduledSequence, Tile
 def image_feed(
     loading: LoadingModel, graphs: Graphs, config: RunnerConfig, cache: CompileCache
 ) -> "ImageFeed":
-    encoder = loading.model.image_encoder and TileEncoder(loading, graphs, config, cache)
+    encoder = TileEncoder(loading, graphs, config, cache) if loading.model.image_encoder else None
     return ImageFeed(loading.model, loading.context, encoder)
 
 

@@ -22,13 +22,12 @@ from model_executor.config import RunnerConfig
 from model_executor.formats.base import Matrix
 from model_executor.layers.context import BuildContext
 from model_executor.loader.build import LoadingModel
+from model_executor.models.vision.spec import PATCHES_AT_ONCE
 from model_executor.models.vision.tower import CHANNELS, Tower
 from model_executor.runner.graphs import Graphs
 from model_executor.step import PlacedTile, ScheduledSequence, Tile
 
 _TRACED_PATCHES = 67
-# Tiles run together up to so many patches. On CPU, more would only push the rows out of the caches.
-_PATCHES_AT_ONCE = {"cpu": 1024, "cuda": 16384}
 # A launch list keeps the memory of its activations, so a larger tile runs without one.
 _MOST_RECORDED_PATCHES = 4096
 
@@ -39,7 +38,7 @@ def _compile(
     context, tower = loading.context, loading.model.image_encoder
     assert tower is not None
     spec, device = tower.spec, context.device
-    most = max(_largest_patch_count(tower, context), *_PATCHES_AT_ONCE.values())
+    most = max(_largest_patch_count(tower, context), *PATCHES_AT_ONCE.values())
     patches, starts = Dim("tokens", 2, most), Dim("query_starts", 2, most)
     examples = [
         torch.zeros(_TRACED_PATCHES, spec.hidden_size, dtype=context.activation_dtype, device=device),
@@ -116,7 +115,7 @@ class TileEncoder:
         )
         pixels = np.zeros((grid[0] * grid[1], CHANNELS, spec.frames * spec.patch_size**2), np.uint8)
         tile = Tile(b"", pixels, np.zeros((CHANNELS, 256), np.float32), grid, 0, 0)
-        count = max(_PATCHES_AT_ONCE[self._context.device.type] // (len(pixels) + 1), 1)
+        count = max(PATCHES_AT_ONCE[self._context.device.type] // (len(pixels) + 1), 1)
         self._tower.encode([tile] * count, self._run_layers)
 
     def rows_for(self, sequences: Sequence[ScheduledSequence]) -> dict[bytes, Tensor]:
@@ -144,7 +143,7 @@ class TileEncoder:
         for placed in tiles:
             if (size := len(placed.tile.pixels) + self._tower.spec.has_class_token) > room:
                 yield from filter(None, [batch])
-                batch, room = [], _PATCHES_AT_ONCE[self._context.device.type]
+                batch, room = [], PATCHES_AT_ONCE[self._context.device.type]
             batch.append(placed)
             room -= size
         yield from filter(None, [batch])

@@ -232,7 +232,10 @@ def chat(llm, conversations, max_tokens=6, **options):
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logit_bias=bias)
     with mock.patch.object(Sampler, "_sample", spy):
         outputs = llm.chat(conversations, params, use_tqdm=False, **options)
-    rows = [[row for _, row in sorted(each.items())][:max_tokens] for _, each in sorted(seen.items())]
+    rows = [
+        [row for _, row in sorted(each.items())][:max_tokens]
+        for _, each in sorted(seen.items())[-len(outputs) :]
+    ]
     return list(zip(outputs, map(torch.stack, rows), strict=True))
 
 

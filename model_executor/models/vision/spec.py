@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Family = Literal["idefics3", "gemma3", "llava", "qwen"]
+# By device. Tiles run together up to so many patches. On CPU, more push the rows out of the caches.
+PATCHES_AT_ONCE = {"cpu": 1024, "cuda": 16384}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from compiled_llm import SamplingParams
 from compiled_llm.cli.main import main
 from compiled_llm.speculation.plan import Plan
+from model_executor.models.vision.spec import PATCHES_AT_ONCE
 from tests.support import oracle
 from tests.support.adapters import LORA, save_adapter
 from tests.support.checkpoints import edited_copy
@@ -160,6 +161,20 @@ def test_check_counts_the_tower(gemma, capsys):
         lines.append(dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines()))
     assert lines[0]["images"] == "yes" and "images" not in lines[1]
     assert lines[0]["weights"] != lines[1]["weights"]
+
+
+def test_a_reply_goes_on_between_the_tiles_of_other_prompts(gemma, monkeypatch):
+    monkeypatch.setitem(PATCHES_AT_ONCE, "cpu", 100)
+    conversations = [asking(picture(1), picture(2), picture(3)), asking(picture(4), "Another.")]
+    with eager(gemma, max_num_batched_tokens=300) as llm:
+        reply, counts = llm.stream("Text alone.", SamplingParams(max_tokens=20, ignore_eos=True)), [0]
+        next(reply)
+        step = llm.engine.step
+        monkeypatch.setattr(llm.engine, "step", lambda: (step(), counts.append(tiles(llm))))
+        results = chat(llm, conversations)
+        assert counts[:5] == [0, 1, 2, 3, 4]
+        reply.close()
+    assert_as_transformers(gemma, conversations, results)
 
 
 def test_a_window_that_cannot_hold_a_picture_is_refused_and_the_least_that_can_finishes(gemma):
