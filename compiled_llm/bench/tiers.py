@@ -16,9 +16,11 @@ from compiled_llm.bench.alternation import ROW_COLUMNS, summarise, take_turns, w
 from compiled_llm.bench.options import BenchArgs, RoundOptions, TierOptions
 from compiled_llm.bench.report import facts_of, print_report
 from compiled_llm.requests.sampling_params import SamplingParams
+from kv.orders import Orders
+from model_executor.transfer.commands import Exchange
 
 _PARAMS = SamplingParams(temperature=0, max_tokens=1, logprobs=20, detokenize=False)
-_PLAIN, _MISS = "no folder", "miss, and store"
+_PLAIN, _MISS = "no folder", "miss"
 _COLUMNS = {
     **ROW_COLUMNS,
     "time relative to the first (least to greatest)": "{ratio:.3f} ({ratio_low:.3f} to {ratio_high:.3f})",
@@ -30,16 +32,21 @@ def run(args: BenchArgs) -> None:
     if parent := args.explicit_settings()["kv_offloading_dir"]:
         os.makedirs(parent, exist_ok=True)
     plain, answers = args.without("kv_offloading_dir"), dict[int, list[Any]]()
+    # Of those that do not take turns.
+    times: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         stored = args.changed(kv_offloading_dir=folder)
 
         def first_token(engine_args: BenchArgs, seed: int, hits: bool = False) -> float:
             with CompiledLLM.from_engine_args(engine_args) as llm:
                 warm_up([contenders.engine(llm)], vocab_size := contenders.vocab_size(llm))
-                prompt = random.Random(seed).choices(range(vocab_size), k=load.input_len)
+                prompt = random.Random(f"prompt {seed}").choices(range(vocab_size), k=load.input_len)
                 start = time.perf_counter()
                 (output,) = llm.generate({"prompt_token_ids": prompt}, _PARAMS, use_tqdm=False)
                 seconds = time.perf_counter() - start
+                if engine_args is stored and not hits:
+                    llm.control(Exchange(Orders(0, finishes_stores=True)))
+                    times.setdefault("miss, until all is stored", []).append(time.perf_counter() - start)
             if bool(output.num_cached_tokens) != hits:
                 raise ValueError("the prompt did not come from the folder; raise kv_offloading_dir_size")
             answers.setdefault(seed, []).append(output.outputs[0].logprobs)
@@ -56,7 +63,7 @@ def run(args: BenchArgs) -> None:
         }
         hits = {"hit, files in memory": lambda seed: first_token(stored, seed, hits=True)}
         hits |= {"hit, files on disk": from_disk} if hasattr(os, "posix_fadvise") else {}
-        times, turns = dict[str, list[float]](), iter(seeds)
+        turns = iter(seeds)
 
         def time_hits() -> None:
             seed = next(turns)

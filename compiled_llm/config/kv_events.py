@@ -18,7 +18,7 @@ class KVEventsConfig:
         "Otherwise it connects to a subscriber there.",
     )
     replay_endpoint: str | None = option(None, "Where a subscriber can ask for the batches that it missed.")
-    buffer_steps: int = option(10_000, "Batches that are kept for replay.", minimum=1)
+    buffer_steps: int = option(10_000, "Batches that are kept for replay.", minimum=1, maximum=2**30)
     hwm: int = option(100_000, "Batches that wait for a slow subscriber.", minimum=1, maximum=2**31 - 1)
     max_queue_size: int = option(100_000, "For scripts that pass it. hwm is the only queue.", minimum=0)
     topic: str = option("", "The first frame of each message.")

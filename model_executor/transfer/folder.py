@@ -91,7 +91,7 @@ class FolderConnector(KVConnector):
                 file.truncate()
 
     def _evict(self, room: int) -> int:
-        """Deletes the least recently used if `room` is lacking. Returns the bytes that are left."""
+        """Deletes the least recently used until there is ample `room`. Returns the bytes that are left."""
         files = []
         with os.scandir(self.folder) as entries:
             for entry in entries:

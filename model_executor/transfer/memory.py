@@ -9,10 +9,10 @@ from model_executor.transfer.connector import KVConnector, Record
 
 class MemoryConnector(KVConnector):
     def __init__(self, limit: int, notes_changes: bool = False) -> None:
-        self.limit, self._used = limit, 0
+        self.limit, self._notes_changes, self._used = limit, notes_changes, 0
         self._lock = threading.Lock()
         self._records: OrderedDict[bytes, Record] = OrderedDict()  # least recently used first
-        self._changes: list[tuple[bytes, bool]] | None = [] if notes_changes else None
+        self._changes: list[tuple[bytes, bool]] = []
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [record is not None for record in self.load(keys)]
@@ -42,14 +42,15 @@ class MemoryConnector(KVConnector):
 
     def close(self) -> None:
         """Empties it. It can be used again."""
-        self.remove(list(self._records))
-        self.take_changes()
+        with self._lock:
+            self._records.clear()
+            self._changes.clear()
+            self._used = 0
 
     def take_changes(self) -> list[tuple[bytes, bool]]:
         """The keys that have come (True) and gone since the last call."""
         with self._lock:
-            changes = list(self._changes or ())
-            (self._changes or []).clear()
+            changes, self._changes = self._changes, []
             return changes
 
     def _drop(self, key: bytes) -> None:
@@ -57,5 +58,5 @@ class MemoryConnector(KVConnector):
         self._note(key, False)
 
     def _note(self, key: bytes, is_added: bool) -> None:
-        if self._changes is not None:
+        if self._notes_changes:
             self._changes.append((key, is_added))

@@ -146,12 +146,11 @@ def test_throughput_counts_prompts_once_and_every_output(tiny_llama, capsys):
 
 
 def test_tiers_times_a_miss_and_a_hit_and_leaves_no_blocks(tiny_llama, tmp_path, capsys):
-    flags = ["-O0", "--input-len", "260", "--rounds", "1", "--json", "--kv-offloading-dir", str(tmp_path)]
+    flags = ["-O0", "--input-len", "260", "--rounds", "2", "--json", "--kv-offloading-dir", str(tmp_path)]
     assert main(["bench", "tiers", tiny_llama, *flags]) == 0
     names = [row["contender"] for row in json.loads(capsys.readouterr().out)["rows"]]
-    assert names[:3] == ["no folder", "miss, and store", "hit, files in memory"] and not any(
-        tmp_path.iterdir()
-    )
+    assert names[:4] == ["no folder", "miss", "miss, until all is stored", "hit, files in memory"]
+    assert not any(tmp_path.iterdir())
 
 
 def test_throughput_varies_lengths_after_a_shared_prefix():

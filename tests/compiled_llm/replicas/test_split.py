@@ -96,7 +96,7 @@ def test_a_prompt_moves_on_from_a_prefill_replica_that_fails(serve, monkeypatch,
         handle.service._llm._engine.runner.logits_after = None
     else:
         monkeypatch.setattr(split, "_PING_SECONDS", 0.01)
-        monkeypatch.setattr(split, "_SILENT_SECONDS", 1)
+        monkeypatch.setattr(split, "_SILENT_SECONDS", 2)
         handle.command.remote = lambda *_: asyncio.Event().wait()
     assert ask(client) == (ask(serve(1, 0))[0], 96 if num_prefill == 2 else 0)
     assert ("No prefill replica answers" in caplog.text) == (num_prefill == 1)

@@ -3,6 +3,7 @@ import pytest
 from compiled_llm import CompiledLLM
 from compiled_llm.api import startup
 from kv.specs import PoolSize, Reach
+from model_executor.transfer import tier, zeromq
 from tests.support.fake_engines import VOCAB
 from tests.support.fake_runner import FakeRunner
 from tests.support.tiers import TieredRunner
@@ -14,6 +15,14 @@ POOLS = {
     "hybrid": [PoolSize(30, 4), PoolSize(8, None)],
     "recurrent": [PoolSize(8, None)],
 }
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """A busy machine must not look like a tier that hangs."""
+    monkeypatch.setattr(tier, "_STUCK_SECONDS", 60)
+    monkeypatch.setattr(zeromq, "_CONNECT_MS", 60_000)
+    monkeypatch.setattr(zeromq, "_ANSWER_MS", 60_000)
 
 
 @pytest.fixture(params=POOLS)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kv.events import block_hash
-from model_executor.transfer import mover, tier
+from model_executor.transfer import mover, tier, zeromq
 from tests.compiled_llm.engine import test_interrupts
 from tests.support.fake_engines import VOCAB, greedy, is_idle, metric, reference, tokens_of
 from tests.support.tiers import SCRIPTED, rebuild, replay
@@ -144,6 +144,7 @@ def test_a_connector_that_hangs_costs_a_warning(start, monkeypatch, caplog, meth
         run(llm, [[first, *PROMPT] for first in range(3)])
     finally:
         gate.set()  # The late load must not write to blocks that others now hold.
+    monkeypatch.setattr(tier, "_STUCK_SECONDS", 60)
     llm.engine.runner.mover._loading.submit(int).result()
     assert run(llm, [[2, *PROMPT]]) == [48]
 
@@ -208,7 +209,7 @@ def test_a_consumer_goes_on_from_a_producers_blocks(start, kind, connector, tmp_
         assert llm.reset_prefix_cache() and run(llm, [prompt]) == [0]
 
 
-def test_a_producer_serves_only_those_with_its_secret_and_may_die(start, caplog):
+def test_a_producer_serves_only_those_with_its_secret_and_may_die(start, caplog, monkeypatch):
     producer = start(kv_transfer_config=zmq_config("kv_producer"))
     producers = [connector_of(producer).address]
     assert producers[0].startswith("127.0.0.1:")
@@ -216,6 +217,7 @@ def test_a_producer_serves_only_those_with_its_secret_and_may_die(start, caplog)
     other = start(kv_transfer_config=zmq_config("kv_consumer", producers=producers, secret="x" * 16))
     assert run(other, [PROMPT]) == [0] and "does not answer" not in caplog.text
     producer.close()
+    monkeypatch.setattr(zeromq, "_CONNECT_MS", 10)
     assert run(start(kv_transfer_config=zmq_config("kv_consumer", producers=producers)), [PROMPT]) == [0]
     assert "does not answer" in caplog.text
 
