@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -53,13 +53,21 @@ class LoadingModel:
     model: CausalLM
     context: BuildContext
     weights: Future[None]
-    kernels: Sequence[Future[None]]
+    # The libraries that are not known to be loaded, each with the call that loads it.
+    kernels: dict[Future[None], Callable[[], None]]
     # Ends once the weights are in the compile cache too, and tells whether they came from there.
     caching: Future[bool]
 
     def wait(self, weights: bool = True) -> None:
-        for work in [self.caching] * weights + [*self.kernels]:
-            work.result()
+        """This thread builds the libraries that no other has begun, rather than leave its core idle."""
+        while self.kernels:
+            queued, load = self.kernels.popitem()
+            if queued.cancel():
+                load()
+            else:
+                queued.result()
+        if weights:
+            self.caching.result()
 
 
 @contextlib.contextmanager
@@ -84,10 +92,11 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     with ThreadPoolExecutor(max(1, usable_cores() - 1)) as builders, ThreadPoolExecutor(1) as reader:
         try:
             packers = [builders.submit(load, cache) for load in packing_libraries(model)]
-            kernels = [builders.submit(load, cache) for load in step_libraries(model, context)]
+            loads = [functools.partial(load, cache) for load in step_libraries(model, context)]
+            kernels = {builders.submit(load): load for load in loads}
             weights = Future[None]()
             caching = reader.submit(_fill, model, source, cached, packers, weights, cache.abandoned)
-            yield LoadingModel(model, context, weights, [*packers, *kernels], caching)
+            yield LoadingModel(model, context, weights, kernels, caching)
         except BaseException:
             builders.shutdown(wait=False, cancel_futures=True)
             cache.abandon()
@@ -116,6 +125,8 @@ def _fill(
             cached.fill(targets, pack)
         else:
             pack()
+        for packer in packers:  # An embedding reads its rows through one.
+            packer.result()
     except BaseException as error:
         if not ready.done():
             ready.set_exception(error)

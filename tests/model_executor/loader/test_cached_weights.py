@@ -189,8 +189,12 @@ def test_of_engines_that_race_one_packs(bench, expected, monkeypatch):
     both_have_missed = threading.Barrier(2)
     monkeypatch.setattr(cached.Place, "locked", lock_together)
     with ThreadPoolExecutor() as pool:
-        results = [run.result() for run in [pool.submit(bench.run) for _ in range(2)]]
-    assert sorted(results) == [(expected, False), (expected, True)] and len(bench.entries()) == 1
+        starts = [pool.submit(bench.start) for _ in range(2)]
+    with starts[0].result() as one, starts[1].result() as other:
+        assert {llm.compile_report().weights_cache_hit for llm in (one, other)} == {False, True}
+        assert (
+            scores(one) == scores(other) == expected and file_behind(one) == file_behind(other) == bench.file
+        )
 
 
 def test_a_read_only_cache_hits_after_it_and_the_checkpoint_have_moved(
