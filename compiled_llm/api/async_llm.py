@@ -50,7 +50,7 @@ from model_executor.control import (
 
 logger = logging.getLogger(__name__)
 
-_GRAMMARS_AT_ONCE = 16
+_GRAMMARS_AT_ONCE = _IMAGE_REQUESTS_AT_ONCE = 16
 
 
 @dataclasses.dataclass(slots=True)
@@ -76,6 +76,8 @@ class AsyncLLM:
         self._huge_texts = ThreadPoolExecutor(1, "huge-texts")
         # So would requests that wait for a grammar to compile.
         self._grammars = ThreadPoolExecutor(_GRAMMARS_AT_ONCE, "grammars")
+        # And those that wait for an image to be fetched or decoded.
+        self._images = ThreadPoolExecutor(_IMAGE_REQUESTS_AT_ONCE, "images")
 
     @classmethod
     def from_engine_args(cls, args: EngineArgs) -> Self:
@@ -99,8 +101,12 @@ class AsyncLLM:
     def errored(self) -> bool:
         return self._thread.failed or self._engine.runner.failure is not None
 
-    def executor_for(self, is_huge: bool, has_grammar: bool) -> ThreadPoolExecutor | None:
+    def executor_for(
+        self, is_huge: bool, has_grammar: bool, has_images: bool = False
+    ) -> ThreadPoolExecutor | None:
         """Where to make a request. None is the event loop's own."""
+        if has_images and self.requests.images:
+            return self._images
         return self._huge_texts if is_huge else self._grammars if has_grammar else None
 
     async def generate(
@@ -122,7 +128,9 @@ class AsyncLLM:
         try:
             text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
             is_huge = isinstance(text, str) and len(text) > HUGE_TEXT
-            executor = self.executor_for(is_huge, getattr(params, "structured_outputs", None) is not None)
+            has_grammar = getattr(params, "structured_outputs", None) is not None
+            has_images = isinstance(prompt, dict) and "multi_modal_data" in prompt
+            executor = self.executor_for(is_huge, has_grammar, has_images)
             with self._arrivals.arriving(is_change=False) as its_turn:
                 request = await asyncio.get_running_loop().run_in_executor(
                     executor, self._create_request, prompt, params, priority, lora_request

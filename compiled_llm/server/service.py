@@ -13,6 +13,7 @@ from starlette.types import Send
 from compilation.report import announce
 from compiled_llm.api.step_thread import EngineDeadError
 from compiled_llm.chat.conversation import Json
+from compiled_llm.chat.image_parts import is_image
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.engine.cache_links import Watcher
 from compiled_llm.engine.request import Request
@@ -83,6 +84,13 @@ def _has_grammar(values: Json) -> bool:
 Describe = Callable[[Request], None] | None
 
 
+def _has_images(values: Json) -> bool:
+    """In any API's messages, or in the results of tools within them. The body has not been checked yet."""
+    lists = (values.get(key) for key in ("messages", "input", "content", "output"))
+    parts = (part for each in lists if isinstance(each, list) for part in each if isinstance(part, dict))
+    return any(is_image(part) or _has_images(part) for part in parts)
+
+
 class EngineService:
     """The Service of one engine."""
 
@@ -117,7 +125,9 @@ class EngineService:
                 raise RequestError("a batch stores no responses to continue", "previous_response_id")
             run, executor = (
                 asyncio.get_running_loop().run_in_executor,
-                self._llm.executor_for(False, _has_grammar(body)),
+                self._llm.executor_for(
+                    False, _has_grammar(body), self._frontend.takes_images and _has_images(body)
+                ),
             )
             reply = await run(executor, ROUTES[path].handle, self._frontend, body, 0)
             assert isinstance(reply, Reply)
@@ -176,7 +186,9 @@ class EngineService:
             body = await run(self._llm.executor_for(is_huge, False), parse_object, body, "the body")
         if path in RUNNING and await self._llm.is_sleeping():
             raise ApiError(503, "the engine is asleep; POST /wake_up wakes it")
-        executor = self._llm.executor_for(is_huge, _has_grammar(body))
+        executor = self._llm.executor_for(
+            is_huge, _has_grammar(body), self._frontend.takes_images and _has_images(body)
+        )
         result = await run(executor, ROUTES[path].handle, self._frontend, body, tenant)
         if describe and path in GENERATING and isinstance(result, Reply):
             describe(result.requests[0])

@@ -3,12 +3,15 @@
 import io
 import json
 import subprocess
+import threading
+from contextlib import closing
 
 import pytest
 
 from compiled_llm import AsyncEngineArgs, SamplingParams
 from compiled_llm.cli.main import main
 from compiled_llm.config.server import ServerConfig
+from compiled_llm.images import sources
 from compiled_llm.server.app import create_app
 from compiled_llm.server.frontend import Frontend
 from tests.support.engines import start
@@ -120,6 +123,27 @@ def test_every_api_refuses_with_400(server, url, more, message):
     for path, body in bodies(url, **more).items():
         status, reply = server.ask(path, body)
         assert status == 400 and message in reply["error"]["message"]
+
+
+def test_text_is_answered_while_images_are_slow_to_come(server, monkeypatch):
+    arrived, gate, data = threading.Semaphore(0), threading.Event(), file_of(picture(1))
+
+    def slowly(*_):
+        arrived.release()
+        gate.wait()
+        return data
+
+    monkeypatch.setattr(sources, "read_source", slowly)
+    # More than the event loop has threads on a small machine.
+    waiting = [server.send(path, body) for path, body in bodies(URLS[0]).items() for _ in range(4)]
+    try:
+        assert all(arrived.acquire(timeout=60) for _ in waiting)
+        assert server.chat("Text alone.", max_tokens=1).usage.completion_tokens == 1
+    finally:
+        gate.set()
+    for connection in waiting:
+        with closing(connection):
+            assert connection.getresponse().status == 200
 
 
 def test_a_client_cannot_name_a_file_in_any_other_way(server, tmp_path):
