@@ -92,6 +92,7 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     with ThreadPoolExecutor(max(1, usable_cores() - 1)) as builders, ThreadPoolExecutor(1) as reader:
         try:
             packers = [builders.submit(load, cache) for load in packing_libraries(model)]
+            loads: list[Callable[[], None]]
             loads = [functools.partial(load, cache) for load in step_libraries(model, context)]
             kernels = {builders.submit(load): load for load in loads}
             weights = Future[None]()
