@@ -47,8 +47,13 @@ class ProgramBuilder:
         with self.report.timing("trace"):
             use_inductor = self.config.backend == "inductor"
             settings = inductor_settings(self.config, self.context.device) if use_inductor else None
-            if use_inductor:  # takes seconds, in which the weights can load
+            # These take seconds, in which the weights can load.
+            torch_internals.import_dynamo()
+            if use_inductor:
                 torch_internals.import_inductor()
+        with self.report.timing("weights"):
+            self.target.wait_until_idle()
+        with self.report.timing("trace"):
             module, inputs, sizes, source_files = lowered = trace_to_aten(self.target, self.dump)
         with torch_internals.sizes_may_be_one():
             stages = None

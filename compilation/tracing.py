@@ -149,8 +149,7 @@ def _name_inputs(
 
 
 def trace_to_aten(target: Traceable, dump: Dump) -> Lowered:
-    torch_internals.import_dynamo()  # takes seconds, in which the weights can load
-    target.wait_until_idle()
+    """The module must be idle."""
     repeats = Repeats(target.module)
     if repeats.originals:
         try:
