@@ -131,6 +131,11 @@ FAMILIES = {
         *_QWEN_FILES,
     ),
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+for _name, _more in (("qwen3_vl", {}), ("qwen3_5", {"shared_expert_intermediate_size": 12})):
+    _, _values, *_files = FAMILIES[_name]
+    _text = _values["text_config"] | _EXPERTS | _more
+    FAMILIES[f"{_name}_moe"] = (f"{_name}_moe", _values | {"text_config": _text}, *_files)
 # As LLaVA's, this shows nothing of a content that is a string.
 _TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{% for part in message.content %}"
@@ -240,7 +245,7 @@ def chat(llm, conversations, max_tokens=6, **options):
 
 
 @torch.no_grad()
-def assert_as_transformers(name, conversations, results, **processor_kwargs):
+def expected_logprobs(name, conversations, results, **processor_kwargs):
     processor, model = transformers_pair(name)
     for conversation, (output, logprobs) in zip(conversations, results, strict=True):
         text = processor.tokenizer.apply_chat_template(
@@ -259,6 +264,11 @@ def assert_as_transformers(name, conversations, results, **processor_kwargs):
         more = {"input_ids": reply, "attention_mask": torch.ones_like(reply)}
         for key in inputs.keys() & {*more, "token_type_ids", "mm_token_type_ids"}:
             inputs[key] = torch.cat([inputs[key], more.get(key, torch.zeros_like(reply))], dim=1)
-        expected = model(**inputs, use_cache=False).logits[0, -len(logprobs) :].log_softmax(-1)
+        yield model(**inputs, use_cache=False).logits[0, -len(logprobs) :].log_softmax(-1)
+
+
+def assert_as_transformers(name, conversations, results, **processor_kwargs):
+    theirs = expected_logprobs(name, conversations, results, **processor_kwargs)
+    for (_, logprobs), expected in zip(results, theirs, strict=True):
         torch.testing.assert_close(logprobs, expected, rtol=0, atol=LOGPROB_TOLERANCE)
         assert logprobs.argmax(-1).tolist() == expected.argmax(-1).tolist()

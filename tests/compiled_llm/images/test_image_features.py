@@ -1,6 +1,7 @@
 """Images together with the engine's other features."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from model_executor.models.vision.spec import PATCHES_AT_ONCE
 from tests.support import oracle
 from tests.support.adapters import LORA, save_adapter
 from tests.support.checkpoints import edited_copy
+from tests.support.compressed_checkpoints import compress, group, in_fp32
 from tests.support.engines import metric, start
 from tests.support.marks import slow
 from tests.support.servers import ROOT
@@ -238,6 +240,34 @@ def test_without_images_no_tower_is_loaded_and_text_is_the_same(gemma, options, 
         oracle.assert_float32_promise(gemma, oracle.generate(llm, oracle.random_prompts([30], 256)))
         with pytest.raises(ValueError, match=f"takes no images: .*{reason}"):
             llm.chat(ONE)
+
+
+@pytest.mark.slow
+def test_a_quantized_checkpoint_takes_images_unless_its_tower_is_quantized_too(gemma, tmp_path):
+    def compressed(name, *ignored):
+        model, folder = in_fp32(gemma), shutil.copytree(gemma, tmp_path / name)
+        groups = {"all": group(num_bits=8, strategy="channel")}
+        compressor = compress(model, groups, ("lm_head", *ignored))
+        model.save_pretrained(folder)
+        compressor.update_config(folder)
+        return str(folder)
+
+    def rows_of_the_picture(model):
+        with eager(model) as llm:
+            chat(llm, [ONE])
+            return list(llm.engine.runner.images.encoder._cache.values())
+
+    # The pattern has Transformers' name for the tower, and the checkpoint has another.
+    actual = rows_of_the_picture(compressed("text", "re:model.vision_tower.*"))
+    torch.testing.assert_close(actual, rows_of_the_picture(gemma))
+    with eager(compressed("all")) as llm, pytest.raises(ValueError, match="tower is stored quantized"):
+        llm.chat(ONE)
+
+
+def test_random_weights_take_images(gemma):
+    with eager(gemma, load_format="dummy") as llm:
+        (_, one), (_, other) = chat(llm, [ONE, OTHER])
+    assert one.isfinite().all() and not torch.allclose(one[0], other[0], atol=1e-4)
 
 
 def test_a_checkpoint_without_its_tower_serves_text(gemma, tmp_path):

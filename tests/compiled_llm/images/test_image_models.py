@@ -6,14 +6,18 @@ import json
 
 import pytest
 
+from compiled_llm.cli.main import main
 from compiled_llm.engine.scheduler import Scheduler
 from model_executor.checkpoint import Checkpoint
 from model_executor.config import ModelConfig
+from model_executor.formats.int16 import Int16Matrix
+from model_executor.kernels.cpu import processor
 from model_executor.models.vision.detection import find_vision
 from model_executor.transfer.commands import BeginTransfers, GetFingerprint
 from tests.support.engines import metric, start
 from tests.support.marks import slow
-from tests.support.vision import asking, assert_as_transformers, chat, picture
+from tests.support.oracle import KL_TOLERANCE, mean_kl
+from tests.support.vision import asking, assert_as_transformers, chat, expected_logprobs, picture
 
 CONVERSATIONS = [
     asking(picture(1), "What is this?"),
@@ -39,7 +43,14 @@ def preempting(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "family", ["idefics3", "gemma3", "llava", "qwen3_vl", *map(slow, ["smolvlm", "llava_siglip", "qwen3_5"])]
+    "family",
+    [
+        "idefics3",
+        "gemma3",
+        "llava",
+        "qwen3_vl",
+        *map(slow, ["smolvlm", "llava_siglip", "qwen3_5", "qwen3_vl_moe", "qwen3_5_moe"]),
+    ],
 )
 def test_a_family_matches_transformers_chunked_and_preempted(vision_model, family, preempting):
     model = vision_model(family)
@@ -94,6 +105,26 @@ def test_a_family_matches_on_the_triton_kernels(vision_model, family):
     kernels = {"kernel_backend": "triton", "attention_backend": "triton"}
     with start(model := vision_model(family), optimization_level=0, **kernels) as llm:
         assert_as_transformers(model, CONVERSATIONS[:1], chat(llm, CONVERSATIONS[:1], max_tokens=2))
+
+
+@pytest.mark.slow
+def test_the_default_type_keeps_its_promise_with_a_tower_in_int16(vision_model):
+    kernels = {"kernel_backend": "cpu", "attention_backend": "cpu"}
+    with start(model := vision_model("llava"), optimization_level=0, dtype="auto", **kernels) as llm:
+        results, matrix = chat(llm, CONVERSATIONS), llm.engine.runner.model.image_encoder.patches.matrix
+    assert isinstance(matrix, Int16Matrix) == (
+        processor.gains_from_int16() and not processor.has_bfloat_dots()
+    )
+    expected = list(expected_logprobs(model, CONVERSATIONS, results))
+    assert mean_kl(expected, [logprobs for _, logprobs in results]) < KL_TOLERANCE
+
+
+@pytest.mark.slow
+def test_the_benchmark_gives_both_engines_the_same_pictures(vision_model, capsys):
+    flags = ["-O0", "--dtype", "float32", "--rounds", "2", "--width", "50", "--model-only", "--json"]
+    main(["bench", "images", vision_model("llava"), *flags])
+    result = json.loads(capsys.readouterr().out)
+    assert result["rounds with the same first token"] == 2 and len(result["rows"]) == 3
 
 
 @pytest.mark.slow
