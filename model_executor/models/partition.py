@@ -11,7 +11,7 @@ from model_executor.models.registry import model_class
 from model_executor.models.spec import LayerSpec, ModelSpec
 
 # What a weight of the output projection costs beside one of a layer. Most rows of a prompt never reach it.
-_HEAD_SHARE = 0.5
+_HEAD_SHARE = 0.25
 
 
 def partition(spec: ModelSpec, stages: int, wanted: Sequence[int] | None = None) -> list[int]:

@@ -194,8 +194,8 @@ def test_a_model_with_a_forward_of_its_own_is_refused(tiny_llama, monkeypatch):
     ("vocabulary", "count", "expected"),
     [
         (100, 2, [15, 15]),
-        (49152, 2, [17, 13]),
-        (73728, 3, [12, 12, 6]),
+        (49152, 2, [16, 14]),
+        (73728, 3, [11, 11, 8]),
         (10**7, 2, [29, 1]),
         (100, 30, [1] * 30),
     ],
