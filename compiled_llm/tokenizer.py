@@ -144,10 +144,15 @@ class TokenizerFiles:
                 f"cannot load the tokenizer of {self.checkpoint.name!r} from {files}: {error}; {_REMEDY}"
             ) from error
 
+    @cached_property
+    def has_processor(self) -> bool:
+        """Whether Transformers would encode this model's chats through a processor."""
+        return not self._is_gguf and "vision_config" in (self.checkpoint.read_json("config.json") or {})
+
     def processor_template(self) -> str | None:
         """The chat template of a model for images, where the checkpoint keeps it apart from the tokenizer."""
         files = self.checkpoint
-        if self._is_gguf or "vision_config" not in (files.read_json("config.json") or {}):
+        if not self.has_processor:
             return None
         if files.file("chat_template.jinja"):  # The two then share it.
             return None

@@ -3,7 +3,7 @@
 import re
 import secrets
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from compiled_llm.chat.conversation import Json
@@ -52,6 +52,18 @@ def as_parts(content: str) -> list[Json]:
 
 def as_text(content: str, placeholder: str) -> str:
     return content.replace(_BOUNDARY, "\n").replace(_IMAGE, placeholder)
+
+
+def without_tokens(value: Any, tokens: Collection[str]) -> Any:
+    """Puts a zero-width space into each of the tokens, so that a text about SVG's <image> stays text."""
+    if isinstance(value, str):
+        for token in tokens:
+            value = value.replace(token, f"{token[0]}\u200b{token[1:]}")
+    elif isinstance(value, list | tuple):
+        return [without_tokens(each, tokens) for each in value]
+    elif isinstance(value, Mapping):
+        return {without_tokens(key, tokens): without_tokens(each, tokens) for key, each in value.items()}
+    return value
 
 
 def _source(part: Mapping[str, Any]) -> Any:

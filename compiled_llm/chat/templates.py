@@ -11,7 +11,7 @@ from compiled_llm.chat.conversation import Json
 from compiled_llm.chat.formats import choose_format
 from compiled_llm.chat.habits import Habits
 from compiled_llm.chat.history import checked, fitted
-from compiled_llm.chat.image_parts import as_parts, as_text, has_images, image_sources
+from compiled_llm.chat.image_parts import as_parts, as_text, has_images, image_sources, without_tokens
 from compiled_llm.engine.request_factory import RequestFactory
 from compiled_llm.requests.inputs import RequestError, TokensPrompt
 from compiled_llm.requests.text_files import read_text
@@ -86,6 +86,8 @@ class ChatTemplate:
         return self._apply(shown, schemas or None, **options)
 
     def _apply(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
+        if self._images and any(has_images(str(message.get("content"))) for message in messages):
+            messages, tools = without_tokens([messages, tools], self._images.reserved_tokens)
         if self._images or self._needs_parts:
             messages = [message | {"content": self._content(message)} for message in messages]
         return self._apply_plainly(messages, tools, **options)
@@ -152,7 +154,7 @@ def render_conversation(
 
 def read_images(requests: RequestFactory, messages: Any, options: Any, salt: str | None = None) -> list[Any]:
     sources = image_sources(messages)
-    return requests.require_images().read(sources, options, str(salt)) if sources else []
+    return requests.require_images().read(sources, options, salt) if sources else []
 
 
 def as_prompt(
@@ -162,9 +164,13 @@ def as_prompt(
     begins_reply: bool,
     add_special_tokens: bool = False,
 ) -> TokensPrompt:
-    """A template writes any start-of-sequence token itself."""
+    """A template writes any start-of-sequence token itself, but a processor's need not, as LLaVA's."""
+    tokenizer = requests.tokenizer_for("chat")
+    if tokenizer.has_processor:
+        bos = tokenizer.transformers_tokenizer.bos_token
+        add_special_tokens |= not (bos and text.startswith(bos))
     if not images:
-        token_ids = requests.tokenizer_for("chat").encode(text, add_special_tokens)
+        token_ids = tokenizer.encode(text, add_special_tokens)
         return TokensPrompt(prompt_token_ids=token_ids, prompt=text, begins_reply=begins_reply)
     token_ids = requests.require_images().encode(text, images, add_special_tokens)
     return TokensPrompt(

@@ -268,7 +268,7 @@ class RequestFactory:
                 raise RequestError(f"unknown prompt key {key!r}{suggest(str(key), _PROMPT_KEYS)}")
         text, salt, images = prompt.get("prompt"), prompt.get("cache_salt"), []
         if sources := _images_of(prompt.get("multi_modal_data")):
-            images = self.require_images().read(sources, prompt.get("mm_processor_kwargs"), str(salt))
+            images = self.require_images().read(sources, prompt.get("mm_processor_kwargs"), salt)
         if "prompt_token_ids" in prompt:
             token_ids = as_token_ids("prompt_token_ids", prompt["prompt_token_ids"])
             token_ids = self.require_images().expand(token_ids, images) if images else token_ids

@@ -2,10 +2,12 @@
 
 import hashlib
 import io
+import math
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
 
 from compiled_llm.requests.inputs import RequestError
 
@@ -28,15 +30,32 @@ def open_image(source: Any, max_pixels: int) -> Image.Image:
         raise RequestError(
             f"it has {width} x {height} pixels, and no side may be over {MAX_ASPECT_RATIO} times the other"
         )
+    if image.mode == "F":
+        raise RequestError("its pixels are floats, which have no agreed range; save it with 8 or 16 bits")
+    if isinstance(image, TiffImageFile):  # Its decoder allocates a whole tile, however small the image.
+        sides = [image.tag_v2.get(tag, 1) for tag in (TILEWIDTH, TILELENGTH)]
+        if not all(isinstance(side, int) for side in sides) or math.prod(sides) > max_pixels:
+            raise RequestError(f"its tiles measure {sides!r:.80}, and max_image_pixels is {max_pixels}")
     return image
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """As Transformers' `load_image` gives it, which drops an alpha channel."""
     try:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        image = ImageOps.exif_transpose(image)
+        return (_with_8_bits(image) if image.mode.startswith("I") else image).convert("RGB")
+    except RequestError:
+        raise
     except Exception as error:  # A decoder may raise anything.
         raise RequestError(f"it is damaged ({error!s:.200})") from None
+
+
+def _with_8_bits(grey: Image.Image) -> Image.Image:
+    """Pillow would clip each value to 255, which makes a scan in 16 bits a white page."""
+    values = np.asarray(grey)
+    if values.min() < 0 or (most := values.max()) >= 2**16:
+        raise RequestError("its values are signed or have over 16 bits; save it with 8 or 16 bits")
+    return Image.fromarray((values >> 8 if most > 255 else values).astype(np.uint8))
 
 
 def pixel_digest(image: Image.Image) -> bytes:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 # Decoding takes far more memory than a request's bytes, so only so many images do it at once.
 _DECODED_AT_ONCE = 2
+# Hundreds of huge, plain images fit one request, and may take few tokens but seconds each to decode.
+MAX_PROMPT_PIXELS = 2**31
 
 
 class ImageReader:
@@ -52,6 +55,11 @@ class ImageReader:
                 self._processor = Processor(files.name, files.folder, theirs, self.vision)
             return self._processor
 
+    @property
+    def reserved_tokens(self) -> set[str]:
+        """Those that only images may bring into a prompt that has any."""
+        return {self.processor.placeholder, self._tokenizer.decode([self.vision.image_token_id])} - {""}
+
     def read(self, sources: Sequence[Any], options: Any, salt: str | None) -> list["ProcessedImage"]:
         """`options` are the request's `mm_processor_kwargs`. Only requests with one salt share any work."""
         if len(sources) > (limit := self._config.most_images):
@@ -62,12 +70,17 @@ class ImageReader:
             check_processor_options(self.vision.family, {} if options is None else options)
         except ConfigError as error:
             raise RequestError(str(error), "mm_processor_kwargs") from None
-        images, num_tokens, longest = [], 0, self._config.max_model_len or 0
+        images, num_tokens, num_pixels, longest = [], 0, 0, self._config.max_model_len or 0
         for number, source in enumerate(sources, 1):
             try:
                 images.append(self._read_one(source, options or {}, salt))
             except RequestError as error:
                 raise RequestError(f"image {number} is refused: {error}") from None
+            if (num_pixels := num_pixels + math.prod(images[-1].size)) > MAX_PROMPT_PIXELS:
+                raise RequestError(
+                    f"the prompt's first {number} images have {num_pixels} pixels, and all together may have "
+                    f"{MAX_PROMPT_PIXELS}; send fewer or smaller ones"
+                )
             if (num_tokens := num_tokens + images[-1].num_tokens) >= longest:
                 raise ContextLengthError(
                     f"the prompt's images take at least {num_tokens} tokens, but max_model_len is {longest}; "
@@ -136,7 +149,7 @@ class ImageReader:
             image = open_image(source, self._config.max_image_pixels)
             upright = None if isinstance(source, bytes) else upright_rgb(image)
             digest = hashlib.sha256(source).digest() if upright is None else pixel_digest(upright)
-            key = (upright is None, digest, settings, salt)
+            key = (upright is None, digest, settings, repr(salt))
             with self._lock:
                 processed = self._cache.get(key)
             if processed is None:

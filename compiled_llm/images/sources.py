@@ -3,6 +3,7 @@
 import base64
 import binascii
 import http.client
+import io
 import os
 import stat
 import time
@@ -30,7 +31,10 @@ def read_source(source: str | os.PathLike[str], config: ModelConfig) -> bytes:
         return _download(source, config.allowed_media_domains)
     if scheme == "file":
         return _read_file(_allowed_path(source, config.allowed_local_media_path), source)
-    raise RequestError(f"its URL must begin with data:, http:, https: or file:; got {source!r:.80}")
+    raise RequestError(
+        f"its URL must begin with data:, http:, https: or file:; got {source!r:.80}. In Python, give a file "
+        "as a pathlib.Path"
+    )
 
 
 def _read_data(url: str) -> bytes:
@@ -53,8 +57,10 @@ def _allowed_path(url: str, folder: str | None) -> Path:
         path = Path(os.path.realpath(urllib.request.url2pathname(parts.path)))
     except ValueError as error:
         raise RequestError(f"{url!r:.200} is not a valid URL ({error})") from None
+    # After a loop of links, realpath follows no more of them.
+    is_within = path.is_relative_to(os.path.realpath(folder)) and os.path.realpath(path) == str(path)
     # The message is the same whether or not there is such a file.
-    if parts.netloc not in ("", "localhost") or not path.is_relative_to(os.path.realpath(folder)):
+    if parts.netloc not in ("", "localhost") or not is_within:
         raise RequestError(f"{url!r:.200} is not within the folder of --allowed-local-media-path")
     return path
 
@@ -94,6 +100,43 @@ class _Gate(urllib.request.BaseHandler):
     https_request = http_request
 
 
+class _TimedStream(io.RawIOBase):
+    def __init__(self, stream: Any, deadline: float) -> None:
+        self._stream, self._deadline = stream, deadline
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        _require_time_left(self._deadline)
+        return self._stream.readinto(buffer)
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()
+
+
+class _Connections(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Checks the deadline at each read of a socket, since headers and chunks' sizes can trickle in too."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__()
+        self._deadline = deadline
+
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> Any:
+        def connection(*arguments: Any, **named: Any) -> Any:
+            made = http_class(*arguments, **named)
+            made.response_class = self._response
+            return made
+
+        return super().do_open(connection, req, **options)
+
+    def _response(self, *arguments: Any, **named: Any) -> http.client.HTTPResponse:
+        response = http.client.HTTPResponse(*arguments, **named)
+        response.fp = io.BufferedReader(_TimedStream(response.fp.detach(), self._deadline))
+        return response
+
+
 class _Redirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *arguments: Any, **named: Any) -> Any:
         _, response, *_ = arguments
@@ -110,8 +153,7 @@ def _download(url: str, domains: list[str]) -> bytes:
         _Gate(domains, deadline),
         _Redirects(),
         urllib.request.ProxyHandler({k: v for k, v in urllib.request.getproxies().items() if "http" in k}),
-        urllib.request.HTTPHandler(),
-        urllib.request.HTTPSHandler(),
+        _Connections(deadline),
         urllib.request.UnknownHandler(),
         urllib.request.HTTPDefaultErrorHandler(),
         urllib.request.HTTPErrorProcessor(),
@@ -124,7 +166,6 @@ def _download(url: str, domains: list[str]) -> bytes:
         ) as reply:
             while len(data) <= MAX_IMAGE_BYTES and (part := reply.read1(2**20)):
                 data += part
-                _require_time_left(deadline)
     except RequestError:
         raise
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -134,4 +175,4 @@ def _download(url: str, domains: list[str]) -> bytes:
 
 def _require_time_left(deadline: float) -> None:
     if time.monotonic() > deadline:
-        raise RequestError(f"fetching it takes longer than {_DOWNLOAD_SECONDS} s")
+        raise TimeoutError(f"it takes longer than {_DOWNLOAD_SECONDS} s")

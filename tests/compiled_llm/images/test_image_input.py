@@ -1,23 +1,27 @@
 """Files as people save them, bad ones, and where images may come from."""
 
+import contextlib
 import http.server
 import io
+import itertools
 import os
 import struct
 import threading
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from compiled_llm import SamplingParams
 from compiled_llm.images import sources
 from compiled_llm.images.decoding import open_image, upright_rgb
 from compiled_llm.images.sources import read_source
 from compiled_llm.requests.inputs import RequestError
 from model_executor.config import ModelConfig
 from tests.support.engines import start
-from tests.support.vision import asking, data_url, file_of, picture
+from tests.support.vision import IMAGE_TOKEN, asking, data_url, file_of, picture
 
 PNG = file_of(picture(1))
 
@@ -36,6 +40,14 @@ def _claiming(width, height):
     """A small PNG whose header promises so many pixels."""
     header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+def _tiled(side):
+    """A small TIFF that claims such tiles. Pillow would not write their tags."""
+    file = file_of(picture(1), "TIFF", tiffinfo={60000: side, 60001: side})
+    for stand_in, tag in ((60000, 322), (60001, 323)):
+        file = file.replace(struct.pack("<H", stand_in), struct.pack("<H", tag), 1)
+    return file
 
 
 FILES = {
@@ -63,6 +75,13 @@ def test_a_file_gives_the_pixels_of_transformers_loader(kind):
         assert np.array_equal(upright_rgb(open_image(source, 10_000)), expected)
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("PNG", "<u2"), ("TIFF", ">u2"), ("TIFF", "<i4")])
+def test_grey_in_16_bits_is_scaled_and_not_clipped(kind, dtype):
+    grey = picture(1).convert("L")
+    file = file_of(Image.fromarray((np.array(grey, int) * 257).astype(dtype)), kind)
+    assert np.array_equal(upright_rgb(open_image(file, 10_000)), grey.convert("RGB"))
+
+
 @pytest.fixture(scope="module")
 def llm(vision_model):
     options = {"limit_mm_per_prompt": {"image": 4}, "max_model_len": 100}
@@ -86,6 +105,9 @@ def showing(image, text="<start_of_image>", **more):
         (showing(_claiming(10**6, 10**6)), "max_image_pixels"),
         (showing(Image.new("RGB", (1, 201))), "200 times"),
         (showing(np.zeros((9, 9, 3))), "uint8"),
+        (showing(file_of(Image.new("F", (9, 9), 0.5), "TIFF")), "floats"),
+        (showing(file_of(Image.new("I", (9, 9), -5), "TIFF")), "signed"),
+        (showing(_tiled(2**14)), "its tiles measure"),
         (showing(3), "must be a PIL image"),
         (showing("data:image/png;base64,@@@@"), "not base64"),
         (showing("data:image/png,abc"), "must have the form"),
@@ -105,6 +127,19 @@ def showing(image, text="<start_of_image>", **more):
 def test_a_bad_image_is_refused_by_its_cause(llm, prompt, message):
     with pytest.raises(RequestError, match=message):
         llm.generate(prompt)
+
+
+def test_the_pixels_of_a_whole_prompt_are_limited(llm, monkeypatch):
+    monkeypatch.setattr("compiled_llm.images.reader.MAX_PROMPT_PIXELS", 61 * 43)
+    with pytest.raises(RequestError, match="first 2 images have 5246 pixels"):
+        llm.generate(showing([PNG, PNG, b"never read"]))
+
+
+def test_a_placeholder_in_the_text_of_a_chat_stays_text(llm):
+    conversation = asking(PNG, "<image> <start_of_image>")
+    (output,) = llm.chat(conversation, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert output.prompt_token_ids.count(IMAGE_TOKEN) == 25
+    assert "<\u200bimage> <\u200bstart_of_image>" in output.prompt
 
 
 def test_a_model_that_cannot_take_the_image_says_why(vision_model, tiny_llama):
@@ -135,6 +170,7 @@ def test_only_regular_files_within_the_allowed_folder_are_read(tmp_path, monkeyp
         "inside": allowed / "a b.png",
         "outside": tmp_path / "secret.png",
         "up": tmp_path,
+        "loop": allowed / "loop",
     }.items():
         (allowed / name).symlink_to(target)
     os.mkfifo(allowed / "pipe")
@@ -146,6 +182,7 @@ def test_only_regular_files_within_the_allowed_folder_are_read(tmp_path, monkeyp
         "/../none.png",
         "/outside",
         "/up/secret.png",
+        "/loop/../outside",
         "-2/a.png",
         "/%00",
     ):
@@ -172,6 +209,10 @@ def site(monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             seen.append((self.headers["Host"].partition(":")[0], self.path))
+            if self.path == "/long-header":
+                with contextlib.suppress(OSError):
+                    self.wfile.write(b"HTTP/1.0 404 No\r\n" + (b"A: " + b"a" * 8000 + b"\r\n") * 50 + b"\r\n")
+                return
             _, redirects, target = self.path.partition("/to/")
             self.send_response(302 if redirects else 200 if self.path == "/a.png" else 404)
             if redirects:
@@ -212,3 +253,12 @@ def test_only_allowed_hosts_are_asked_even_after_a_redirect(site, tmp_path, monk
         monkeypatch.setattr(sources, name, limit)
         with pytest.raises(RequestError, match=message):
             read_source(f"{good}/a.png", config)
+
+
+def test_the_deadline_holds_while_headers_come_in(site, monkeypatch):
+    """Each look at the clock takes a second, and the headers take about 50 reads."""
+    monkeypatch.setattr(sources, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    with pytest.raises(RequestError, match="longer than 30 s"):
+        read_source(
+            f"http://127.0.0.1:{site[0]}/long-header", ModelConfig("m", allowed_media_domains=["127.0.0.1"])
+        )
