@@ -28,7 +28,7 @@ def run(args: BenchArgs) -> None:
     warm_up, *files = (_drawn(seed, load.width, load.height) for seed in range(rounds.rounds + 1))
     with CompiledLLM.from_engine_args(args) as llm:
         llm.engine.requests.require_images()
-        peer, tokens = _Transformers(llm), dict[bytes, set[int]]()
+        peer, tokens, model_seconds = _Transformers(llm), dict[bytes, set[int]](), list[float]()
 
         def ours(file: bytes) -> int:
             return llm.chat(_asking(file), _ONE_TOKEN, use_tqdm=False)[0].outputs[0].token_ids[0]
@@ -38,27 +38,25 @@ def run(args: BenchArgs) -> None:
             tokens.setdefault(file, set()).add(first_token(file))
             return clock() - start
 
+        def theirs(file: bytes) -> int:
+            inputs = peer.inputs(file)
+            start = clock()
+            token = peer.first_token(inputs)
+            model_seconds.append(clock() - start)
+            return token
+
         ours(warm_up)
         dtype = min(peer.dtypes, key=lambda each: peer.trial(each, warm_up, clock))
         name = f"Transformers ({str(dtype).removeprefix('torch.')})"
         peer.load(dtype)
-        inputs_of = functools.lru_cache(1)(peer.inputs)
-
-        def without_processor(file: bytes) -> float:
-            inputs = inputs_of(file)
-            return timed(lambda _: peer.first_token(inputs), file)
-
-        contenders: dict[str, Callable[[bytes], float]] = {
-            "compiled-llm": functools.partial(timed, ours),
-            name: functools.partial(timed, lambda file: peer.first_token(peer.inputs(file))),
-        }
-        if load.model_only:
-            contenders[f"{name}, not counting its processor"] = without_processor
-        workload = f"{load.width} x {load.height}"
-        rows = summarise(workload, take_turns(workload, contenders, files))
+        contenders = {"compiled-llm": functools.partial(timed, ours), name: functools.partial(timed, theirs)}
+        workload, tiles_before = f"{load.width} x {load.height}", llm.compile_report().encoded_tiles
+        times = take_turns(workload, contenders, files)
+        rows = summarise(workload, {**times, f"{name}, not counting its processor": model_seconds})
         result = {
             **facts_of(llm.config, measured=False),
             "prompt tokens": len(llm.render_chat(_asking(warm_up))[0]["prompt_token_ids"]),
+            "tiles encoded in a round": (llm.compile_report().encoded_tiles - tiles_before) / len(files),
             "Transformers' image processor": type(peer.processor.image_processor).__name__,
             "rounds with the same first token": sum(len(each) == 1 for each in tokens.values()),
             "rows": rows,
@@ -74,6 +72,8 @@ def _drawn(seed: int, width: int, height: int) -> bytes:
         draws.choice([canvas.ellipse, canvas.rectangle])(
             (left, top, right, bottom), tuple(draws.randbytes(3))
         )
+    # Without grain, tiles of one colour would be alike, and the engine would encode only the first.
+    image = Image.blend(image, Image.frombytes("RGB", image.size, draws.randbytes(3 * width * height)), 0.1)
     image.save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
@@ -114,8 +114,9 @@ class _Transformers:
     def inputs(self, file: bytes) -> Any:
         image = Image.open(io.BytesIO(file)).convert("RGB")
         text = self.processor.apply_chat_template(_asking(image), add_generation_prompt=True)
-        options = {"add_special_tokens": False, "return_tensors": "pt", **self._config.mm_processor_kwargs}
-        return self.processor(text=[text], images=[image], **options).to(self._device)
+        bos, options = self.processor.tokenizer.bos_token, self._config.mm_processor_kwargs
+        options = {"add_special_tokens": not (bos and text.startswith(bos)), **options}
+        return self.processor(text=[text], images=[image], return_tensors="pt", **options).to(self._device)
 
     @torch.inference_mode()
     def first_token(self, inputs: Any) -> int:

@@ -217,7 +217,6 @@ class ImageOptions:
 
     width: int = option(1024, "In pixels.", minimum=2)
     height: int = option(768, "In pixels.", minimum=2)
-    model_only: bool = option(False, "Also time Transformers without its processor.")
     cpu_time: bool = option(False, "Measure CPU time, which on one thread is of use on a busy machine.")
 
 

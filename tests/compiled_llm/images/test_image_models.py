@@ -1,11 +1,18 @@
 """Each family against Transformers."""
 
 import copy
+import io
 import itertools
 import json
+import shutil
 
+import numpy as np
 import pytest
+import tokenizers
+from PIL import Image
+from tokenizers.processors import TemplateProcessing
 
+from compiled_llm.bench.images import _drawn
 from compiled_llm.cli.main import main
 from compiled_llm.engine.scheduler import Scheduler
 from model_executor.checkpoint import Checkpoint
@@ -17,7 +24,14 @@ from model_executor.transfer.commands import BeginTransfers, GetFingerprint
 from tests.support.engines import metric, start
 from tests.support.marks import slow
 from tests.support.oracle import KL_TOLERANCE, mean_kl
-from tests.support.vision import asking, assert_as_transformers, chat, expected_logprobs, picture
+from tests.support.vision import (
+    asking,
+    assert_as_transformers,
+    chat,
+    expected_logprobs,
+    picture,
+    transformers_pair,
+)
 
 CONVERSATIONS = [
     asking(picture(1), "What is this?"),
@@ -121,10 +135,37 @@ def test_the_default_type_keeps_its_promise_with_a_tower_in_int16(vision_model):
 
 @pytest.mark.slow
 def test_the_benchmark_gives_both_engines_the_same_pictures(vision_model, capsys):
-    flags = ["-O0", "--dtype", "float32", "--rounds", "2", "--width", "50", "--model-only", "--json"]
+    flags = ["-O0", "--dtype", "float32", "--rounds", "2", "--width", "50", "--json"]
     main(["bench", "images", vision_model("llava"), *flags])
     result = json.loads(capsys.readouterr().out)
     assert result["rounds with the same first token"] == 2 and len(result["rows"]) == 3
+    assert result["tiles encoded in a round"] == 1
+
+
+def test_no_two_tiles_of_the_benchmarks_pictures_are_alike():
+    pictures = [np.array(Image.open(io.BytesIO(_drawn(seed, 256, 192)))) for seed in range(6)]
+    tiles = [each[y : y + 32, x : x + 32] for each in pictures for y in (0, 80, 160) for x in (0, 112, 224)]
+    assert len({tile.tobytes() for tile in tiles}) == len(tiles)
+
+
+@pytest.mark.parametrize("writes_bos", [False, True])
+def test_a_chat_has_one_bos_token_as_from_transformers_processor(vision_model, tmp_path, writes_bos):
+    """The template of LLaVA 1.5 leaves it to the tokenizer."""
+    model = shutil.copytree(vision_model("llava"), tmp_path / "model")
+    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer.save(str(model / "tokenizer.json"))
+    if not writes_bos:
+        (model / "chat_template.json").write_text(
+            (model / "chat_template.json").read_text().replace("<s>", "")
+        )
+    with start(str(model), optimization_level=0) as llm:
+        for conversation in CONVERSATIONS[:2]:
+            (expected,) = transformers_pair(str(model))[0].apply_chat_template(
+                [conversation], add_generation_prompt=True, tokenize=True, return_dict=True
+            )["input_ids"]
+            assert expected[0] == 256 != expected[1]
+            assert llm.render_chat(conversation)[0]["prompt_token_ids"] == list(expected)
 
 
 @pytest.mark.slow
