@@ -41,6 +41,8 @@ class Heads:
 class CachedAttention(nn.Module):
     """Attends to keys and values that are in the cache already. Takes [T, heads * D] or [T, heads, D]."""
 
+    written_by_steps = ("ahead",)
+
     def __init__(self, heads: Heads, context: BuildContext) -> None:
         super().__init__()
         self.query_heads = (len(context.shard.span(heads.queries)), heads.dim)

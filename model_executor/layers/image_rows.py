@@ -35,6 +35,8 @@ class ImageBuffers(NamedTuple):
 class ImageRows(nn.Module):
     """At level 0 an image's rows replace its tokens' embeddings. At any other they are added to the state."""
 
+    written_by_steps = ("is_image", "rows")
+
     def __init__(self, buffers: ImageBuffers, level: int) -> None:
         super().__init__()
         self.adds = level > 0

@@ -24,6 +24,8 @@ class Packed(NamedTuple):
 class LoRALinear(Linear):
     """Its own parameters keep their names, so that loading and updating them know nothing of adapters."""
 
+    written_by_steps = ("row_slots", "lora_ranks", "lora_down", "lora_up")
+
     def add_slots(self, name: str, row_slots: Tensor, config: RunnerConfig, context: BuildContext) -> None:
         self.widths = [sum(len(rows) for rows, _ in source.spans) for source in self.sources(name)]
         if len(self.widths) > MAX_SOURCES:

@@ -46,8 +46,13 @@ class Mover:
         blocks: Blocks,
         fingerprint: Callable[[], bytes],
         suffix: bytes,
+        audit: Callable[[], None] = lambda: None,
     ) -> None:
-        """`host` is among the tiers. `suffix` follows each name, and stands for this rank."""
+        """`host` is among the tiers. `suffix` follows each name, and stands for this rank.
+
+        `audit` is called between steps, whenever blocks are about to be stored under the fingerprint.
+        """
+        self._audit = audit
         self.tiers, self._host, self._blocks, self._suffix = tiers, host, blocks, suffix
         self._take_fingerprint, self.fingerprint = fingerprint, fingerprint()
         self._storing = futures.ThreadPoolExecutor(1, _STORING)
@@ -63,6 +68,8 @@ class Mover:
         self._ended = threading.Condition()
         # Whether a command has changed the pools or the weights since the engine last began.
         self._is_spoilt = False
+        # How often host memory has been emptied. Stores from before that must not fill it again.
+        self._era, self._emptying = 0, threading.Lock()
         self._warnings = Warnings()
 
     def begin(self) -> bytes:
@@ -70,8 +77,7 @@ class Mover:
         self._done.clear()
         # The next manager numbers its orders from 0.
         self._open_stores = deque((-1, future) for _, future in self._open_stores)
-        if self._host:
-            self._host.close()
+        self._empty_host()
         if self._is_spoilt:
             self.fingerprint, self._is_spoilt = self._take_fingerprint(), False
         return self.fingerprint
@@ -86,12 +92,12 @@ class Mover:
         except ValueError:
             self._is_spoilt = was_spoilt
             raise
-        if self._host:
-            self._host.close()
+        self._empty_host()
 
     def exchange(self, orders: Orders) -> Report:
         after = self._blocks.mark() if orders.stores or orders.loads else None
         if orders.stores and not self._is_spoilt:
+            self._audit()
             self._queue_stores(orders, after)
         self._rescue(orders.reused)
         if orders.discards:
@@ -122,6 +128,12 @@ class Mover:
             threads.shutdown(wait=False, cancel_futures=True)
         for tier in self.tiers:
             tier.connector.close()
+
+    def _empty_host(self) -> None:
+        if self._host:
+            with self._emptying:
+                self._era += 1
+                self._host.close()
 
     def _is_stuck(self, thread_name: str) -> bool:
         return any(tier.is_stuck(thread_name) for tier in self.tiers)
@@ -161,9 +173,9 @@ class Mover:
             if place not in self._unread:
                 stores.append(_Store(name + self._suffix, place, orders.number, after))
                 self._unread[place] = stores[-1]
-        self._open_stores.append((orders.number, self._submit(self._storing, self._store, stores)))
+        self._open_stores.append((orders.number, self._submit(self._storing, self._store, stores, self._era)))
 
-    def _store(self, stores: list[_Store]) -> None:
+    def _store(self, stores: list[_Store], era: int) -> None:
         tiers = [tier for tier in self.tiers if tier.stores]
         for pool, batch in self._batches(stores):
             has = [tier.contains([each.name for each in batch]) for tier in tiers]
@@ -182,7 +194,10 @@ class Mover:
             for tier, found in zip(tiers, has, strict=True):
                 names = (each.name for each, is_there in zip(batch, found, strict=True) if not is_there)
                 if new := {name: records[name] for name in names if name in records}:
-                    tier.store(new)
+                    is_host = tier.connector is self._host
+                    with self._emptying if is_host else contextlib.nullcontext():
+                        if era == self._era or not is_host:
+                            tier.store(new)
             for each in batch:
                 each.record = None
 

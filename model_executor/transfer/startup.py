@@ -1,7 +1,6 @@
 """Opens the tiers that a config names, and makes the mover for them."""
 
 import contextlib
-import functools
 import hashlib
 import logging
 import os
@@ -16,7 +15,7 @@ from model_executor.layers.context import BuildContext
 from model_executor.models.base import CausalLM
 from model_executor.transfer.blocks import DeviceBlocks, HostBlocks
 from model_executor.transfer.connector import open_connector
-from model_executor.transfer.fingerprint import fingerprint
+from model_executor.transfer.fingerprint import Fingerprint
 from model_executor.transfer.folder import FolderConnector
 from model_executor.transfer.memory import MemoryConnector
 from model_executor.transfer.mover import Mover
@@ -70,11 +69,9 @@ def build_mover(
             host.limit / 2**30,
             pool_bytes / 2**30,
         )
-    # What never leaves the process needs only to be told from the blocks of earlier weights.
-    is_private = host is not None and len(tiers) == 1
-    take = (
-        (lambda: os.urandom(32))
-        if is_private
-        else functools.partial(fingerprint, model, context, config, layout)
-    )
-    return Mover(tiers, host, blocks, take, hashlib.sha256(repr(config.shard).encode()).digest()[:6])
+    suffix = hashlib.sha256(repr(config.shard).encode()).digest()[:6]
+    if host is not None and len(tiers) == 1:
+        # What never leaves the process needs only to be told from the blocks of earlier weights.
+        return Mover(tiers, host, blocks, lambda: os.urandom(32), suffix)
+    fingerprint = Fingerprint(model, context, config, layout)
+    return Mover(tiers, host, blocks, fingerprint.take, suffix, fingerprint.audit)

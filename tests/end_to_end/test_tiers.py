@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from compiled_llm import SamplingParams
 from model_executor.transfer import startup
 from model_executor.transfer.blocks import DeviceBlocks
+from model_executor.transfer.commands import BeginTransfers
 from tests.support import adapters, engines, oracle, zoo
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.marks import slow
@@ -125,7 +126,25 @@ def test_blocks_follow_the_weights_through_updates_and_sleep(tiny_llama, tmp_pat
         assert last.cached == 96
 
 
-def test_an_adapter_counts_by_its_content(tiny_llama, tmp_path):
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_buffer_that_steps_write_is_declared_or_warned_of(tiny_llama, tmp_path, caplog, is_declared):
+    with start(tiny_llama, tmp_path) as llm:
+        model = engines.runner_of(llm).model
+        model.counts = torch.nn.Buffer(torch.zeros(4), persistent=False)
+        model.written_by_steps = ("counts",) * is_declared
+        llm.reload_weights()
+        before = llm.control(BeginTransfers())
+        answer(llm, PROMPT)
+        assert "written_by_steps" not in caplog.text
+        model.counts += 1
+        for prompt in oracle.random_prompts([40] * 8):
+            answer(llm, prompt, max_tokens=1)
+        assert caplog.text.count("buffer counts changes") == (not is_declared)
+        llm.reload_weights()
+        assert (llm.control(BeginTransfers()) == before) == is_declared
+
+
+def test_an_adapter_counts_by_its_content(tiny_llama, tmp_path, caplog):
     one, same, other = (
         adapters.save_adapter(tiny_llama, tmp_path / name, seed, target_modules=["v_proj"])
         for name, seed in (("one", 0), ("same", 0), ("other", 1))
@@ -140,6 +159,7 @@ def test_an_adapter_counts_by_its_content(tiny_llama, tmp_path):
         with start(tiny_llama, tmp_path / "blocks", enable_lora=True, kv_events_config=events) as llm:
             assert answer(llm, PROMPT, lora).cached == expected
             assert replay(endpoint, 1).popitem()[1].events[0].lora_name == (lora and lora.name)
+    assert "written_by_steps" not in caplog.text
 
 
 def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(tiny_llama, tmp_path, caplog):
