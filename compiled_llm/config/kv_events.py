@@ -36,6 +36,20 @@ class KVEventsConfig:
                     f"kv_events_config: {name} must be tcp://HOST:PORT or ipc://PATH; got {address!r}"
                 )
 
+    def require_room_for(self, num_replicas: int) -> None:
+        """Each replica adds its number to both ports."""
+        if not (self.publishes and self.replay_endpoint):
+            return
+        own, other = (each.rpartition(":") for each in (self.endpoint, self.replay_endpoint))
+        if own[0] == other[0] and own[0].startswith("tcp://"):
+            ports = int(own[2]), int(other[2])
+            if all(ports) and abs(ports[0] - ports[1]) < num_replicas:
+                raise ConfigError(
+                    f"kv_events_config: each replica adds its number to the ports of endpoint and "
+                    f"replay_endpoint, so they must be at least {num_replicas} apart; got {ports[0]} and "
+                    f"{ports[1]}"
+                )
+
     @property
     def publishes(self) -> bool:
         return self.enable_kv_cache_events and self.publisher != "null"

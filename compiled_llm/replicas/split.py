@@ -5,6 +5,7 @@ goes wrong here can change a reply.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import secrets
@@ -25,10 +26,9 @@ logger = logging.getLogger(__name__)
 
 # A prompt that kills its replica must not go on killing them.
 _ATTEMPTS = 2
-# A replica with a prompt is asked this often whether it lives, and gets so long to answer.
-_PING_SECONDS, _SILENT_SECONDS = 2.0, 5.0
-# If it does not, it gets no prompts for so long.
-_SHUNNED_SECONDS = 10
+# While a prompt waits, the replicas are asked this often whether they live. One that takes longer than the
+# second figure to answer loses its prompts, and gets none until it does.
+_PING_SECONDS, _SILENT_SECONDS = 1.0, 5.0
 
 
 def assign_roles(config: EngineConfig) -> list[dict[str, Any]]:
@@ -44,6 +44,8 @@ def assign_roles(config: EngineConfig) -> list[dict[str, Any]]:
         )
     elif transfer and transfer.kv_connector == ZMQ_CONNECTOR and transfer.produces:
         raise ConfigError("replicas cannot all produce at one kv_port; set num_prefill_replicas instead")
+    if events:
+        events.require_room_for(len(config.parallel_config.replicas))
     roles = []
     for place, number in enumerate(config.parallel_config.replicas):
         own: dict[str, Any] = {}
@@ -73,16 +75,15 @@ class Prefillers:
         """`loads` leaves out those that may get no requests. Producers may have addresses to pass on."""
         self.links, self._router, self._loads, self._has_addresses = links, router, loads, has_addresses
         self.retries = 0
-        # All by a replica's index.
-        self._shunned_until: dict[int, float] = {}
+        # All by a replica's index. The first has the open pings, each with the time when it was sent.
+        self._pings: dict[int, tuple[float, asyncio.Task[None]]] = {}
         self._addresses: dict[int, list[str]] = {}
         self._told: dict[int, list[list[str]]] = {}
         self._has_warned = False
 
     async def prefill(self, path: str, body: bytes | Json, tenant: int, keys: list[int]) -> None:
         for _ in range(_ATTEMPTS):
-            now = time.monotonic()
-            able = self._loads([link for link in self.links if self._shunned_until.get(link.index, 0) <= now])
+            able = self._loads([link for link in self.links if not self._is_silent(link.index)])
             if not able:
                 if not self._has_warned:
                     logger.warning("No prefill replica answers, so the others compute their own prompts.")
@@ -91,17 +92,13 @@ class Prefillers:
             link, self._has_warned = self.links[self._router.choose(keys, able)], False
             try:
                 with self._router.serving(link.index, keys) as learn:
-                    await _while_it_answers(link, self._prefill_on(link, learn, path, body, tenant))
+                    await self._while_it_answers(link, self._prefill_on(link, learn, path, body, tenant))
                 return
-            except TimeoutError:
-                self._shunned_until[link.index] = time.monotonic() + _SHUNNED_SECONDS
-                self._addresses.pop(link.index, None)
             except ReplicaLostError:
-                pass
-            self.retries += 1
+                self.retries += 1
 
     async def introduce(self, consumer: Link) -> None:
-        addresses = sorted(self._addresses.values())
+        addresses = sorted(each for index, each in self._addresses.items() if not self._is_silent(index))
         if self._told.get(consumer.index, []) != addresses:
             await consumer.ask("control", UseProducers(addresses))
             self._told[consumer.index] = addresses
@@ -117,7 +114,7 @@ class Prefillers:
             )
 
     def forget(self, index: int) -> None:
-        for known in (self._shunned_until, self._addresses, self._told):
+        for known in (self._addresses, self._told):
             known.pop(index, None)
 
     async def _prefill_on(self, link: Link, learn: Learn, *arguments: Any) -> None:
@@ -127,15 +124,27 @@ class Prefillers:
         # The replica that decodes words any refusal.
         await link.ask("prefill", *arguments, learn=learn)
 
+    async def _while_it_answers(self, link: Link, work: Awaitable[None]) -> None:
+        """A prompt may take minutes, and Serve takes most of one to notice a process that hangs."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_PING_SECONDS))[0]:
+                if self._is_silent(link.index):
+                    raise ReplicaLostError
+                # All of them, or a prompt would wait again on the next replica of a machine that is gone.
+                now = time.monotonic()
+                for each in self.links:
+                    if each.index not in self._pings:
+                        self._pings[each.index] = now, asyncio.create_task(self._ping(each))
+            task.result()
+        finally:
+            if not (task.cancel() or task.cancelled()):
+                task.exception()  # which is otherwise logged if the caller was cancelled first
 
-async def _while_it_answers(link: Link, work: Awaitable[None]) -> None:
-    """A prompt may take minutes, and Serve takes most of one to notice a process that hangs."""
-    task = asyncio.ensure_future(work)
-    try:
-        while not (await asyncio.wait([task], timeout=_PING_SECONDS))[0]:
-            async with asyncio.timeout(_SILENT_SECONDS):
-                await link.ask("check_health")
-        task.result()
-    finally:
-        if not (task.cancel() or task.cancelled()):
-            task.exception()  # which is otherwise logged if the ping has failed first
+    async def _ping(self, link: Link) -> None:
+        with contextlib.suppress(ReplicaLostError):
+            await link.ask("check_health")
+        del self._pings[link.index]
+
+    def _is_silent(self, index: int) -> bool:
+        return index in self._pings and time.monotonic() - self._pings[index][0] > _SILENT_SECONDS

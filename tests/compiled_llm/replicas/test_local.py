@@ -4,7 +4,10 @@ import contextlib
 import json
 import os
 import signal
+import string
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -108,7 +111,7 @@ def test_split_replicas_give_one_engines_text_and_survive_the_one_that_prefills(
         return reply["choices"][0]["text"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     with serving(REAL, tiny_llama, tmp_path, "--dtype", "float32") as server:
-        expected = {letter: ask(server, letter)[0] for letter in "abc"}
+        expected = {letter: ask(server, letter)[0] for letter in "abcd"}
     replays = f"ipc://{tmp_path}/replay"
     events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{tmp_path}/pub", "replay_endpoint": replays}
     flags = ["--dtype", "float32", "-dp", "2", "--num-prefill-replicas", "1"]
@@ -118,8 +121,22 @@ def test_split_replicas_give_one_engines_text_and_survive_the_one_that_prefills(
         assert {batch.data_parallel_rank for batch in replay(f"{replays}_dp1").values()} == {1}
         processes = psutil.Process(server.process.pid).children(recursive=True)
         assert {address.is_loopback for address in addresses_in_use(processes)} == {True}
-        replica_process(server.log, 0).kill()
-        assert ask(server, "b") == (expected["b"], 0)
+        prefiller = replica_process(server.log, 0)
+        try:
+            prefiller.suspend()
+            assert ask(server, "d") == (expected["d"], 0)
+            assert "Replica 0 died" not in server.log.read_text()  # so Serve had not noticed yet
+            prefiller.resume()
+            assert any(ask(server, letter)[1] or time.sleep(1) for letter in string.ascii_uppercase)
+            prefiller.suspend()
+            with ThreadPoolExecutor() as clients:
+                reply = clients.submit(ask, server, "b")
+                time.sleep(1)
+                prefiller.kill()
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                prefiller.kill()
+        assert reply.result() == (expected["b"], 0)
         eventually(lambda: "Replica 0 has been replaced" in server.log.read_text())
         assert ask(server, "c") == (expected["c"], 192)
         server.process.terminate()

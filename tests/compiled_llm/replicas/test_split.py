@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 
 import pytest
@@ -108,6 +109,27 @@ def test_a_prompt_moves_on_from_a_prefill_replica_that_fails(serve, monkeypatch,
         assert generated(client)[0]
 
 
+def test_prefill_replicas_that_fall_silent_together_cost_one_wait_and_return_when_they_answer(
+    serve, monkeypatch
+):
+    client, gate = serve(3, 2), asyncio.Event()
+    monkeypatch.setattr(split, "_PING_SECONDS", 0.01)
+    monkeypatch.setattr(split, "_SILENT_SECONDS", 0.1)
+
+    async def held(host, *arguments):
+        await gate.wait()
+        await host.command(*arguments)
+
+    for handle in client.handles[:2]:
+        handle.command.remote = functools.partial(held, handle.host)
+    assert [ask(client, BODY | {"prompt": letter * 100})[1] for letter in "ab"] == [0, 0]
+    assert client.pool._prefillers.retries == 1
+    monkeypatch.setattr(split, "_PING_SECONDS", 60)
+    client.portal.call(gate.set)
+    eventually(lambda: not client.pool._prefillers._pings)
+    assert ask(client, BODY | {"prompt": "c" * 100})[1] == 96
+
+
 def test_a_request_that_is_cancelled_leaves_the_prefill_replica(serve):
     client = serve(2, 1)
     llm, sent = client.handles[0].service._llm, []
@@ -133,3 +155,6 @@ def test_stored_blocks_belong_to_a_key_and_not_to_its_place_in_the_list(serve, t
 def test_replicas_that_would_share_a_port_are_refused(serve):
     with pytest.raises(ValueError, match="num_prefill_replicas"):
         serve(2, 0, kv_transfer_config={"kv_connector": "ZmqConnector", "kv_role": "kv_both"})
+    events = {"enable_kv_cache_events": True, "replay_endpoint": "tcp://127.0.0.1:5558"}
+    with pytest.raises(ValueError, match="at least 2 apart; got 5557 and 5558"):
+        serve(2, 0, kv_events_config=events)
