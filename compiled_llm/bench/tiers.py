@@ -47,8 +47,9 @@ def run(args: BenchArgs) -> None:
                 if engine_args is stored and not hits:
                     llm.control(Exchange(Orders(0, finishes_stores=True)))
                     times.setdefault("miss, until all is stored", []).append(time.perf_counter() - start)
-            if bool(output.num_cached_tokens) != hits:
-                raise ValueError("the prompt did not come from the folder; raise kv_offloading_dir_size")
+                left = load.input_len - (output.num_cached_tokens or 0)
+                if hits and left > (llm.config.cache_config.block_size or 0):
+                    raise ValueError(f"{left} tokens were not in the folder; raise kv_offloading_dir_size")
             answers.setdefault(seed, []).append(output.outputs[0].logprobs)
             return seconds
 

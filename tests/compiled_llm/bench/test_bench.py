@@ -16,6 +16,7 @@ from compiled_llm.bench.options import ThroughputOptions
 from compiled_llm.bench.throughput import draw_requests
 from compiled_llm.bench.workloads import Request
 from compiled_llm.cli.main import main
+from model_executor.transfer.folder import FolderConnector
 from tests.support.compressed_checkpoints import group, save_compressed
 from tests.support.engines import runner_of, start
 from tests.support.marks import slow
@@ -151,6 +152,15 @@ def test_tiers_times_a_miss_and_a_hit_and_leaves_no_blocks(tiny_llama, tmp_path,
     names = [row["contender"] for row in json.loads(capsys.readouterr().out)["rows"]]
     assert names[:4] == ["no folder", "miss", "miss, until all is stored", "hit, files in memory"]
     assert not any(tmp_path.iterdir())
+
+
+def test_tiers_does_not_time_part_of_a_hit(tiny_llama, monkeypatch, capsys):
+    def find_ten(self, keys, size, load=FolderConnector.load):
+        return [each if index < 10 else None for index, each in enumerate(load(self, keys, size))]
+
+    monkeypatch.setattr(FolderConnector, "load", find_ten)
+    assert main(["bench", "tiers", tiny_llama, "-O0", "--input-len", "260", "--rounds", "1"]) == 2
+    assert "100 tokens were not in the folder" in capsys.readouterr().err
 
 
 def test_throughput_varies_lengths_after_a_shared_prefix():
