@@ -133,6 +133,11 @@ def _resolve_tiers(settings: Settings) -> None:
         logger.warning("kv_offloading_dir_size has no effect without kv_offloading_dir")
     if settings["kv_transfer_config"] and (transfer := settings.build(EngineConfig).kv_transfer_config):
         connector_path(transfer)
+    if settings["kv_events_config"] and (events := settings.build(EngineConfig).kv_events_config):
+        if not events.enable_kv_cache_events:
+            logger.warning("kv_events_config has no effect unless its enable_kv_cache_events is true")
+        elif not settings["enable_prefix_caching"]:
+            logger.warning("kv_events_config tells of the prefix cache, which is off")
 
 
 def _stays_on_reference(settings: Settings) -> bool:

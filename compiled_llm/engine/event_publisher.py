@@ -69,7 +69,7 @@ class EventPublisher:
         except zmq.ZMQError as error:
             socket.close()
             raise ConfigError(f"kv_events_config cannot use {address}: {error}") from None
-        what = "published" if kind == zmq.PUB else "replayed"
+        what = "replayed" if kind == zmq.ROUTER else "published" if binds else "sent to a subscriber"
         logger.info("KV events are %s at %s.", what, socket.getsockopt_string(zmq.LAST_ENDPOINT))
         return socket
 
@@ -80,8 +80,8 @@ class EventPublisher:
                 if len(first) == 8:
                     for number, payload in self._batches.copy():
                         if number >= int.from_bytes(first):
-                            socket.send_multipart([*envelope, number.to_bytes(8), payload])
-                    socket.send_multipart([*envelope, _END_OF_REPLAY, b""])
+                            socket.send_multipart([*envelope, self._topic, number.to_bytes(8), payload])
+                    socket.send_multipart([*envelope, b"", _END_OF_REPLAY, b""])
 
 
 def _for_rank(endpoint: str, rank: int) -> str:

@@ -12,6 +12,7 @@ from compilation.errors import ConfigError
 from model_executor.config import KVTransferConfig
 from model_executor.transfer.connector import KVConnector, Record, extra_config
 from model_executor.transfer.memory import MemoryConnector
+from model_executor.transfer.tier import CHECKSUM_BYTES, Warnings
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,10 @@ _SHUNNED_SECONDS = 10
 
 
 class ZmqConnector(KVConnector):
-    """Keys travel only as hashes under a shared secret, so nobody else can name a record, or list any."""
+    """Keys travel only as hashes under a shared secret, so nobody else can name a record, or list any.
+
+    Answers are signed with it, so another program at a producer's port cannot pass off records of its own.
+    """
 
     def __init__(self, config: KVTransferConfig, rank: int) -> None:
         extra = extra_config(config, secret=str, producers=list)
@@ -39,6 +43,8 @@ class ZmqConnector(KVConnector):
         producers = [_for_rank(each, rank) for each in extra.get("producers", usual)]
         self._secret, self._context = extra["secret"].encode(), zmq.Context()
         self._context.linger = 0
+        # Another key, or a signature could be had for the hash of any record's key.
+        self._signing_key = hmac.digest(self._secret, b"answers", "sha256")
         self._kept = MemoryConnector(int(config.kv_buffer_size))
         self._lock = threading.Lock()
         self._producers: dict[str, _Producer] = {}
@@ -58,7 +64,7 @@ class ZmqConnector(KVConnector):
             for address in self._producers.keys() - set(addresses):
                 self._producers.pop(address).close()
             for address in set(addresses) - self._producers.keys():
-                self._producers[address] = _Producer(self._context, address)
+                self._producers[address] = _Producer(self._context, address, self._signing_key)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [found is not None for found in self._find(_CONTAINS, keys)]
@@ -100,7 +106,7 @@ class ZmqConnector(KVConnector):
         threading.Thread(target=self._serve, args=(socket,), name="kv-producer", daemon=True).start()
 
     def _serve(self, socket: zmq.Socket[bytes]) -> None:
-        """An answer has a frame for each key, which is empty for a miss, and one more at the end."""
+        """An answer has a frame for each key, which is empty for a miss, and then its signature."""
         with socket:
             try:
                 while True:
@@ -108,13 +114,14 @@ class ZmqConnector(KVConnector):
                     keys = [request[at : at + _KEY_BYTES] for at in range(1, len(request), _KEY_BYTES)]
                     records = [record or b"" for record in self._kept.load(keys)]
                     frames = records if request.startswith(_LOAD) else [record[:1] for record in records]
-                    socket.send_multipart([*frames, b""], copy=False)
+                    socket.send_multipart([*frames, _sign(self._signing_key, request, frames)], copy=False)
             except zmq.ContextTerminated:
                 pass
 
 
 class _Producer:
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str) -> None:
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str, signing_key: bytes) -> None:
+        self._signing_key, self._warnings = signing_key, Warnings()
         self._address, self._shunned_until, self._is_missed = address, 0.0, False
         self._socket = socket = context.socket(zmq.REQ)
         # A request is sent only over a live connection, and a late answer is dropped.
@@ -126,9 +133,9 @@ class _Producer:
         """Empty if it does not answer."""
         if time.monotonic() < self._shunned_until:
             return []
-        is_sent = False
+        is_sent, request = False, b"".join([verb, *keys])
         try:
-            self._socket.send(b"".join([verb, *keys]), zmq.DONTWAIT if self._is_missed else 0)
+            self._socket.send(request, zmq.DONTWAIT if self._is_missed else 0)
             is_sent = True
             frames = self._socket.recv_multipart(copy=False)
         except zmq.Again:
@@ -139,10 +146,20 @@ class _Producer:
             self._is_missed, self._shunned_until = True, time.monotonic() + _SHUNNED_SECONDS * is_sent
             return []
         self._is_missed = False
-        return [frame.buffer for frame in frames]
+        *answers, signature = (frame.buffer for frame in frames)
+        if not hmac.compare_digest(signature, _sign(self._signing_key, request, answers)):
+            message = "The KV producer at %s has another secret. Prompts are computed here."
+            self._warnings.give(message, self._address)
+            return []
+        return answers
 
     def close(self) -> None:
         self._socket.close()
+
+
+def _sign(key: bytes, request: bytes, answers: Sequence[Record]) -> bytes:
+    """A record's checksum stands for the rest of it."""
+    return hmac.digest(key, b"".join([request, *(each[-CHECKSUM_BYTES:] for each in answers)]), "sha256")
 
 
 def _for_rank(address: object, rank: int) -> str:

@@ -118,16 +118,17 @@ class Batch(msgspec.Struct, array_like=True):
     data_parallel_rank: int | None = None
 
 
-def replay(endpoint, first=0):
+def replay(endpoint, first=0, topic=b""):
     """The batches from this number on, by number."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.rcvtimeo, socket.linger = 30_000, 0
         socket.connect(endpoint)
         socket.send_multipart([b"", first.to_bytes(8)])
         batches = {}
-        while (frames := socket.recv_multipart())[2]:
-            batches[int.from_bytes(frames[1])] = msgspec.msgpack.decode(frames[2], type=Batch)
-        assert frames == [b"", b"\xff" * 8, b""]
+        while (frames := socket.recv_multipart())[3]:
+            assert frames[:2] == [b"", topic]
+            batches[int.from_bytes(frames[2])] = msgspec.msgpack.decode(frames[3], type=Batch)
+        assert frames == [b"", b"", b"\xff" * 8, b""]
     return batches
 
 

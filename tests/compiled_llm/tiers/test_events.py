@@ -48,8 +48,8 @@ def test_a_subscriber_gets_vllms_frames_and_can_replay_what_it_missed(start, cap
     assert (tail.parent_block_hash, tail.token_ids) == (head.block_hashes[1], [8, 9, 10, 11])
     assert first.data_parallel_rank == 2
     last = max(batches)
-    assert replay(replayed, last - 1) == {last - 1: first, last: second}
-    assert list(replay(replayed)) == [last - 2, last - 1, last]
+    assert replay(replayed, last - 1, b"kv") == {last - 1: first, last: second}
+    assert list(replay(replayed, 0, b"kv")) == [last - 2, last - 1, last]
 
 
 def test_a_port_that_is_taken_is_refused_and_a_closed_engine_frees_its_own(start, caplog):
@@ -65,3 +65,12 @@ def test_events_are_off_unless_asked_for_and_then_on_loopback(start):
     assert KVEventsConfig().endpoint == "tcp://127.0.0.1:5557"
     for config in (None, {"topic": "a"}, ON | {"publisher": "null"}):
         assert start(kv_events_config=config).engine._links is None
+
+
+def test_events_that_cannot_come_are_warned_of(start, caplog):
+    start(kv_events_config=ON)
+    assert "kv_events_config" not in caplog.text
+    start(kv_events_config={"topic": "a"})
+    assert "unless its enable_kv_cache_events is true" in caplog.text
+    start(kv_events_config=ON, enable_prefix_caching=False)
+    assert "prefix cache, which is off" in caplog.text

@@ -71,6 +71,18 @@ def test_host_memory_keeps_what_the_pool_evicts_until_a_reset(start, kind):
     assert llm.reset_prefix_cache() and run(llm, prompts[:1]) == [0]
 
 
+def test_stores_from_before_a_reset_do_not_fill_host_memory_again(start):
+    llm, gate = start(kv_offloading_size=0.01), threading.Event()
+    llm.engine.runner.mover._storing.submit(gate.wait)
+    try:
+        run(llm, [PROMPT])
+        assert llm.reset_prefix_cache() and run(llm, [[1]]) == [0]
+    finally:
+        gate.set()
+    settle(llm)
+    assert run(llm, [PROMPT]) == [0]
+
+
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_any_timing_and_any_failure_give_the_right_tokens_and_events(start, kind, overlaps, tmp_path):
     rng, delays, endpoint = random.Random(0), random.Random(1), f"ipc://{tmp_path}/replay"
@@ -209,6 +221,14 @@ def test_a_consumer_goes_on_from_a_producers_blocks(start, kind, connector, tmp_
         assert llm.reset_prefix_cache() and run(llm, [prompt]) == [0]
 
 
+def test_a_consumer_takes_no_block_from_a_producer_without_its_secret(start):
+    stranger = start(kv_transfer_config=zmq_config("kv_producer", secret="x" * 16))
+    consumer = start(kv_transfer_config=zmq_config("kv_consumer", producers=[connector_of(stranger).address]))
+    connector_of(stranger)._hidden = connector_of(consumer)._hidden  # so that it has sound answers
+    run(stranger, [PROMPT], 1)
+    assert run(consumer, [PROMPT]) == [0]
+
+
 def test_a_producer_serves_only_those_with_its_secret_and_may_die(start, caplog, monkeypatch):
     producer = start(kv_transfer_config=zmq_config("kv_producer"))
     producers = [connector_of(producer).address]
@@ -216,6 +236,7 @@ def test_a_producer_serves_only_those_with_its_secret_and_may_die(start, caplog,
     run(producer, [PROMPT], 1)
     other = start(kv_transfer_config=zmq_config("kv_consumer", producers=producers, secret="x" * 16))
     assert run(other, [PROMPT]) == [0] and "does not answer" not in caplog.text
+    assert "has another secret" in caplog.text
     producer.close()
     monkeypatch.setattr(zeromq, "_CONNECT_MS", 10)
     assert run(start(kv_transfer_config=zmq_config("kv_consumer", producers=producers)), [PROMPT]) == [0]
