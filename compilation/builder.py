@@ -59,7 +59,9 @@ class ProgramBuilder:
             stages = None
             if self.dump.folder:
                 with self.report.timing("dump"):
-                    stages = Stages(self.dump, lowered, self.config.all_splitting_ops())
+                    stages = Stages(
+                        self.dump, lowered, self.config.all_splitting_ops(), self.target.shown_names()
+                    )
             matches = {each.name: self._run_pass(each, lowered, stages) for each in self.passes}
             with self.report.timing("passes"):
                 dependencies = find_dependencies(module.graph, source_files, self.keyed_packages)

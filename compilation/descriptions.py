@@ -17,6 +17,7 @@ _PLUMBING = (
     "compilation/tracing.py",
     "compilation/repeats.py",
     "model_executor/models/recipe/program.py",
+    "model_executor/runner/signature.py",
 )
 # The arguments of fused_linear that add work to the matmul or change it, in the order in which they act.
 _FUSED = ("needed", "centered", "norm", "input_scales", "quantize", "slots", "activation", "residual")

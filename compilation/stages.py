@@ -33,11 +33,16 @@ _LINES_AROUND = 7
 class Stages:
     """Passes run on the whole graph, so each stage is a split of it that is made only to be shown."""
 
-    def __init__(self, dump: Dump, lowered: Lowered, splitting_ops: Collection[str]) -> None:
+    def __init__(
+        self, dump: Dump, lowered: Lowered, splitting_ops: Collection[str], shown_names: Mapping[Any, str]
+    ) -> None:
         self._dump, self._module, self._splitting_ops = dump, lowered.module, splitting_ops
         self._dims = {str(symbol): dim.name for symbol, dim in lowered.sizes.dims.items()}
         placeholders = self._module.graph.find_nodes(op="placeholder")
-        self._input_names = dict(zip(placeholders, lowered.inputs, strict=True))
+        self._input_names = {
+            node: (kind, key if kind == "size" else shown_names.get(key, key))
+            for node, (kind, key) in zip(placeholders, lowered.inputs, strict=True)
+        }
         self._stages: list[dict[str, Any]] = []
         self._code: list[dict[str, Any]] = []
         self._excerpts: dict[str, dict[str, Any]] = {}

@@ -3,7 +3,7 @@
 import logging
 import types
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class Traceable:
     quoted_files: Collection[Path] = ()
     # True of code without branches. That one token is special then shows only in how torch picks strides.
     is_straight: bool = False
+    # What a dump calls an argument, by its index, or a tensor of the module, if not by its path.
+    shown_names: Callable[[], Mapping[Any, str]] = dict
 
     def to_prove(self, dim: Dim) -> Dim:
         """The sizes for which the model's guards must hold."""

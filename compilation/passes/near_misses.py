@@ -42,7 +42,7 @@ def find_near_misses(
     graph_pass: GraphPass, graph: fx.Graph, context: PassContext, matches: int
 ) -> list[NearMiss]:
     """In the graph as the pass left it, nearest first."""
-    if reasons := [] if matches else plain_reasons(graph_pass, graph, context):
+    if reasons := plain_reasons(graph_pass, graph, context, matches):
         return _merged(NearMiss(text, spots=[*map(Spot, nodes)]) for text, nodes in reasons)
     if isinstance(graph_pass, PatternPass):
         return _merged(_pattern_misses(graph_pass, graph, context, matches))

@@ -1,4 +1,4 @@
-"""Says in the model's terms why a built-in pass changed nothing. Only a dump runs this."""
+"""Says in the model's terms why a built-in pass changed nothing, or left an op. Only a dump runs this."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -22,11 +22,13 @@ class Reason(NamedTuple):
     nodes: Sequence[fx.Node] = ()
 
 
-def plain_reasons(graph_pass: GraphPass, graph: fx.Graph, context: PassContext) -> list[Reason]:
+def plain_reasons(graph_pass: GraphPass, graph: fx.Graph, context: PassContext, matches: int) -> list[Reason]:
     """Empty where only a comparison with the pass's pattern can tell."""
     if graph_pass.name not in _REASONS or not type(graph_pass).__module__.startswith(f"{__package__}."):
         return []
     ops = _Ops(graph)
+    if matches:
+        return list(_norms_left(ops)) if graph_pass.name == "fuse_norm_matmul" else []
     if graph_pass.name == "fuse_lora_matmul" and not ops.named("add_lora"):
         return [Reason("LoRA is off", ops.matmuls)]
     if isinstance(graph_pass, MatmulPass):
@@ -162,8 +164,13 @@ def _rounding(which: str) -> Callable[[_Ops], Iterator[Reason]]:
 
 
 def _norm(ops: _Ops) -> Iterator[Reason]:
-    norms, taken = ops.named("rms_norm", "add_rms_norm", "native_layer_norm"), ops.matmuls_with("eps")
-    for norm in norms:
+    taken = ops.matmuls_with("eps")
+    text = "every norm is in a matmul already" if taken else "the model has no norm"
+    yield from list(_norms_left(ops)) or [Reason(text, taken)]
+
+
+def _norms_left(ops: _Ops) -> Iterator[Reason]:
+    for norm in ops.named("rms_norm", "add_rms_norm", "native_layer_norm"):
         readers = _readers(norm)
         if any(reader.op == "output" for reader in readers):
             yield Reason("the last norm feeds the model's head, which is outside this graph", [norm])
@@ -179,8 +186,6 @@ def _norm(ops: _Ops) -> Iterator[Reason]:
             yield Reason("too many matmuls read the norm, or its input changes before they run", [norm])
     if plain := ops.named("rsqrt"):
         yield Reason("the norm is still plain ops, which Inductor compiles", plain)
-    if not norms and not plain:
-        yield Reason("every norm is in a matmul already" if taken else "the model has no norm", taken)
 
 
 def _adds(matmul: fx.Node, norm: fx.Node) -> bool:

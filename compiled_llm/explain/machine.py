@@ -5,7 +5,7 @@ import platform
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
@@ -20,11 +20,13 @@ def identify(device: str) -> dict[str, Any]:
     }
 
 
-def describe(device: str) -> dict[str, Any]:
+def describe(device: str, like_kernels: bool = False) -> dict[str, Any]:
+    """`like_kernels` takes a CPU's limits from short calls, which can escape other load as kernels do."""
+    brief = like_kernels and device == "cpu"
     return {
         **identify(device),
-        "read_gb_per_second": round(read_bandwidth(device) / 1e9, 1),
-        "matmul_gflop_per_second": round(matmul_rate(device) / 1e9),
+        "read_gb_per_second": round(read_bandwidth(device, brief) / 1e9, 1),
+        "matmul_gflop_per_second": round(matmul_rate(device, brief) / 1e9),
     }
 
 
@@ -50,31 +52,38 @@ class OtherLoad:
         return times.user + times.nice + times.system - time.process_time()
 
 
-def read_bandwidth(device: str) -> float:
+def read_bandwidth(device: str, brief: bool = False) -> float:
     """Bytes a second, over a buffer far larger than any cache."""
     buffer = torch.ones(1 << 28 if device == "cuda" else 1 << 27, device=device)
-    return buffer.nbytes / _best_seconds(buffer.sum, device)
+    parts = buffer.split(torch.get_num_threads() << 20 if brief else len(buffer))
+    return buffer.nbytes / sum(_best_seconds([part.sum for part in parts], device))
 
 
-def matmul_rate(device: str) -> float:
+def matmul_rate(device: str, brief: bool = False) -> float:
     """Floating-point operations a second of torch's own matmul on a large square."""
     size, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
+    if brief:
+        size = min(size, 128 * round(3.5 * torch.get_num_threads() ** (1 / 3)))  # about 0.2 GFLOP a thread
     square = torch.randn(size, size, device=device, dtype=dtype)
     out = torch.empty_like(square)
-    return 2 * size**3 / _best_seconds(lambda: torch.mm(square, square, out=out), device)
+    runs = [lambda: torch.mm(square, square, out=out)] * (16 if brief else 1)
+    return 2 * size**3 / min(_best_seconds(runs, device))
 
 
-def _best_seconds(run: Callable[[], Any], device: str) -> float:
+def _best_seconds(runs: Sequence[Callable[[], Any]], device: str) -> list[float]:
+    """Of each, as they take turns."""
+    rounds = [[_seconds(run, device) for run in runs] for _ in range(8)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _seconds(run: Callable[[], Any], device: str) -> float:
     repeats = 10 if device == "cuda" else 1  # spreads the cost of a launch and a sync
-    times = []
-    for _ in range(8):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            run()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / repeats)
-    return min(times)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
 
 
 def _processor() -> str:

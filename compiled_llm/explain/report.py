@@ -35,7 +35,8 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
             timed[name] = time_step(runner, step, device), load.cores_taken()
         # A launch list may be recorded only when a step first needs it.
         compiled.unrecorded_ops = runner.control(GetCompileReport()).unrecorded_ops
-    limits = machine.describe(device)
+        left_out = _left_out(config, runner)
+    limits = machine.describe(device, like_kernels=True)
     rates = limits["read_gb_per_second"], limits["matmul_gflop_per_second"]
     profile = {
         name: {
@@ -51,6 +52,7 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
         "model": config.model_config.model,
         **dataclasses.asdict(compiled),
         "buckets": _with_padding(compiled.buckets),
+        "left_out": left_out,
         "left_to_aten": _left_to_aten(config),
         "ordinary_start": time_ordinary_start(_dumping_to(config, None)),
         "machine": limits,
@@ -61,6 +63,16 @@ def build_report(config: EngineConfig, folder: str) -> dict[str, Any]:
         **(json.loads(records[0].read_bytes()) if records else {"stages": [], "code": [], "excerpts": {}}),
     }
     return without_folders(report)
+
+
+def _left_out(config: EngineConfig, runner: ModelRunner) -> list[str]:
+    """What an engine with this config does, and the report does not show."""
+    remarks = {
+        "The vision tower is left out, apart from its start-up time and its matches.": runner.images,
+        "Speculation is left out: this is the target model alone.": config.speculative_config,
+        "The steps that are timed use no LoRA adapter.": runner.adapters,
+    }
+    return [remark for remark, part in remarks.items() if part is not None]
 
 
 def _left_to_aten(config: EngineConfig) -> list[dict[str, Any]] | None:

@@ -15,6 +15,8 @@ def summarize(report: dict[str, Any]) -> str:
 def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     config, machine = report["config"], report["machine"]
     yield "model", f"{report['model']} at -O{config['optimization_level']} on {machine['device']}"
+    for remark in report["left_out"]:
+        yield "", remark
     if report["stages"]:
         yield "pieces", f"{report['pieces']}, of which {report['distinct_pieces']} are distinct"
         yield "cache", "hit" if report["cache_hit"] else f"miss: {report['cache_miss_reason']}"

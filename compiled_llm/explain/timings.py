@@ -81,7 +81,10 @@ def _row(name: str, calls: Sequence[Sequence[Call]], bandwidth: float, peak: flo
 def _warnings(steps: Sequence[float], total: dict[str, Any], cores_taken: float) -> Iterator[str]:
     fastest, median, kernels = min(steps), statistics.median(steps), total["seconds"]
     if cores_taken > 0.25:  # A steady load slows all rounds alike.
-        yield f"Other programs took {cores_taken:.1f} of the step's cores, so these times are too high."
+        yield (
+            f"Other programs took {cores_taken:.1f} of the step's cores, so these times are too high, and "
+            "the limits may be too low."
+        )
     if median > _DISAGREE * fastest or total["unsteady"]:
         yield (
             f"The rounds disagree: the step took {_ms(fastest)} at best and {_ms(median)} in the median, and "

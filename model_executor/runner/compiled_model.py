@@ -63,11 +63,22 @@ def compile_model(
         target = dataclasses.replace(target, quoted_files=quoted, is_straight=True)
     tuner = functools.partial(_tune_matmuls, loading) if context.ops.backend == "cpu" else None
     return compiler.compile(
-        dataclasses.replace(target, wait_until_idle=loading.weights.result),
+        dataclasses.replace(
+            target, wait_until_idle=loading.weights.result, shown_names=lambda: _shown_names(flat)
+        ),
         PassContext(context.ops, context.device, context.activation_dtype, "needed_rows", tuner),
         factors,
         packages=["model_executor", "kv"],
     )
+
+
+def _shown_names(flat: FlatModel) -> dict[int | str, str]:
+    names: dict[int | str, str] = dict(enumerate(flat.signature.argument_names()))
+    if flat.model.spec.recipe:
+        from model_executor.models.recipe.names import checkpoint_names  # A built-in family needs no recipes.
+
+        names.update(checkpoint_names(flat).items())
+    return names
 
 
 def _tune_matmuls(loading: LoadingModel, weight: torch.Tensor) -> list[int]:

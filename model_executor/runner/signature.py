@@ -70,6 +70,13 @@ class Signature:
             for table, tensors in layout.places
         ]
 
+    def argument_names(self) -> list[str]:
+        names = self._names + ["recurrent_state"] * len(self.layout.tensors)
+        for first, end, *_ in self._layers:
+            if end - first == 2:
+                names[first:end] = "key_cache", "value_cache"
+        return names
+
     def unpack(self, arguments: Sequence[Tensor]) -> tuple[Batch, list[LayerCache]]:
         named = {name: arguments[index] for index, name in enumerate(self._names)}
         caches = [

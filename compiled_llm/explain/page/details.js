@@ -11,7 +11,8 @@ function scrollable(name, element) {
 
 function scrollToMarks(holder) {
   for (const mark of holder.querySelectorAll(".marked, .entry")) {
-    mark.parentNode.scrollTop = mark.offsetTop - (mark.matches(".marked") ? mark.parentNode.clientHeight / 4 : 0);
+    const spare = Math.max(0, mark.parentNode.clientHeight - mark.offsetHeight);
+    mark.parentNode.scrollTop = mark.offsetTop - (mark.matches(".marked") ? spare / 3 : 0);
   }
 }
 

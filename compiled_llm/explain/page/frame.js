@@ -38,7 +38,7 @@ function showHeader() {
   const { device, torch } = report.machine;
   replace(
     document.querySelector("header"),
-    html("div", {}, html("h1", {}, report.model), note(`-O${report.config.optimization_level} · ${device} · torch ${torch}`)),
+    html("div", {}, html("h1", {}, report.model), note(`-O${report.config.optimization_level} · ${device} · torch ${torch}`), report.left_out.map((remark) => note(remark))),
     html(
       "div",
       { class: "figures" },

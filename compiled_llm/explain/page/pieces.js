@@ -18,7 +18,7 @@ function pipeline() {
       { class: "button", "data-key": index, "aria-current": index === view.piece },
       html("span", { class: "key", style: swatchOf(index) }),
       `${pieceName(index)} ×${callsOf(index)}`,
-      html("small", {}, piece.is_split_op ? " not compiled" : ` ${plural(operations(piece).length, "op")}`),
+      html("small", {}, piece.is_split_op ? " · not compiled" : ` · ${plural(operations(piece).length, "op")}`),
     );
   return html(
     "section",

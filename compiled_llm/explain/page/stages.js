@@ -15,7 +15,7 @@ const nodeNamed = (piece, name) => piece.nodes.find((node) => node.name === name
 const weightsOf = (piece, node) =>
   node.inputs.map((name) => nodeNamed(piece, name)).filter((input) => input.role === "state");
 const layerOf = (piece, node) =>
-  weightsOf(piece, node)[0]?.op.replace(/^(model\.)*(layers\.\d+\.)?/, "").replace(/(\.matrix)?\.weight$/, "");
+  weightsOf(piece, node)[0]?.op.replace(/^(.*?\.\d+\.|(model\.)*)/, "").replace(/(\.matrix)?\.weight$/, "");
 
 // The number that the final piece `index` had at an earlier stage.
 function numberAt(index, stage) {

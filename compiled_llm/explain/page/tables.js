@@ -19,12 +19,14 @@ function passesSection() {
   const rows = passStages.map((stage) => {
     const { name, matches, near_misses } = report.stages[stage];
     const misses = near_misses.length > 0 && html("ul", {}, near_misses.map(describeMiss(stage)));
-    return [link(viewOfPass(stage), { class: "name" }, name), matches, misses || note(matches ? "No near miss." : NO_PATTERN)];
+    return [link(viewOfPass(stage), { class: "name" }, name), matches, misses || note(matches ? "Nothing to report." : NO_PATTERN)];
   });
+  const tower = Object.entries(report.tower_pass_matches).filter(([, count]) => count).map((pair) => pair.join(" "));
   const off = Object.keys(compilation.pass_config).filter((name) => !compilation.pass_config[name]);
   return card(
     "Passes, in the order in which they ran",
     table(["Pass", ">Matches", "Where it did not match, and why"], rows),
+    tower.length > 0 && note(`Matches in the vision tower, which are not counted above: ${tower.join(", ")}.`),
     off.length > 0 && note(`Turned off: ${off.join(", ")}.`),
   );
 }

@@ -10,6 +10,7 @@ import pytest
 from compiled_llm.cli.main import main
 from tests.support import zoo
 from tests.support.pooling import save_pooling
+from tests.support.vision import FAMILIES, save_vision
 
 SMALL = "--max-num-seqs 2 --cudagraph-capture-sizes 1 --skip-tokenizer-init"
 
@@ -43,6 +44,7 @@ def other_runs(tiny_llama, tmp_path_factory):
         "-O3": "-O3",
         "int8": "--quantization int8",
         "int8 with LoRA": "--quantization int8 --enable-lora",
+        "speculation and LoRA": '-O0 --enable-lora --speculative-config {"method":"ngram"}',
         "custom ops": "-cc.custom_ops=all",
         "no Inductor": "-cc.backend=eager",
     }
@@ -52,6 +54,9 @@ def other_runs(tiny_llama, tmp_path_factory):
         folder = tmp_path_factory.mktemp("run")
         if name in flags_for_llama:
             return explain(tiny_llama, folder, f"{SMALL} {flags_for_llama[name]}")
+        if name in FAMILIES:
+            flags = SMALL.removesuffix("--skip-tokenizer-init")
+            return explain(save_vision(folder / "model", name), folder, flags)
         model = save_pooling(folder / "model") if name == "bert" else zoo.save(folder / "model", name)
         return explain(model, folder, SMALL)
 

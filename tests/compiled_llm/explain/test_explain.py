@@ -1,3 +1,4 @@
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 from compiled_llm import CompiledLLM
 from compiled_llm.cli.main import main
+from compiled_llm.explain import machine
 from compiled_llm.explain.costs import Cost, StepShape, op_cost
 from compiled_llm.explain.ordinary_start import time_ordinary_start
 from compiled_llm.explain.privacy import without_folders
@@ -95,8 +97,41 @@ def test_the_profile_names_and_counts_each_kernel(explained, name, tokens):
 
 
 @pytest.mark.compiles
+def test_the_inputs_of_a_step_have_their_names(explained):
+    nodes = [node for piece in explained.report["stages"][-1]["pieces"] for node in piece["nodes"]]
+    values = {node["op"]: node["value"] for node in nodes if node.get("role") == "argument"}
+    assert values.keys() == {
+        *("token_ids", "positions", "query_starts", "seq_lens"),
+        *("slots_0", "block_tables_0", "key_cache", "value_cache"),
+    }
+    assert (values["slots_0"], values["seq_lens"]) == ("int64[tokens]", "int32[sequences]")
+    assert explained.report["left_out"] == []
+
+
+@pytest.mark.compiles
+def test_a_pass_that_fused_most_norms_says_why_it_left_the_last(explained):
+    stage = next(each for each in explained.report["stages"] if each.get("name") == "fuse_norm_matmul")
+    assert stage["matches"] and "the last norm feeds the model's head" in stage["near_misses"][0]["reason"]
+
+
+@pytest.mark.compiles
 def test_buckets_have_their_padding(explained):
     assert {"kind": "full_decode", "size": 8, "from": 5, "most_padding": 3} in explained.report["buckets"]
+
+
+def test_load_that_meets_every_round_does_not_lower_the_bandwidth(monkeypatch):
+    """A part of the buffer takes a second, but every third call is held up."""
+    times = itertools.cycle([1, 1, 50])
+    monkeypatch.setattr(machine, "_seconds", lambda *_: next(times))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "ones", torch.empty)
+    assert machine.read_bandwidth("cpu", brief=True) == 8 << 20
+
+
+@pytest.mark.slow
+def test_speculation_and_adapters_are_said_to_be_left_out(other_runs):
+    summary = other_runs("speculation and LoRA").summary
+    assert "Speculation is left out" in summary and "use no LoRA adapter" in summary
 
 
 def test_attention_costs_only_the_keys_in_its_window():

@@ -58,9 +58,9 @@ def browser():
 
 
 @contextlib.contextmanager
-def opened(browser, folder, fragment="", width=1280):
+def opened(browser, folder, fragment="", width=1280, height=800):
     """Fails on any console message, uncaught error, or request for more than the page itself."""
-    page = browser.new_page(viewport={"width": width, "height": 800})
+    page = browser.new_page(viewport={"width": width, "height": height})
     address, seen = (folder / "index.html").as_uri(), set()
     page.on("console", lambda message: seen.add(message.text))
     page.on("pageerror", lambda error: seen.add(str(error)))
@@ -183,7 +183,7 @@ def test_the_keyboard_reaches_a_pass_and_a_node_and_keeps_its_focus(browser, exp
 
 @pytest.mark.parametrize("width", [900, 1280])
 def test_labels_code_and_details_can_be_read(browser, explained, width):
-    with opened(browser, explained.folder, "#piece=2&pass=fuse_add_rms_norm", width) as page:
+    with opened(browser, explained.folder, "#piece=2&pass=fuse_add_rms_norm", width, 750) as page:
         node = page.locator(".node.removed", has_text="rsqrt").first
         node.click()
         for part in (node, page.locator("aside"), page.locator("#generated .marked")):
@@ -261,7 +261,22 @@ def test_an_imported_model_leads_to_the_lines_of_transformers(browser, other_run
         choose(page, "fuse_silu_mul")
         page.locator(".node.removed", has_text="silu").click()
         assert "self.act_fn(self.gate_proj(x))" in page.locator("#source .marked").inner_text()
-        assert "+silu" in kernels(page)[0]
+        assert "+silu" in kernels(page)[0] and kernels(page)[0].endswith(" mlp.gate_proj+up_proj")
+    nodes = [node for stage in run.report["stages"] for piece in stage["pieces"] for node in piece["nodes"]]
+    weights = {node["op"] for node in nodes if node.get("role") == "state"}
+    assert "model.norm.weight" in weights and not any(re.search(r"\bp\d", name) for name in weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
+def test_a_vision_model_says_that_its_tower_is_left_out(browser, other_runs, family):
+    run = other_runs(family)
+    assert "The vision tower is left out" in run.summary
+    with opened(browser, run.folder, width=900) as page:
+        assert "The vision tower is left out" in page.locator("header").inner_text()
+        assert "Matches in the vision tower" in section(page, "Passes")
+        assert section(page, "Start-up").count("vision tower") == 2
+        assert page.evaluate(CLICK_THROUGH, 3) == []
 
 
 @pytest.mark.slow
