@@ -5,7 +5,9 @@ authenticated and encrypted by CURVE, with keys that follow from a secret which 
 """
 
 import hashlib
+import ipaddress
 import json
+import logging
 import socket
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +22,8 @@ from compilation.errors import ConfigError
 from compiled_llm.config import environment
 from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.executor.interface import SILENCE_SECONDS
+
+logger = logging.getLogger(__name__)
 
 JOINING_SECONDS = 600
 # The kinds of message. Those of ranks go in pieces, so that a large one is not mistaken for silence.
@@ -101,9 +105,20 @@ def _endpoint(host: str, port: int | str) -> str:
 
 def master_host(parallel: ParallelConfig) -> str:
     try:
-        return str(socket.getaddrinfo(parallel.master_addr, None, type=socket.SOCK_STREAM)[0][4][0])
+        host = str(socket.getaddrinfo(parallel.master_addr, None, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"master_addr {parallel.master_addr!r} cannot be resolved: {error}") from None
+    address = ipaddress.ip_address(host)
+    if address.is_unspecified:  # The ranks of the other nodes would be told to look for the first one there.
+        raise ConfigError(
+            f"master_addr is {host}, but must be an address at which the others reach the first node"
+        )
+    if address.is_loopback:
+        logger.warning(
+            "master_addr %s is a loopback address here, so all nodes must be on this machine.",
+            parallel.master_addr,
+        )
+    return host
 
 
 def shared_facts(parallel: ParallelConfig, device: str) -> dict[str, Any]:

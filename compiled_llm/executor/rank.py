@@ -50,6 +50,14 @@ class Rank:
         self._store = open_store(places[0].host)
         return places[0].host, self._store.port
 
+    def sample_weights(self, config: RunnerConfig) -> list[tuple[int, str]]:
+        from model_executor.checkpoint import Checkpoint
+        from model_executor.checkpoint.fingerprint import WeightFiles
+
+        options = config.model
+        checkpoint = Checkpoint(options.model, options.revision, config.load.download_dir, options.hf_token)
+        return WeightFiles(checkpoint).samples
+
     def start(
         self, config: RunnerConfig, places: list[Place], store: tuple[str, int], log_level: int, replicas: int
     ) -> Started:

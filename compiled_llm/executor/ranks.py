@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from compilation.errors import ConfigError
 from compiled_llm.executor.group import CHANGE, QUESTION, STEP, RankGroup
 from compiled_llm.executor.interface import Executor
 from compiled_llm.executor.rank import Started
@@ -29,12 +30,27 @@ class _Submitted:
         return next(filter(None, self.answers().result()))
 
 
+def _require_same_weights(group: RankGroup, config: RunnerConfig) -> None:
+    """Parts of two versions of a model would run together, and give plausible text."""
+    hosts = [place.host for place in group.places]
+    if len(set(hosts)) == 1 or config.load.load_format == "dummy":
+        return
+    samples = group.call(None, "sample_weights", config).result()
+    for host, own in zip(hosts, samples, strict=True):
+        if own != samples[0]:
+            raise ConfigError(
+                f"{config.model.model} has other weights on {host} than on {hosts[0]}; copy the files again, "
+                "or name a revision"
+            )
+
+
 class RanksRunner:
     def __init__(self, config: RunnerConfig, executor: Executor) -> None:
         self._group = group = RankGroup(executor)
         # For an engine that is dropped without being closed.
         weakref.finalize(self, group.close)
         try:
+            _require_same_weights(group, config)
             store = group.call(None, "listen", group.places).result()[0]
             arguments = config, group.places, store, logger.getEffectiveLevel(), pools_on_host()
             ranks: list[Started] = group.call(None, "start", *arguments).result()

@@ -48,6 +48,11 @@ class WeightFiles:
             return self._stamps != [_stamp(path) for path in self.paths]
         return True
 
+    @property
+    def samples(self) -> list[tuple[int, str]]:
+        """Tells two models apart without reading them, but misses a change to only a few weights."""
+        return [(stamp.size, stamp.samples) for stamp in self._stamps]
+
     def fingerprint(self, cache: CompileCache) -> str:
         """A large file is read once. Its checksum is then remembered in the cache, under its stamp."""
         files = [_checksum(*each, cache) for each in zip(self.paths, self._stamps, strict=True)]

@@ -11,11 +11,14 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from compilation.errors import ConfigError
 from model_executor.config import ShardConfig
 from model_executor.distributed.collectives import use_group
 
 # A rank may wait for another to download or compile. A dead one is noticed by the executor, not by this.
 _PATIENCE = datetime.timedelta(hours=2)
+# The rendezvous listens before any rank is told of it.
+_REACHING = datetime.timedelta(seconds=30)
 
 
 def open_store(host: str) -> dist.TCPStore:
@@ -43,7 +46,7 @@ def join_group(shard: ShardConfig, store_address: tuple[str, int], own_host: str
     with contextlib.nullcontext() if on_gpu else _new_threads_yield():
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=dist.TCPStore(*store_address, timeout=_PATIENCE),
+            store=_reach_store(*store_address),
             rank=shard.stage * shard.size + shard.rank,
             world_size=stages * shard.size,
             timeout=_PATIENCE,
@@ -54,6 +57,18 @@ def join_group(shard: ShardConfig, store_address: tuple[str, int], own_host: str
             use_group(
                 dist.new_subgroups(shard.size, timeout=_PATIENCE)[0] if stages > 1 else dist.group.WORLD
             )
+
+
+def _reach_store(host: str, port: int) -> dist.TCPStore:
+    try:
+        store = dist.TCPStore(host, port, timeout=_REACHING)
+    except dist.DistError as error:
+        raise ConfigError(
+            f"a rank cannot reach the first one at {host}:{port}. The ranks take free ports, so a firewall "
+            "must let all ports through between their machines"
+        ) from error
+    store.set_timeout(_PATIENCE)
+    return store
 
 
 @contextlib.contextmanager

@@ -26,7 +26,11 @@ def run_stage(runner: ModelRunner, step: Step, neighbours: Neighbours) -> Submit
             buffer[num_rows : bucket.size].zero_()
         with runner.label("receive"):
             neighbours.receive(buffer, num_rows)
-    submitted = runner.submit(step)
+    try:
+        submitted = runner.submit(step)
+    except ValueError as error:
+        # Ranks outlive a ValueError, but the next stage would take each later step's rows for the one before.
+        raise RuntimeError(f"a pipeline stage cannot skip a step: {error}") from error
     if isinstance(submitted, Passed):
         with runner.label("send"):
             neighbours.send(submitted.rows)

@@ -1,6 +1,7 @@
 """Every kind of model gives the same results when it is cut into stages, which here share one process."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
@@ -177,6 +178,29 @@ def test_adapters_of_which_one_touches_a_single_stage(tiny_llama, tmp_path):
     with start(tiny_llama, 3, **adapters.LORA) as llm:
         mix = [every, None, last]
         adapters.assert_promise(tiny_llama, adapters.generate(llm, PROMPTS, mix), mix)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_each_stage_stores_its_own_weights(tmp_path, tied):
+    model = save_tiny(tmp_path / "model", num_hidden_layers=4, tie_word_embeddings=tied)
+    compilation, hits = {"mode": 0, "cudagraph_mode": "NONE"}, []
+    expected = one_rank_answers(model)
+    # Stages in the middle have the same shapes, and must not take each other's weights.
+    for layers in ([1, 1, 1, 1], [1, 1, 1, 1], [1, 2, 1], [2, 1, 1]):
+        options = {"compilation": compilation, "store_weights": "map", "pipeline_layer_partition": layers}
+        with start(model, len(layers), 2, **options) as llm:
+            assert_same(answers(llm), expected)
+            hits.append(llm.compile_report().weights_cache_hit)
+    assert hits == [False, True, False, False]
+
+
+def test_a_step_that_a_stage_refuses_is_no_mere_refusal(tiny_llama, monkeypatch):
+    """Ranks go on after a ValueError, and the next stage would wait for this step's rows."""
+    with start(tiny_llama) as llm:
+        monkeypatch.setattr(runner_of(llm).stages[0], "submit", mock.Mock(side_effect=ValueError("no")))
+        with pytest.raises(RuntimeError, match="cannot skip a step: no"):
+            answers(llm)
 
 
 class OwnForward(Llama):

@@ -1,6 +1,7 @@
 """A replica on two nodes without Ray: on loopback, and in network namespaces with a link to cut."""
 
 import contextlib
+import datetime
 import json
 import os
 import pickle
@@ -16,11 +17,16 @@ import pytest
 import zmq
 from safetensors.torch import load_file
 
-from compiled_llm import SamplingParams
+from compiled_llm import EngineArgs, SamplingParams
 from compiled_llm.cli.main import main
 from compiled_llm.executor import node_link
-from compiled_llm.executor.interface import SILENCE_SECONDS
+from compiled_llm.executor.interface import SILENCE_SECONDS, Place
+from compiled_llm.executor.rank import Rank
+from compiled_llm.executor.ranks import RanksRunner
+from model_executor.distributed import group
 from tests.support.checkpoints import save_tiny
+from tests.support.fake_hosts import InProcessExecutor
+from tests.support.fake_runner import FakeRunner
 from tests.support.marks import slow
 from tests.support.namespaces import ADDRESSES, two_machines
 from tests.support.ranks import (
@@ -159,6 +165,7 @@ def test_only_a_holder_of_the_secret_is_heard(port, monkeypatch):
         ("-pp 2 --nnodes 2 --node-rank 1 --headless", "short", f"needs a secret. Set {VARIABLE}"),
         ("-pp 2 --nnodes 2 --headless", None, "this node is a replica's first"),
         ("-pp 2 --nnodes 2 --node-rank 1", None, "start it with `compiled-llm serve --headless`"),
+        ("-pp 2 --nnodes 2 --master-addr 0.0.0.0", None, "at which the others reach the first node"),
         ("-pp 2 --nnodes 2 --master-port {busy}", None, "master_port must be free"),
     ],
 )
@@ -171,6 +178,32 @@ def test_mistakes_are_refused_before_any_rank_starts(tiny_llama, monkeypatch, ca
         assert main([command[0], tiny_llama, *command[1:], "-O0", "--device=cpu", *given]) == 2
     assert message in capsys.readouterr().err
     assert not rank_processes(descendants())
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_machines_must_have_the_same_weights(tmp_path, seed):
+    here, there = (
+        EngineArgs(save_tiny(tmp_path / name, seed=each)).create_engine_config().runner_config()
+        for name, each in (("here", 0), ("there", seed))
+    )
+    executor = InProcessExecutor([FakeRunner(8, 2, 6, False) for _ in ADDRESSES])
+    executor.places = [Place(address, 1) for address in ADDRESSES]
+    second = executor._ranks[1]
+    second.sample_weights = lambda _: Rank.sample_weights(second, there)
+    refusal = pytest.raises(ValueError, match=f"other weights on {ADDRESSES[1]} than on {ADDRESSES[0]}")
+    with refusal if seed else contextlib.nullcontext():
+        RanksRunner(here, executor).close()
+
+
+def test_a_rank_that_cannot_reach_the_rendezvous_says_so(monkeypatch):
+    monkeypatch.setattr(group, "_REACHING", datetime.timedelta(seconds=0.2))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(ValueError, match=r"cannot reach the first one at 127\.0\.0\.1.*firewall"):
+            group._reach_store(*closed.getsockname())
+    listening = group.open_store("127.0.0.1")
+    monkeypatch.undo()
+    assert group._reach_store("127.0.0.1", listening.port).timeout == listening.timeout
 
 
 @pytest.mark.parametrize(
