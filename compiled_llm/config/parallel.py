@@ -51,19 +51,30 @@ class ParallelConfig:
     )
     master_port: int = runtime_option(29501, "The port at master_addr.", minimum=1, maximum=65535)
     data_parallel_external_lb: bool = runtime_option(
-        False, "Run one of the replicas, behind an outside load balancer."
+        False, "Run one of the replicas, behind an outside load balancer.", aliases=("dpe",)
     )
     data_parallel_rank: int | None = runtime_option(
-        None, "Which one. It implies data_parallel_external_lb. Default: from node_rank.", minimum=0
+        None,
+        "Which one. It implies data_parallel_external_lb. Default: from node_rank.",
+        minimum=0,
+        aliases=("dpn",),
     )
     data_parallel_hybrid_lb: bool = runtime_option(
-        False, "Run some of the replicas and balance among them, behind an outside load balancer."
+        False,
+        "Run some of the replicas and balance among them, behind an outside load balancer.",
+        aliases=("dph",),
     )
     data_parallel_size_local: int | None = runtime_option(
-        None, "How many replicas run here. Default: an equal share for each of nnodes.", minimum=1
+        None,
+        "How many replicas run here. Default: an equal share for each of nnodes.",
+        minimum=1,
+        aliases=("dpl",),
     )
     data_parallel_start_rank: int | None = runtime_option(
-        None, "The first of them. It implies data_parallel_hybrid_lb. Default: from node_rank.", minimum=0
+        None,
+        "The first of them. It implies data_parallel_hybrid_lb. Default: from node_rank.",
+        minimum=0,
+        aliases=("dpr",),
     )
 
     @property

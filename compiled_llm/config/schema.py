@@ -40,8 +40,8 @@ def leaves(config: Any, prefix: str = "") -> Iterator[tuple[str, Field]]:
 
 
 def short_names(field: Field) -> list[str]:
-    """Aliases such as O and tp. A longer alias counts only inside the option's own config."""
-    return [alias for alias in field.metadata.get("aliases", ()) if len(alias) <= 2]
+    """Aliases such as O, tp and dpl. A longer alias counts only inside the option's own config."""
+    return [alias for alias in field.metadata.get("aliases", ()) if len(alias) <= 3]
 
 
 def negations(field: Field) -> list[str]:

@@ -126,6 +126,8 @@ def test_ranks_keep_to_a_socket(tmp_path, monkeypatch):
         ("-dp 4 --data-parallel-hybrid-lb --nnodes 2 -r 1", [2, 3], 0, 1),
         ("-dp 4 --data-parallel-hybrid-lb --data-parallel-size-local 3", [0, 1, 2], 0, 1),
         ("-dp 4 --data-parallel-start-rank 3 --data-parallel-size-local 1", [3], 0, 1),
+        ("-dp 4 -dph -dpr 2 -dpl 2", [2, 3], 0, 1),
+        ("-dp 4 -dpe -dpn 1", [1], 0, 1),
     ],
 )
 def test_what_a_node_runs_is_inferred(flags, replicas, node, ranks_here):
