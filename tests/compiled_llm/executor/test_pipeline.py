@@ -1,5 +1,7 @@
 """Stages in real processes give what one rank gives."""
 
+import contextlib
+import random
 import time
 from pathlib import Path
 
@@ -11,8 +13,9 @@ from compiled_llm.executor import actors
 from compiled_llm.executor.interface import SILENCE_SECONDS, RankFailedError
 from model_executor.control import GetWeightBytes
 from model_executor.platforms import CpuPlatform
-from tests.support import adapters
+from tests.support import adapters, zoo
 from tests.support.checkpoints import save_tiny
+from tests.support.engines import metric
 from tests.support.marks import slow
 from tests.support.ranks import (
     PROMPTS,
@@ -119,6 +122,37 @@ def test_a_ray_node_that_falls_silent_fails_the_request(tiny_llama, one_rank, lo
                 answers(llm)
         pulse.resume()
         assert_gone([*ranks, pulse])
+
+
+def crowd(llm, seed):
+    """Requests that share prefixes and outgrow the pool, after as many whose caller has left."""
+    rng, stems = random.Random(seed), [random.Random(stem).choices(range(200), k=90) for stem in range(4)]
+
+    def requests():
+        prompts = [[*rng.choice(stems)[: rng.randint(20, 90)], rng.randrange(200)] for _ in range(10)]
+        rules = {"frequency_penalty": 0.5, "stop_token_ids": list(range(4)), "detokenize": False}
+        params = [
+            SamplingParams(seed=rng.randrange(99), max_tokens=40, n=1 + n % 2, **rules) for n in range(10)
+        ]
+        return [{"prompt_token_ids": each} for each in prompts], params
+
+    with contextlib.closing(llm.stream(*requests())) as stream:
+        for _ in range(5):
+            next(stream)
+    outputs = llm.generate(*requests(), use_tqdm=False)
+    return [each.token_ids for output in outputs for each in output.outputs]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["lfm2", "gemma3_text"])
+def test_preemption_aborts_and_a_tier_with_steps_in_flight(tmp_path_factory, tmp_path, model_type):
+    model = zoo.checkpoints(tmp_path_factory)(model_type)
+    with zoo.start(model, enable_prefix_caching=False) as llm:
+        expected = [crowd(llm, seed) for seed in range(3)]
+    options = {"num_gpu_blocks_override": 12, "block_size": 16, "kv_offloading_dir": tmp_path}
+    with zoo.start(model, pipeline_parallel_size=2, **options) as llm:
+        assert [crowd(llm, seed) for seed in range(3)] == expected
+        assert metric(llm, "num_preemptions") and metric(llm, "external_prefix_cache_hits")
 
 
 @pytest.mark.slow
