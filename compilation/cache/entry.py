@@ -105,7 +105,7 @@ class Entry:
     def set_readers(self, private: bool) -> None:
         """The folder of a private entry stays open, so that others can list and prune the cache."""
         for path in self.folder.iterdir():
-            path.chmod(0o600 if private else 0o644)
+            path.chmod(path.stat().st_mode & stat.S_IWUSR | (0o400 if private else 0o444))
         self.folder.chmod(0o755)
 
     def remove(self) -> None:

@@ -195,6 +195,8 @@ def _build_for(source: Source, spec: ModelSpec, context: BuildContext) -> Causal
             "As in Transformers, both are used."
         )
         del model  # a GPU may have no room for two
+        if isinstance(context.allocate, HugePageAllocator):
+            context.allocate.seal()  # or its memory would be stored, and copied, with the next one's
         return _build_for(source, replace(spec, tie_embeddings=False), context)
     model.plain_tensors = find_plain_tensors(model)
     return model

@@ -29,7 +29,7 @@ from model_executor.layers.context import BuildContext
 from model_executor.loader.memory import HugePageAllocator, Image
 from model_executor.models.base import CausalLM
 from model_executor.models.registry import read_config
-from model_executor.platforms import numa
+from model_executor.platforms import file_systems, numa
 from model_executor.platforms.huge_pages import mapping_loses_huge_pages
 
 logger = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class CachedWeights:
                 stack.close()
                 self._warn_unstored(obstacle)
                 return pack()
-            written = self._written_by(pack, outside)
+            written = self._written_by(pack, names, outside)
             try:
                 self._store(place, written)
             except OSError as error:
@@ -154,17 +154,24 @@ class CachedWeights:
                 place.entry.set_readers(private=True)
 
     def _reason_to_copy(self, path: Path) -> str | None:
-        """Sharing must not slow decoding down."""
+        """Sharing must neither slow decoding down nor put the engine at risk."""
         if (asked := self.config.load.store_weights) != "auto":
             return "store_weights is copy" if asked == "copy" else None
+        if file_systems.is_shared(path):
+            return "another machine may delete the file"
         if numa.count_nodes() > 1:
             return "a mapped file cannot be placed among the NUMA nodes"
         return "the file cannot be mapped in huge pages" if mapping_loses_huge_pages(path) else None
 
-    def _written_by(self, pack: Callable[[], None], outside: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _written_by(
+        self, pack: Callable[[], None], names: Collection[str], outside: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
         """Leaves out the buffers that every start computes, such as the table of rotations."""
-        persistent = self.model.state_dict(keep_vars=True)
-        before = {name: _content(tensor) for name, tensor in outside.items() if name not in persistent}
+        loaded = set(self.model.state_dict(keep_vars=True))
+        for spellings in self.model.plain_tensors:  # A buffer that the checkpoint lacks is the model's own.
+            if not any(self.model.checkpoint_name(name, names) in names for name in spellings):
+                loaded.difference_update(spellings)
+        before = {name: _content(tensor) for name, tensor in outside.items() if name not in loaded}
         pack()
         return {name: tensor for name, tensor in outside.items() if before.get(name) != _content(tensor)}
 
@@ -179,8 +186,9 @@ class CachedWeights:
             return f"cache_max_bytes would have to be above {needed + others}"
         with contextlib.suppress(OSError):
             self.cache.prune(self.cache.max_bytes - self.image.nbytes)
-        if 2 * needed > shutil.disk_usage(place.entry.folder.parent).free:
-            return "they would take more than half of the free disk space"
+        with contextlib.suppress(OSError):  # the folder may just have been deleted
+            if 2 * needed > shutil.disk_usage(place.entry.folder.parent).free:
+                return "they would take more than half of the free disk space"
         return None
 
     def _store(self, place: Place, written: Mapping[str, Tensor]) -> None:
@@ -188,6 +196,8 @@ class CachedWeights:
             tensors = {f"tensor {name}": x.detach().contiguous().clone() for name, x in written.items()}
             (folder / _REST).write_bytes(save(tensors | self.image.scattered_pages()))
             self.image.write(folder / _IMAGE)
+            # A copy over it, as from a backup of the cache, would crash the engines that have it mapped.
+            (folder / _IMAGE).chmod(0o400)
 
         if self.files.have_changed():
             raise OSError("the checkpoint changed while it was read")

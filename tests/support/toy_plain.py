@@ -46,6 +46,17 @@ class Plain(Llama):
         return self.dropout(self.halved.inner(self.mix(x[:, self.order])))
 
 
+class Sized(Llama):
+    """Its buffer follows an option of the engine."""
+
+    def __init__(self, spec, context):
+        super().__init__(spec, context)
+        self.factor = nn.Buffer(torch.tensor(context.max_model_len / 32))
+
+    def embed(self, token_ids):
+        return self.embed_tokens(token_ids) * self.factor
+
+
 class PlainEmbedding(Llama):
     def __init__(self, spec, context):
         super().__init__(spec, context)

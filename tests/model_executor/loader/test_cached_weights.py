@@ -21,7 +21,9 @@ from compiled_llm.cli.main import main
 from model_executor.formats import registry as formats
 from model_executor.loader import build, cached
 from model_executor.loader.memory import Image
-from tests.support import adapters, engines, oracle, ranks
+from model_executor.models import registry
+from model_executor.platforms import file_systems
+from tests.support import adapters, engines, oracle, ranks, toy_plain
 from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.engines import runner_of
 from tests.support.gguf_files import SIZES, save_gguf
@@ -133,6 +135,45 @@ def test_auto_maps_only_what_is_as_fast_mapped(bench, expected, monkeypatch, los
             assert file_behind(llm) == (bench.file if is_mapped else None)
 
 
+@pytest.mark.parametrize(("kind", "is_mapped"), [("ext4", True), ("nfs4", False), ("fuse.s3fs", False)])
+def test_auto_maps_no_file_that_another_machine_can_delete(
+    bench, expected, monkeypatch, tmp_path, kind, is_mapped
+):
+    device, mounts = tmp_path.stat().st_dev, tmp_path / "mountinfo"
+    ours = f"31 20 {os.major(device)}:{os.minor(device)} / /home rw shared:1 - {kind} source rw"
+    mounts.write_text(f"20 1 999:9 / /nfs rw - nfs host:/ rw\n{ours}\n")
+    monkeypatch.setattr(file_systems, "_MOUNTS", mounts)
+    monkeypatch.setattr(cached, "_LEAST_STORED_BYTES", 1)
+    monkeypatch.setattr(cached, "mapping_loses_huge_pages", lambda _: False)
+    monkeypatch.setattr(cached.numa, "count_nodes", lambda: 1)
+    for _ in range(2):
+        with bench.start("auto") as llm:
+            assert (scores(llm), file_behind(llm)) == (expected, bench.file if is_mapped else None)
+
+
+def test_a_buffer_that_the_checkpoint_lacks_keeps_this_starts_value(
+    tiny_llama, cache_root, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(registry._MODELS, "Sized", f"{toy_plain.__name__}:Sized")
+    model = edited_copy(tiny_llama, tmp_path, lambda config: config | {"architectures": ["Sized"]})
+    bench = Bench(model, cache_root)
+    bench.run(max_model_len=32)
+    assert bench.run(max_model_len=64) == (bench.run("never", max_model_len=64)[0], True)
+
+
+def test_a_model_that_is_built_again_untied_is_stored_once(bench, tmp_path):
+    bench.run()
+    size = bench.file.stat().st_size
+    shutil.rmtree(bench.file.parent)
+    model = edited_copy(bench.model, tmp_path / "tied", lambda config: config | {"tie_word_embeddings": True})
+    with bench.start() as plain, Bench(model, bench.root).start() as rebuilt:
+        assert scores(plain) == scores(rebuilt) and file_behind(rebuilt).stat().st_size == size
+        heads = [runner_of(llm).model.lm_head.matrix.weight for llm in (plain, rebuilt)]
+        assert heads[0].data_ptr() % (2 << 20) == heads[1].data_ptr() % (2 << 20), (
+            "other tensors lie before it"
+        )
+
+
 def flip_a_bit(path):
     before = path.stat()
     with path.open("r+b") as file:
@@ -154,6 +195,7 @@ def flip_a_bit(path):
 )
 def test_damage_costs_a_warning_and_one_packing(bench, expected, log, damage):
     bench.run()
+    bench.file.chmod(0o600)
     damage(bench.file)
     assert [bench.run(), bench.run()] == [(expected, False), (expected, True)]
     assert "fails its checksum" in log.text
@@ -241,7 +283,8 @@ def test_new_weights_push_out_old_weights_and_no_code(bench, trained):
 def test_the_file_is_no_more_readable_than_the_checkpoint(bench, monkeypatch):
     def modes():
         bench.run()
-        return {path.stat().st_mode & 0o777 for path in bench.file.parent.iterdir()}
+        assert not bench.file.stat().st_mode & 0o222, "a mapped file must not be written to"
+        return {path.stat().st_mode & 0o777 | 0o200 for path in bench.file.parent.iterdir()}
 
     weights = bench.model / "model.safetensors"
     weights.chmod(0o644)
