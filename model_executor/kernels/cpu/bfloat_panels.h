@@ -7,7 +7,7 @@
 #include "pairs.h"
 
 #if defined(__SSSE3__)
-#include <immintrin.h>
+#include "intrinsics.h"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif

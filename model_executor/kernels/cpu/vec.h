@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 #if defined(__F16C__)
-#include <immintrin.h>
+#include "intrinsics.h"
 #endif
 
 #define INLINE inline __attribute__((always_inline))
