@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from compilation import torch_internals
 from compilation.cache.dependencies import find_dependencies
 from compilation.config import CompilationConfig
+from compilation.direct import direct_source
 from compilation.dump import Dump
 from compilation.errors import CompilationError, UnprovenGuardError
 from compilation.inductor import compile_piece, inductor_settings
@@ -49,7 +50,7 @@ class ProgramBuilder:
             settings = inductor_settings(self.config, self.context.device) if use_inductor else None
             # These take seconds, in which the weights can load.
             torch_internals.import_dynamo()
-            if use_inductor:
+            if use_inductor and not self._may_write_directly():
                 torch_internals.import_inductor()
         with self.report.timing("weights"):
             self.target.wait_until_idle()
@@ -97,6 +98,13 @@ class ProgramBuilder:
                 stages.after_pass(graph_pass, matches, self.context)
         return matches
 
+    def _may_write_directly(self) -> bool:
+        """Whoever sets Inductor's options or hooks expects every piece to go through it."""
+        config = self.config
+        return self.context.device.type == "cpu" and not (
+            config.inductor_compile_config or config.inductor_passes
+        )
+
     def _ranges(self) -> list[tuple[int, int]]:
         tokens = self.target.tokens
         ends = sorted({end for end in self.config.compile_ranges_endpoints or () if end < tokens.high})
@@ -121,6 +129,14 @@ class ProgramBuilder:
                 if settings is None or piece.is_split_op:
                     source = f"{piece.source()}\n\ndef call(inputs):\n    return forward(None, *inputs)\n"
                     yield [Variant(1, self.target.tokens.high, PieceCode("python", source))]
+                    continue
+                if self._may_write_directly() and (direct := direct_source(piece.graph)):
+                    low, high = self.target.tokens.low, self.target.tokens.high
+                    if stages:
+                        stages.add_code(index, piece, low, high, direct, {}, writer="direct")
+                    self.report.compilations += 1
+                    bar.update(len(ranges))
+                    yield [Variant(low, high, PieceCode("python", direct))]
                     continue
                 variants = []
                 for bounds in ranges:

@@ -60,6 +60,9 @@ class PassConfig:
         "Fuse the query and key norms with RoPE and the cache write.",
         aliases=("enable_qk_norm_rope_fusion",),
     )
+    fuse_rms_norm: bool | None = option(
+        None, "On CPU, make one op of any other RMSNorm that feeds matmuls, so that they can apply it."
+    )
     fuse_lora_matmul: bool | None = option(
         None, "On CPU, add each row's LoRA adapter in the matmul that it adapts."
     )
@@ -71,6 +74,12 @@ class PassConfig:
     )
     fuse_act_quant: bool | None = option(
         None, "On CPU, round other activations to int8 in the quantized matmul after them."
+    )
+    fuse_embedding: bool | None = option(
+        None, "On CPU, look up and widen the rows of an embedding in one op, if only our kernels read them."
+    )
+    fuse_last_layer_norm: bool | None = option(
+        None, "On CPU, make one op of a LayerNorm that ends the model and follows a matmul."
     )
     drop_unsampled_rows: bool | None = option(
         None, "On CPU, skip the matmuls after the last attention for rows that are not read."

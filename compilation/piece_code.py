@@ -77,6 +77,8 @@ PROVIDED_NAMES = {
     "inf": math.inf,
     "nan": math.nan,
     "empty_strided_cpu": empty_strided,
+    "reinterpret_tensor": torch_internals.reinterpret_tensor,
+    "assert_size_stride": torch_internals.assert_size_stride,
     "assert_tensor_metadata": _assert_tensor_metadata,
     "extern_kernels": _ExternKernels(),
 }

@@ -79,9 +79,16 @@ class Stages:
             self._dump.text(f"piece_{index}", _text(final))
 
     def add_code(
-        self, index: int, piece: Piece, low: int, high: int, source: str, cpp_comments: Mapping[str, str]
+        self,
+        index: int,
+        piece: Piece,
+        low: int,
+        high: int,
+        source: str,
+        cpp_comments: Mapping[str, str],
+        writer: str = "inductor",
     ) -> None:
-        self._dump.text(f"piece_{index}_tokens_{low}_to_{high}_inductor", source)
+        self._dump.text(f"piece_{index}_tokens_{low}_to_{high}_{writer}", source)
         links = link_nodes(piece.graph, source, cpp_comments)
         kernels = {name: [kernel._asdict() for kernel in found] for name, found in links.items()}
         self._code.append({"piece": index, "low": low, "high": high, "source": source, "kernels": kernels})

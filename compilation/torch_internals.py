@@ -29,6 +29,8 @@ __all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 assert_size_stride = torch._C._dynamo.guards.assert_size_stride
+# As as_strided, with an offset from the tensor's own, and unseen by the dispatcher.
+reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 # A context in which no OpInterceptor sees the ops.
 not_intercepted = torch._C._DisableTorchDispatch
 
@@ -124,10 +126,15 @@ def evaluate(formula: "sympy.Expr", values: Mapping["sympy.Expr", Any]) -> Any:
 
 def as_function(formula: "sympy.Basic", symbols: Sequence["sympy.Expr"]) -> Callable[..., Any]:
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    source = f"lambda {', '.join(map(str, symbols))}: {as_python(formula)}"
+    return eval(source, {**SYMPY_INTERP, "max": torch.sym_max, "min": torch.sym_min})
+
+
+def as_python(formula: "sympy.Basic") -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
-    source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(formula)}"
-    return eval(source, {**SYMPY_INTERP, "max": torch.sym_max, "min": torch.sym_min})
+    return PythonPrinter().doprint(formula)
 
 
 def shape_guards(fake_mode: Any) -> list[tuple["sympy.Basic", str]]:

@@ -1,4 +1,4 @@
-"""Adds a pass of our own. The built-in fusion needs a residual add, so it leaves the model's first norm."""
+"""Adds a pass of our own. It takes the model's first norm, which the fusions before it leave as plain ops."""
 
 import torch
 

@@ -38,6 +38,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns the normalised sum, and the sum."""
     total = residual + x
@@ -230,6 +234,11 @@ def routed_linear(
 
 def _expert_matrix(weight: Tensor, scales: Tensor | None, expert: int, *layout: int) -> Tensor:
     return dequantize_weight(weight[expert], None if scales is None else scales[expert], *layout)
+
+
+def table_rows(table: Tensor, ids: Tensor) -> Tensor:
+    """An embedding's lookup, in fp32."""
+    return F.embedding(ids, table).float()
 
 
 def packed_rows(weight: Tensor, features: Tensor) -> Tensor:

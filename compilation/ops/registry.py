@@ -55,12 +55,14 @@ _CACHES = ("key_cache", "value_cache")
 # name: (fake, mutated arguments). An undeclared write would be dropped as dead code.
 _OPS: dict[str, tuple[Op, tuple[str, ...]]] = {
     "rms_norm": (_like_first, ()),
+    "layer_norm": (_like_first, ()),
     "add_rms_norm": (lambda x, *_: (_like_first(x), _like_first(x)), ()),
     "gated_activation": (lambda x, _: x.new_empty(*x.shape[:-1], x.shape[-1] // 2), ()),
     "rotary_embedding": (_like_first, ()),
     "write_kv_cache": (_no_result, _CACHES),
     "rope_and_cache": (_like_first, _CACHES),
     "paged_attention": (_no_result, ("out",)),
+    "table_rows": (lambda table, ids: table.new_empty(ids.shape[0], table.shape[1], dtype=torch.float32), ()),
     "packed_rows": (lambda w, features: w.new_empty(features.shape[0], w.shape[2], dtype=torch.float32), ()),
     "mixture_of_experts": (_like_first, ()),
     "quantize_activations": (_quantized_activations, ()),

@@ -2,25 +2,32 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from compilation.ops import reference
+from compilation.ops import NAMESPACE, reference
 from compilation.ops.packing import count_parts
 from compilation.passes.base import PassContext
+from compilation.passes.matching import is_size
 from compilation.passes.pattern import Pattern, PatternPass
+from compilation.splitting import op_name
 
 _ANY_EPS = 1.234e-5
 _ANY_FEATURES, _ANY_BITS, _ANY_GROUP, _ANY_OFFSET = 43, 7, 96, 6
+_MATMUL_OPS = [f"{NAMESPACE}::{name}" for name in ("fused_linear", "quantize_activations", "add_lora")]
 aten = torch.ops.aten
 
 
 def _calls(graph: fx.Graph, op: Any) -> list[fx.Node]:
     return graph.find_nodes(op="call_function", target=op, sort=False)
+
+
+def _given(arguments: Sequence[Any]) -> list[int]:
+    return [index for index, argument in enumerate(arguments) if argument is not None]
 
 
 def _is_norm_weight(weight: Tensor, x: Tensor) -> bool:
@@ -44,6 +51,29 @@ class FuseAddRMSNorm(PatternPass):
         rows = context.example(5, 16)
         examples = [rows, rows, context.example(16, dtype=torch.float32), _ANY_EPS]
         yield Pattern(search, context.ops.kernel("add_rms_norm"), examples, suits)
+
+
+class FuseRMSNorm(PatternPass):
+    """A model's first norm follows no add. In a Llama it is all that Inductor would have to build."""
+
+    name = "fuse_rms_norm"
+
+    def patterns(self, context: PassContext) -> Iterator[Pattern]:
+        def suits(x: Tensor, weight: Tensor, _: float) -> bool:
+            return x.ndim == 2 and x.dtype == context.dtype and _is_norm_weight(weight, x)
+
+        def objection(norm: fx.Node) -> str | None:
+            feeds_matmuls = all(op_name(user) in _MATMUL_OPS or is_size(user) for user in norm.users)
+            return None if feeds_matmuls else "the norm's result is needed by an op that is no matmul"
+
+        if context.ops.panel_width:
+            examples = [context.example(5, 16), context.example(16, dtype=torch.float32), _ANY_EPS]
+            kernel = context.ops.kernel("rms_norm")
+            yield Pattern(reference.rms_norm, kernel, examples, suits, _has_plain_norm, objection)
+
+
+def _has_plain_norm(graph: fx.Graph) -> bool:
+    return bool(_calls(graph, aten.rsqrt.default))
 
 
 class FuseSiluMul(PatternPass):
@@ -72,6 +102,10 @@ class FuseSiluMul(PatternPass):
             (example(2, 2, 64, 32, dtype=torch.uint8), [None, _ANY_BITS, _ANY_GROUP]),
             (example(2, 2, 8, 32, dtype=torch.int32), [example(2, 2, 1, 32), _ANY_BITS, _ANY_GROUP]),
         ]
+
+        def may_occur(arguments: list[Any], graph: fx.Graph) -> bool:
+            return any(_given(call.args[3:]) == _given(arguments) for call in _calls(graph, linear))
+
         for weight, quantization in formats:
             for bias in (None, example(2 * _ANY_FEATURES)):
                 yield Pattern(
@@ -79,7 +113,7 @@ class FuseSiluMul(PatternPass):
                     lambda *arguments: linear(*arguments, activation=activation),
                     [example(5, 32), weight, _ANY_FEATURES, bias, *quantization],
                     lambda _, weight, features, *__: count_parts(weight, features) == 2,
-                    lambda graph: bool(_calls(graph, linear)),
+                    functools.partial(may_occur, [bias, *quantization]),
                 )
 
 
@@ -87,12 +121,14 @@ class FuseGeluMul(FuseSiluMul):
     name = "fuse_gelu_mul"
 
     def patterns(self, context: PassContext) -> Iterator[Pattern]:
-        def has_exact_gelu(graph: fx.Graph) -> bool:
+        def may_occur(pattern: Pattern, activation: str, graph: fx.Graph) -> bool:
             gates = _calls(graph, context.ops.kernel("gated_activation"))
-            return bool(_calls(graph, aten.gelu.default)) or any("gelu" in gate.args for gate in gates)
+            found = _calls(graph, aten.gelu.default) or any(activation in gate.args for gate in gates)
+            return bool(found) and pattern.may_occur(graph)
 
-        yield from self._patterns(context, "gelu_tanh")
-        yield from (replace(pattern, may_occur=has_exact_gelu) for pattern in self._patterns(context, "gelu"))
+        for activation in ("gelu_tanh", "gelu"):
+            for pattern in self._patterns(context, activation):
+                yield replace(pattern, may_occur=functools.partial(may_occur, pattern, activation))
 
 
 class FuseRopeKVCache(PatternPass):
@@ -150,3 +186,11 @@ class FuseRopeKVCache(PatternPass):
 class FuseQKNormRopeKVCache(FuseRopeKVCache):
     name = "fuse_qk_norm_rope_kvcache"
     with_norms = True
+
+    def patterns(self, context: PassContext) -> Iterator[Pattern]:
+        def may_occur(pattern: Pattern, graph: fx.Graph) -> bool:
+            norms = _calls(graph, aten.rsqrt.default) + _calls(graph, context.ops.kernel("rms_norm"))
+            return any(norm.meta["val"].ndim == 3 for norm in norms) and pattern.may_occur(graph)
+
+        for pattern in super().patterns(context):
+            yield replace(pattern, may_occur=functools.partial(may_occur, pattern))

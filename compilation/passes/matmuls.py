@@ -23,6 +23,7 @@ aten = torch.ops.aten
 _ROW_WISE = (
     "fused_linear",
     "rms_norm",
+    "layer_norm",
     "add_rms_norm",
     "gated_activation",
     "quantize_activations",
@@ -322,6 +323,60 @@ class FuseActQuant(MatmulPass):
             node for node in self.matmuls(graph) if (x := _rounded_from(node)) and not _is_normalised(x)
         ]
         return sum(map(self.absorb_rounding, matmuls))
+
+
+class FuseEmbedding(MatmulPass):
+    """Once the matmuls have the first norm, the lookup may be all that Inductor would have to build."""
+
+    name = "fuse_embedding"
+    needs_packing = True
+
+    def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
+        lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
+        return sum(self._fuse(lookup, context) for lookup in lookups)
+
+    def _fuse(self, lookup: fx.Node, context: PassContext) -> bool:
+        table, ids = (node.meta["val"] for node in lookup.all_input_nodes)
+        rows = next(iter(lookup.users), lookup)
+        if rows.target is not aten._to_copy.default or not _can_move(lookup, rows):
+            rows = lookup
+        suits = table.dtype in (torch.float32, torch.float16, torch.bfloat16) and table.is_contiguous()
+        types = ids.ndim, ids.dtype, rows.meta["val"].dtype
+        # Inductor does the lookup for nothing in a kernel that it has to make anyway.
+        if not (suits and types == (1, torch.int64, torch.float32) and all(map(_our_op, _readers(rows)))):
+            return False
+        with rows.graph.inserting_before(rows):
+            kernel = rows.graph.call_function(context.ops.kernel("table_rows"), lookup.args[:2])
+        kernel.meta = {**lookup.meta, "val": rows.meta["val"]}
+        rows.replace_all_uses_with(kernel)
+        for node in dict.fromkeys([rows, lookup]):
+            hand_over(node, kernel)
+            kernel.graph.erase_node(node)
+        return True
+
+
+class FuseLastLayerNorm(MatmulPass):
+    """No matmul can take it, since the head is outside the graph, and Inductor would build it alone."""
+
+    name = "fuse_last_layer_norm"
+    needs_packing = True
+
+    def rewrite(self, graph: fx.Graph, context: PassContext) -> int:
+        rows = graph.output_node().all_input_nodes[0]
+        if (found := _norm_behind(rows)) is None:
+            return 0
+        norm, given = found
+        if not given.get("centered") or _our_op(given["x"]) != "fused_linear":
+            return 0
+        arguments = tuple(map(given.get, ("x", "norm", "norm_bias", "eps")))
+        with graph.inserting_before(norm):
+            kernel = graph.call_function(context.ops.kernel("layer_norm"), arguments)
+        kernel.meta = {**norm.meta, "val": rows.meta["val"]}
+        rows.replace_all_uses_with(kernel)
+        for node in [*norm.users, norm]:
+            hand_over(node, kernel)
+            graph.erase_node(node)
+        return 1
 
 
 class DropUnsampledRows(MatmulPass):

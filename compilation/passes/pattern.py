@@ -32,6 +32,8 @@ class Pattern:
     when: Callable[..., bool] | None = None
     # A quick look at the whole graph, which spares the tracing of a pattern that cannot be in it.
     may_occur: Callable[[fx.Graph], bool] = lambda _: True
+    # Given the last node of a place: why what follows it rules the place out, if it does.
+    objection: Callable[[fx.Node], str | None] = lambda _: None
 
 
 class PatternPass(GraphPass):
@@ -89,6 +91,8 @@ class Rewriter:
         return count
 
     def plan(self, anchor: fx.Node, outline: Match) -> _Rewrite | Refusal:
+        if reason := self._pattern.objection(anchor):
+            return Refusal(reason, anchor)
         inputs = [outline.nodes[node] for node in self.outline.find_nodes(op="placeholder")]
         tensors = (node.meta["val"] for node in inputs)
         arguments = [

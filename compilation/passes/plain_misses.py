@@ -31,6 +31,8 @@ def plain_reasons(graph_pass: GraphPass, graph: fx.Graph, context: PassContext, 
         return list(_norms_left(ops)) if graph_pass.name == "fuse_norm_matmul" else []
     if graph_pass.name == "fuse_lora_matmul" and not ops.named("add_lora"):
         return [Reason("LoRA is off", ops.matmuls)]
+    if graph_pass.name == "fuse_rms_norm" and not context.ops.panel_width:
+        return [Reason("only the CPU kernels can do this", ops.named("rsqrt"))]
     if isinstance(graph_pass, MatmulPass):
         if not ops.matmuls:
             return [Reason("no matmul runs in the engine's own kernel, which alone can take on more work")]
@@ -74,6 +76,15 @@ def _add_norm(ops: _Ops) -> Iterator[Reason]:
     if not ops.named("rsqrt", "rms_norm"):
         norms = ops.named("native_layer_norm")
         yield Reason("the model has LayerNorm, not RMSNorm" if norms else "the model has no RMSNorm", norms)
+
+
+def _lone_norm(ops: _Ops) -> Iterator[Reason]:
+    if ops.named("rsqrt"):
+        return
+    if kernels := ops.named("rms_norm", "add_rms_norm"):
+        yield Reason("every RMSNorm is one op already", kernels)
+    else:
+        yield from _add_norm(ops)
 
 
 def _gate(wanted: str, title: str) -> Callable[[_Ops], Iterator[Reason]]:
@@ -192,6 +203,17 @@ def _adds(matmul: fx.Node, norm: fx.Node) -> bool:
     return arguments_of(matmul).get("residual") in (norm, *norm.users)
 
 
+def _embedding(ops: _Ops) -> Iterator[Reason]:
+    if lookups := ops.named("embedding"):
+        yield Reason("plain ops read the embedding, and Inductor does the lookup in their kernel", lookups)
+    else:
+        yield Reason("no embedding has a plain table of its own", ops.named("packed_rows", "quantized_rows"))
+
+
+def _last_layer_norm(ops: _Ops) -> Iterator[Reason]:
+    yield Reason("the model does not end in a matmul and a LayerNorm", ops.named("native_layer_norm")[-1:])
+
+
 def _unsampled(ops: _Ops) -> Iterator[Reason]:
     yield Reason("every row of the last matmul may be needed by an op after it", ops.matmuls[-1:])
 
@@ -207,12 +229,15 @@ _REASONS: dict[str, Callable[[_Ops], Iterator[Reason]]] = {
     "fuse_gelu_mul": _gate("gelu", "GELU"),
     "fuse_qk_norm_rope_kvcache": _qk_norm,
     "fuse_rope_kvcache": _rope,
+    "fuse_rms_norm": _lone_norm,
     "fuse_lora_matmul": _lora,
     "fuse_activation_matmul": _activation,
     "fuse_residual_matmul": _residual,
     "fuse_norm_quant": _rounding("after a norm"),
     "fuse_act_quant": _rounding("apart from a norm"),
     "fuse_norm_matmul": _norm,
+    "fuse_embedding": _embedding,
+    "fuse_last_layer_norm": _last_layer_norm,
     "drop_unsampled_rows": _unsampled,
     "tune_kernels": _tuning,
 }

@@ -18,12 +18,15 @@ _BUILT_IN: tuple[GraphPass, ...] = (
 )
 # After the user's, which then meet each step of the maths as an op of its own.
 _LAST: tuple[GraphPass, ...] = (
+    fusions.FuseRMSNorm(),
     matmuls.FuseLoraMatmul(),
     matmuls.FuseActivationMatmul(),
     matmuls.FuseResidualMatmul(),
     matmuls.FuseNormQuant(),
     matmuls.FuseActQuant(),
     matmuls.FuseNormMatmul(),
+    matmuls.FuseEmbedding(),
+    matmuls.FuseLastLayerNorm(),
     matmuls.DropUnsampledRows(),
     matmuls.TuneKernels(),
 )

@@ -59,7 +59,7 @@ def op_cost(name: str, args: Sequence[Any], tensors: Sequence[Tensor], step: Ste
             stacks = [stack for stack in stored if isinstance(stack, Tensor)]
             read = _experts_read(stacks[:1] if stacks[0].dtype == torch.uint8 else stacks, ids.numel())
             return Cost(read + x.nbytes + tensors[-1].nbytes, 2 * tensors[-1].numel() * x.shape[2])
-        case "packed_rows" | "quantized_rows" | "embedding" | "index_select" | "index":
+        case "table_rows" | "packed_rows" | "quantized_rows" | "embedding" | "index_select" | "index":
             return Cost(2 * tensors[-1].nbytes)
         case "rope_and_cache" | "write_kv_cache" | "rotary_embedding":
             return row_cost(tensors, step)

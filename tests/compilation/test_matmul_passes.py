@@ -71,6 +71,27 @@ def matches(function, name, **others):
     return report.pass_matches[name]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "then", "count"),
+    [
+        (torch.bfloat16, Toy.linear, 1),
+        (torch.float32, Toy.linear, 1),
+        (torch.bfloat16, lambda _, x: x.sin(), 0),
+    ],
+    ids=["widened", "fp32", "read by a plain op"],
+)
+def test_an_embedding_gets_our_kernel_if_only_ours_read_it(dtype, then, count):
+    def function(toy, x):
+        return then(toy, F.embedding(x.argmax(1), toy.gain.outer(toy.gain).to(dtype)).float())
+
+    assert matches(function, "fuse_embedding") == count
+
+
+@pytest.mark.parametrize(("before", "count"), [(Toy.linear, 1), (lambda _, x: x.sin(), 0)])
+def test_a_last_layer_norm_gets_our_kernel_after_a_matmul(before, count):
+    assert matches(lambda toy, x: toy.layer_norm(before(toy, x)), "fuse_last_layer_norm") == count
+
+
 def read_twice(step):
     def function(toy, x):
         inner = toy.linear(x) if step == "linear" else toy.norm(x)

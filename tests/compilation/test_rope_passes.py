@@ -63,7 +63,8 @@ def test_each_layout_fuses(interleaved, offset, rotary_size, norms, custom_ops):
     torch.testing.assert_close(results(module, inputs), expected, rtol=0, atol=0)
 
 
-def test_the_usual_layout_pays_for_tracing_no_other():
-    module, _ = traced(OpSet(), (), HEAD, norms=False)
+@pytest.mark.parametrize(("norms", "count"), [(True, 2), (False, 0)])
+def test_the_usual_layout_pays_for_tracing_no_other(norms, count):
+    module, _ = traced(OpSet(), (), HEAD, norms)
     patterns = FuseQKNormRopeKVCache().patterns(PassContext(OpSet(), torch.device("cpu"), torch.float32))
-    assert sum(pattern.may_occur(module.graph) for pattern in patterns) == 2
+    assert sum(pattern.may_occur(module.graph) for pattern in patterns) == count

@@ -82,6 +82,7 @@ def test_a_command(tiny_llama, tmp_path, command, stuck_at, number, status):
     flags = (
         ["--prompt", "hi", "-cc.mode=0"] if command == "generate" else ["--port", "0", "--host", "127.0.0.1"]
     )
+    flags += ["-cc.pass_config.fuse_embedding=false"] * (stuck_at == "main.cpp")
     arguments = ["-m", "compiled_llm", command, tiny_llama, "--skip-tokenizer-init", *flags]
     caches = dict.fromkeys(["COMPILED_LLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path / "cache"))
     assert stop_when_stuck(StuckCompiler(tmp_path, stuck_at), arguments, number, **caches) == status

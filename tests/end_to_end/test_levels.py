@@ -12,7 +12,7 @@ from tests.support.marks import slow
 
 pytestmark = pytest.mark.compiles
 
-NO_FUSIONS = dict.fromkeys([*FUSIONS, *MATMUL_FUSIONS], False)
+NO_FUSIONS = dict.fromkeys([*FUSIONS, "fuse_rms_norm", "fuse_embedding", *MATMUL_FUSIONS], False)
 SIZES = oracle.random_prompts([1, 2, 7, 33])
 
 
@@ -63,7 +63,7 @@ def test_each_pass_matches_in_every_layer_and_identical_layers_compile_once(tiny
     with start(tiny_llama) as llm:
         report = llm.compile_report()
     assert [report.pass_matches[name] for name in (*FUSIONS, "eliminate_noops")] == [6, 3, 3, 9]
-    assert [report.pass_matches[name] for name in MATMUL_FUSIONS] == [6, 5]
+    assert [report.pass_matches[name] for name in MATMUL_FUSIONS] == [6, 6]
     assert report.pass_matches["drop_unsampled_rows"] == 3
     assert (report.pieces, report.distinct_pieces) == (4, 3)
 
@@ -73,25 +73,52 @@ def generated_code(llm):
     return "\n".join(variant.code.source for piece in variants for variant in piece)
 
 
+@pytest.mark.parametrize("tied", [slow(True), False])
+def test_a_llama_leaves_inductor_nothing_to_do(tmp_path, monkeypatch, tied):
+    for name in ("import_inductor", "compile_with_inductor"):
+        monkeypatch.delattr(f"compilation.torch_internals.{name}")
+    model = save_tiny(tmp_path, num_hidden_layers=1, tie_word_embeddings=tied)
+    with start(model) as llm:
+        check_each_size(model, llm)
+        codes = [variant.code for piece in llm._engine.runner.program.code for variant in piece]
+    assert all(code.is_native() and not code.kernels for code in codes)
+
+
+@pytest.mark.parametrize(
+    "options", [slow({}), slow({"quantization": "int8"}), slow({"enable_lora": True})], ids=str
+)
+def test_code_written_directly_gives_the_bits_of_inductors(tiny_llama, options):
+    forced = {"inductor_compile_config": {"size_asserts": True}}
+    with start(tiny_llama, **options) as direct, start(tiny_llama, forced, **options) as inductor:
+        assert "Runner" in generated_code(inductor) and generated_code(direct) != generated_code(inductor)
+        for ours, theirs in zip(
+            oracle.generate(direct, SIZES), oracle.generate(inductor, SIZES), strict=True
+        ):
+            assert torch.equal(ours.logprobs, theirs.logprobs)
+
+
 @pytest.mark.parametrize(
     ("name", "fused_op"),
     [
         slow("fuse_add_rms_norm", "rms_norm.cpu"),
         slow("fuse_silu_mul", "'silu'"),
         ("fuse_rope_kvcache", "rope_and_cache"),
+        slow("fuse_rms_norm", None),
         slow("eliminate_noops", None),
     ],
 )
 def test_turning_a_pass_off_changes_the_code_but_not_the_tokens(tiny_llama, name, fused_op):
     # Inductor drops identity views by itself, so their removal shows only in the eager backend's code.
-    base = {} if fused_op else {"backend": "eager", "custom_ops": ["none"]}
+    base = {"backend": "eager", "custom_ops": ["none"]} if name == "eliminate_noops" else {}
     with start(tiny_llama, base) as on, start(tiny_llama, {**base, "pass_config": {name: False}}) as off:
         assert generated_code(on) != generated_code(off)
         if fused_op:
             assert fused_op in generated_code(on) and fused_op not in generated_code(off)
         others = {key: count for key, count in on.compile_report().pass_matches.items() if key != name}
-        if name == "fuse_add_rms_norm":  # it makes the norms that the matmuls take in
-            others["fuse_norm_matmul"] = 0
+        if name == "fuse_add_rms_norm":  # it leaves every norm to the later pass
+            others["fuse_rms_norm"] = 6
+        if name == "fuse_rms_norm":
+            others |= {"fuse_norm_matmul": 5, "fuse_embedding": 0}
         if name == "fuse_silu_mul":  # the search for unread rows stops at the gate's slices
             others["drop_unsampled_rows"] = 1
         assert off.compile_report().pass_matches == others
@@ -135,7 +162,12 @@ def test_level_1_has_graphs_and_no_fusions(tiny_llama):
         slow({"mode": 1}),
         slow({"mode": 2}),
         slow({"custom_ops": ["all"], "pass_config": NO_FUSIONS}),
-        slow({"splitting_ops": ["vllm::unified_attention", "aten::rsqrt"]}),
+        slow(
+            {
+                "splitting_ops": ["vllm::unified_attention", "aten::rsqrt"],
+                "pass_config": {"fuse_rms_norm": False},
+            }
+        ),
     ],
     ids=str,
 )

@@ -77,7 +77,7 @@ def test_mixed_batch_keeps_the_promise_in_one_graph(tiny_llama, llm, mix, caplog
 
 def test_adapters_go_into_the_matmuls_and_hinder_no_other_fusion(llm):
     matches = llm.compile_report().pass_matches
-    assert [matches[name] for name in ("fuse_lora_matmul", *engines.MATMUL_FUSIONS)] == [12, 6, 5]
+    assert [matches[name] for name in ("fuse_lora_matmul", *engines.MATMUL_FUSIONS)] == [12, 6, 6]
     code = "".join(variant.code.source for piece in runner_of(llm).program.code for variant in piece)
     assert "add_lora" not in code and "gated_activation" not in code
 

@@ -20,11 +20,13 @@ from tests.support.marks import slow
 pytestmark = pytest.mark.compiles
 
 PROMPT = [5, 6, 7]
+# So that the program has both kinds of piece: one with a kernel of Inductor's, and those written directly.
+MIXED = {"pass_config": {"fuse_embedding": False}}
 SCRIPT = f"""
 import json, sys
 from compiled_llm import SamplingParams
 from tests.support.engines import start
-llm = start(sys.argv[1], {{"backend": sys.argv[3]}}, seed=int(sys.argv[2]))
+llm = start(sys.argv[1], {{"backend": sys.argv[3], **{MIXED}}}, seed=int(sys.argv[2]))
 params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 (output,) = llm.generate({{"prompt_token_ids": {PROMPT}}}, params, use_tqdm=False)
 heavy = sorted({{"torch._dynamo", "torch._inductor", "sympy", "transformers"}} & sys.modules.keys())
@@ -42,9 +44,9 @@ def expected(tiny_llama):
 @pytest.fixture(scope="module")
 def entries(tiny_llama):
     """The folders of the shared cache that the model's engine loads."""
-    start(tiny_llama).close()
+    start(tiny_llama, MIXED).close()
     with mock.patch.object(Entry, "verify", autospec=True, side_effect=Entry.verify) as verify:
-        start(tiny_llama).close()
+        start(tiny_llama, MIXED).close()
     return {call.args[0].folder for call in verify.call_args_list}
 
 

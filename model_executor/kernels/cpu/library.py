@@ -23,8 +23,10 @@ _FLOAT_SIGNATURES = {"packed_linear": _MATMUL, "packed_rows": "pippiii"}
 _ATTENTION_SIGNATURES = {"paged_attention": _HEADS + "ppipipppp" + _HEADS + "pp" + 10 * "i" + "ff"}
 _ROW_SIGNATURES = {
     "rms_norm": _HEADS + "ppiiiif",
+    "layer_norm": "pipppiiif",
     "add_rms_norm": "pipipppiiif",
     "gated_activation": "pipiiii",
+    "table_rows": "piiippiii",
     "softcap": "pipiiif",
     "rotary_embedding": _HEADS + "pppiiiiiii",
     "write_kv_cache": 2 * _HEADS + _CACHE + "pii",

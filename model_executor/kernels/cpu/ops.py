@@ -96,6 +96,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
+@register_kernel("layer_norm", "cpu", recordable=True)
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    vectors, out = (dense(each, torch.float32, x.shape[1]) for each in (weight, bias)), result(*x.shape)
+    kernels["layer_norm"](*strided(x, 2), *vectors, out, *x.shape, torch.get_num_threads(), eps)
+    return out
+
+
 @register_kernel("add_rms_norm", "cpu", recordable=True)
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     tokens, size = x.shape
@@ -113,6 +120,19 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
     kernels["gated_activation"](
         *strided(x, 2), out, *out.shape, ACTIVATIONS[activation], torch.get_num_threads()
     )
+    return out
+
+
+@register_kernel("table_rows", "cpu", recordable=True)
+def table_rows(table: Tensor, ids: Tensor) -> Tensor:
+    if not (table.is_floating_point() and table.dtype in DTYPES and ids.dtype == torch.int64):
+        raise ValueError(f"the CPU kernel cannot look {ids.dtype} ids up in a table of {table.dtype}")
+    (count, size), (tokens,) = table.shape, ids.shape
+    out = result(tokens, size)
+    kernels["table_rows"](
+        dense(table, table.dtype), DTYPES[table.dtype], count, ids.stride(0), ids, out,
+        tokens, size, torch.get_num_threads(),
+    )  # fmt: skip
     return out
 
 

@@ -1,5 +1,6 @@
-// Kernels that work on one token's row at a time: norms, gating, softcap, rotation and the cache write.
+// Kernels that work on one token's row at a time: lookup, norms, gating, softcap, rotation and the cache write.
 #include <cmath>
+#include <exception>
 
 #include "row_math.h"
 #include "team.h"
@@ -108,6 +109,12 @@ extern "C" void rms_norm(const float* x, i64 token_stride, i64 head_stride, cons
   });
 }
 
+extern "C" void layer_norm(const float* x, i64 x_stride, const float* weight, const float* bias, float* out, i64 tokens,
+                           i64 size, i64 threads, float eps) {
+  for_each_row(tokens, size, threads,
+               [&](i64 token) { standardise(x + token * x_stride, weight, bias, out + token * size, size, eps); });
+}
+
 extern "C" void add_rms_norm(const float* x, i64 x_stride, const float* residual, i64 residual_stride,
                              const float* weight, float* out, float* total, i64 tokens, i64 size, i64 threads, float eps) {
   for_each_row(tokens, size, threads, [&](i64 token) {
@@ -124,6 +131,26 @@ extern "C" void gated_activation(const float* x, i64 x_stride, float* out, i64 t
     const float *gate = x + token * x_stride, *up = gate + size;
     for (i64 i = 0; i < size; i += LANES)
       store(out + token * size + i, activate(load(gate + i, size - i), activation) * load(up + i, size - i), size - i);
+  });
+}
+
+extern "C" void table_rows(const void* table, i64 dtype, i64 count, i64 id_stride, const i64* ids, float* out, i64 tokens,
+                           i64 size, i64 threads) {
+  struct OutOfRange : std::exception {
+    const char* what() const noexcept override { return "an index is out of range for its embedding"; }
+  };
+  for (i64 token = 0; token < tokens; token++)
+    if (ids[token * id_stride] < 0 || ids[token * id_stride] >= count) throw OutOfRange();
+  with_dtype(dtype, [&](auto type) {
+    using T = decltype(type);
+    for_each_row(tokens, size, threads, [&](i64 token) {
+      const T* row = static_cast<const T*>(table) + ids[token * id_stride] * size;
+      i64 i = 0;
+      for (; i + LANES <= size; i += LANES) store(out + token * size + i, load(row + i));
+      T rest[LANES] = {};
+      std::memcpy(rest, row + i, (size - i) * sizeof(T));
+      store(out + token * size + i, load(rest), size - i);
+    });
   });
 }
 

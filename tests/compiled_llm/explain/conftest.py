@@ -26,12 +26,13 @@ def explain(model, folder, flags):
 def explained(tiny_llama, tmp_path_factory):
     """One run at -O2, of a model whose name is markup, into a folder that holds a file already.
 
-    No other test has 93 tokens in a step, so this misses the cache.
+    No other test has 93 tokens in a step, so this misses the cache. The embedding is left to Inductor.
     """
     model = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("model") / "<" / "script><img src=x>")
     folder = tmp_path_factory.mktemp("explained")
     (folder / "notes.txt").write_text("mine")
     flags = "--dtype float32 --max-num-seqs 16 --max-num-batched-tokens 93 --hf-token hf_secret"
+    flags += " -cc.pass_config.fuse_embedding=false"
     markup = '--additional-config {"note":"</script><img/src=x>"}'
     return explain(model, folder, f"{flags} --cudagraph-capture-sizes 1,2,4,8 {markup}")
 

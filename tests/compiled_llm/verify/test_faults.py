@@ -81,7 +81,7 @@ def test_a_wrong_norm_inside_a_matmul(tiny_llama, monkeypatch):
     faults.break_kernel(monkeypatch, "bfloat_linear", larger_epsilon)
     report = verified(tiny_llama, {"cudagraph_mode": "NONE"})
     assert (report.culprit.stage, report.culprit.name) == ("kernel", "fused_linear.cpu")
-    assert not report.culprit.others and report.divergence.layer == 1
+    assert not report.culprit.others and report.divergence.layer == 0
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_a_fault_in_one_bucket(tiny_llama, monkeypatch, bucket, failures):
 @pytest.mark.slow
 def test_wrong_code_from_inductor(tiny_llama):
     hooks = {"post_grad_custom_post_pass": f"{faults.__name__}:drop_rsqrt"}
-    report = verified(tiny_llama, {"inductor_passes": hooks})
+    report = verified(tiny_llama, {"inductor_passes": hooks, "pass_config": {"fuse_rms_norm": False}})
     assert blamed(report) == ("compiler", "inductor", "-cc.backend=eager -cc.custom_ops=none")
     assert report.divergence.pieces == [0]
 

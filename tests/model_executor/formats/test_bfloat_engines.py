@@ -82,7 +82,7 @@ def test_rounded_rows_keep_the_promise_and_every_bit_under_load(calm_llama, roun
         assert [llm.compile_report().pass_matches[name] for name in ("fuse_silu_mul", *MATMUL_FUSIONS)] == [
             3,
             6,
-            5,
+            6,
         ]
         assert ("full_decode", 1) in replayed(llm)
         report = llm.verify()

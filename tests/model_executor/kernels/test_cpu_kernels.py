@@ -42,6 +42,30 @@ def test_kernel_equals_its_reference(case, cache_dtype):
     case.check(Target("cpu", cache_dtype=cache_dtype, heads_first=True))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [1, 64, 75])
+def test_a_lookup_is_exact_and_stays_in_its_table(dtype, size):
+    table, ids, rows = (
+        torch.randn(150, size).to(dtype),
+        torch.arange(150).flip(0),
+        find_kernel("table_rows", "cpu"),
+    )
+    for some in (ids, ids[::2]):
+        assert torch.equal(rows(table, some), reference.table_rows(table, some))
+    for wrong in (-1, 150):
+        with pytest.raises(RuntimeError, match="out of range"):
+            rows(table, torch.tensor([0, wrong]))
+
+
+@pytest.mark.parametrize("size", [1, 64, 75])
+def test_layer_norm_equals_its_reference(size):
+    torch.manual_seed(0)
+    x, (weight, bias) = torch.randn(150, 2 * size)[:, size:] + 3, torch.randn(2, size)
+    for vectors in ((weight, bias), (weight, None), (None, None)):
+        ours = find_kernel("layer_norm", "cpu")(x, *vectors, 0.1)
+        torch.testing.assert_close(ours, reference.layer_norm(x, *vectors, 0.1))
+
+
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 def test_packing_loses_nothing(dtype):
     weight = torch.randn(2 * 75, 9).to(dtype)

@@ -30,11 +30,12 @@ FUSIONS = {
     "gpt2": {"fuse_activation_matmul": 2},
 }
 # On the CPU kernels: residuals and norms. Gemma has a norm between each matmul and its residual.
-INTO_MATMULS = {"qwen3_moe": [3, 2], "gemma2": [0, 0], "gemma3": [0, 0], "gpt2": [4, 4]}
+INTO_MATMULS = {"qwen3_moe": [3, 3], "gemma2": [0, 1], "gemma3": [0, 1], "gpt2": [4, 4]}
 
 
 def fusions(report):
-    names = (name for name in report.pass_matches if name.startswith("fuse_") and name not in MATMUL_FUSIONS)
+    others = [*MATMUL_FUSIONS, "fuse_embedding", "fuse_last_layer_norm"]
+    names = (name for name in report.pass_matches if name.startswith("fuse_") and name not in others)
     return {name: report.pass_matches[name] for name in names if report.pass_matches[name]}
 
 
@@ -54,8 +55,8 @@ def test_compiled_keeps_the_promise_and_fuses_every_layer(checkpoint, variant, b
     with start(checkpoint(variant), level=2, compilation_config=compilation) as llm:
         assert_float32_promise(checkpoint(variant), generate(llm, random_prompts(PROMPT_LENGTHS)))
         report = llm.compile_report()
-    assert fusions(report) == FUSIONS[variant]
-    assert [report.pass_matches[name] for name in MATMUL_FUSIONS] == INTO_MATMULS.get(variant, [4, 3])
+    assert fusions(report) == FUSIONS[variant] | ({} if variant == "gpt2" else {"fuse_rms_norm": 1})
+    assert [report.pass_matches[name] for name in MATMUL_FUSIONS] == INTO_MATMULS.get(variant, [4, 4])
     assert report.compilations in (0, report.distinct_pieces), "a piece was compiled again for one token"
     assert any(bucket.replays for bucket in report.buckets if bucket.kind == "full_decode")
     assert not [op for op in report.unrecorded_ops if "compiled_llm" in op]
@@ -73,7 +74,8 @@ def test_compiled_keeps_the_promise_with_other_options(checkpoint, variant):
 def test_fusions_match_either_form_of_the_ops(checkpoint, variant, custom_ops):
     with start(checkpoint(variant), level=2, compilation_config={"custom_ops": [custom_ops]}) as llm:
         assert_float32_promise(checkpoint(variant), generate(llm, random_prompts(PROMPT_LENGTHS)))
-        assert fusions(llm.compile_report()) == FUSIONS[variant]
+        lone_norm = {"fuse_rms_norm": 1} if custom_ops == "none" else {}
+        assert fusions(llm.compile_report()) == FUSIONS[variant] | lone_norm
 
 
 @pytest.mark.slow
