@@ -8,7 +8,7 @@ from compilation.collector import collector_paused
 from compilation.errors import ToolchainError
 from compilation.report import CompileReport, announce
 from compiled_llm.api.start_clock import start_clock
-from compiled_llm.api.tokenizer_ahead import tokenizer_extracted_meanwhile
+from compiled_llm.api.tokenizer_ahead import build_launcher, tokenizer_extracted_meanwhile
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.logs import configure_logging
@@ -41,8 +41,10 @@ def start_engine(args: EngineArgs) -> Engine:
 
 
 def _start_engine(args: EngineArgs, report: CompileReport) -> Engine:
-    with report.timing("config"), tokenizer_extracted_meanwhile(args):
+    with report.timing("config"), tokenizer_extracted_meanwhile(args) as is_extracting:
         config = args.create_engine_config()
+        if is_extracting:
+            build_launcher(config)
     # These come first so that a fault in them shows before the weights are loaded and compiled.
     with report.timing("tokenizer"):
         tokenizer = load_tokenizer(config)

@@ -14,6 +14,8 @@ from pathlib import Path
 from compilation.cache.store import CompileCache
 from compilation.cache.workshop import run_in
 from compilation.config import CompilationConfig
+from compilation.errors import CompilationError
+from compiled_llm.config.engine import EngineConfig
 from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.resolve_compilation import resolve_folders
 from compiled_llm.plugins import load_plugins
@@ -36,13 +38,14 @@ files.extract_into(pathlib.Path(folder))
 
 
 @contextlib.contextmanager
-def tokenizer_extracted_meanwhile(args: EngineArgs) -> Iterator[None]:
+def tokenizer_extracted_meanwhile(args: EngineArgs) -> Iterator[bool]:
+    """Tells whether there is one to extract. Leaving waits for it."""
     found = None
     if not {"torch", "transformers"} & sys.modules.keys():
         with contextlib.suppress(ValueError):  # It is raised again, in its turn.
             found = _uncached_tokenizer(args)
     if found is None:
-        yield
+        yield False
         return
     files, cache = found
 
@@ -55,10 +58,19 @@ def tokenizer_extracted_meanwhile(args: EngineArgs) -> Iterator[None]:
     with ThreadPoolExecutor(1) as background:
         background.submit(cache.fetch, "tokenizer", files.cache_factors(), build, lambda _: None)
         try:
-            yield
+            yield True
         except BaseException:
             cache.abandon()
             raise
+
+
+def build_launcher(config: EngineConfig) -> None:
+    """Fills the wait for the tokenizer. No kernel can run without it, not even those that pack weights."""
+    from compilation.native.launch import Launcher  # Imports torch.
+
+    if config.kernel_config.kernel_backend == "cpu":
+        with contextlib.suppress(CompilationError):  # It is raised again, in its turn.
+            Launcher.of(CompileCache(config.compilation_config, announce=False))
 
 
 def _uncached_tokenizer(args: EngineArgs) -> tuple[TokenizerFiles, CompileCache] | None:
