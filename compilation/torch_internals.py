@@ -242,7 +242,9 @@ def dynamo_settings(on_bytecode: Callable[..., None] | None = None) -> Iterator[
     from torch._dynamo.convert_frame import register_bytecode_hook
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(config.patch(specialize_float=True, suppress_errors=False))
+        # With the collector paused, Dynamo's collection of young objects would walk all of torch.
+        settings = {"specialize_float": True, "suppress_errors": False, "run_gc_after_compile": False}
+        stack.enter_context(config.patch(settings))
         stack.enter_context(sizes_may_be_one())
         if on_bytecode is not None:
             stack.callback(register_bytecode_hook(on_bytecode).remove)

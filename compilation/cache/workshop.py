@@ -26,6 +26,8 @@ os.killpg(0, signal.SIGKILL)
 """
 # For a compiler to remove its own half-written output.
 _GRACE_SECONDS = 0.05
+# Compilers run side by side, and must leave a core to the tracing, which cannot be divided.
+_NICENESS = 5
 
 _open: dict[Path, "Workshop"] = {}
 os.register_at_fork(after_in_child=_open.clear)
@@ -57,6 +59,9 @@ class Workshop:
                 process_group=self._janitor.pid,
             )
             self._running += 1
+            niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
+            with contextlib.suppress(OSError):  # a sandbox may forbid it
+                os.setpriority(os.PRIO_PGRP, self._janitor.pid, niceness)
         output = process.communicate()
         with self._lock:
             self._running -= 1

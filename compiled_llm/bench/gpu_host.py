@@ -84,6 +84,11 @@ class _UploadedInputs(InputBuffers):
         self._memory = DeviceInputs(signature, sequences, sequences, _CPU)
 
 
+class _NoCapture(GraphDispatcher):
+    def prepare(self, bucket: Bucket) -> None:
+        """On a GPU, every graph has been captured at start-up."""
+
+
 class _NoGraphs(Graphs):
     def run(self, inputs: Sequence[Tensor], bucket: Bucket | None, num_tokens: int, one_off: bool) -> Tensor:
         return inputs[0]  # in place of the logits, which only kernels read
@@ -128,7 +133,7 @@ def _without_kernels(real: ModelRunner, config: EngineConfig, sequences: int) ->
         max_cudagraph_capture_size=sequences,
     )
     parts: dict[str, Any] = {
-        "dispatcher": GraphDispatcher(compilation, sequences, CompileReport()),
+        "dispatcher": _NoCapture(compilation, sequences, CompileReport()),
         "inputs": _UploadedInputs(Signature(layout, longest), sequences),
     }
     # With spare rows, the graph's plan has room for a whole prompt that is to be penalized.

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Container, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,7 +21,7 @@ from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.layers.image_rows import ImageBuffers, ImageRows
 from model_executor.loader.cached import CachedWeights, cached_weights
-from model_executor.loader.kernels import packing_libraries, step_libraries
+from model_executor.loader.kernels import Loader, packing_libraries, step_libraries
 from model_executor.loader.memory import HugePageAllocator
 from model_executor.loader.outliers import key_outliers, largest_key_bias, widen_keys
 from model_executor.loader.plain import find_plain_tensors, place_plain_tensors
@@ -53,19 +53,13 @@ class LoadingModel:
     model: CausalLM
     context: BuildContext
     weights: Future[None]
-    # The libraries that are not known to be loaded, each with the call that loads it.
-    kernels: dict[Future[None], Callable[[], None]]
+    kernels: Sequence[Future[None]]
     # Ends once the weights are in the compile cache too, and tells whether they came from there.
     caching: Future[bool]
 
     def wait(self, weights: bool = True) -> None:
-        """This thread builds the libraries that no other has begun, rather than leave its core idle."""
-        while self.kernels:
-            queued, load = self.kernels.popitem()
-            if queued.cancel():
-                load()
-            else:
-                queued.result()
+        for library in self.kernels:
+            library.result()
         if weights:
             self.caching.result()
 
@@ -88,13 +82,15 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
     cached = cached_weights(config, cache, checkpoint, files, model, context) if files else None
     if "cpu" in (context.ops.backend, context.ops.attention_backend):
         cpu.load_on_demand(CompileCache(config.compilation, announce=False))
-    # One core is left for the thread that traces meanwhile.
-    with ThreadPoolExecutor(max(1, usable_cores() - 1)) as builders, ThreadPoolExecutor(1) as reader:
+    with ThreadPoolExecutor(usable_cores() + 1) as builders, ThreadPoolExecutor(1) as reader:
         try:
             packers = [builders.submit(load, cache) for load in packing_libraries(model)]
-            loads: list[Callable[[], None]]
-            loads = [functools.partial(load, cache) for load in step_libraries(model, context)]
-            kernels = {builders.submit(load): load for load in loads}
+
+            def build(load: Loader) -> None:
+                wait(packers)  # Tracing waits for the weights, and those for their packers.
+                load(cache)
+
+            kernels = [builders.submit(build, load) for load in step_libraries(model, context)]
             weights = Future[None]()
             caching = reader.submit(_fill, model, source, cached, packers, weights, cache.abandoned)
             yield LoadingModel(model, context, weights, kernels, caching)

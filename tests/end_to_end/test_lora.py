@@ -49,7 +49,7 @@ def llm(tiny_llama):
 
 
 def test_slots_are_added_only_once_the_loader_has_walked_the_layers(tiny_llama, monkeypatch):
-    load, add_slots, added, order = build.load_weights, slots.add_slots, threading.Event(), []
+    load, add_slots, added, order = build._write_weights, slots.add_slots, threading.Event(), []
 
     def load_late(*arguments):
         added.wait(1)
@@ -61,7 +61,7 @@ def test_slots_are_added_only_once_the_loader_has_walked_the_layers(tiny_llama, 
         added.set()
         return add_slots(*arguments)
 
-    monkeypatch.setattr(build, "load_weights", load_late)
+    monkeypatch.setattr(build, "_write_weights", load_late)
     monkeypatch.setattr(slots, "add_slots", add)
     with eager(tiny_llama):
         assert order == ["weights", "slots"]

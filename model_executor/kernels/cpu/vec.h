@@ -151,19 +151,21 @@ constexpr float largest(float) { return 0x1.fffffep127f; }
 constexpr float largest(BFloat) { return 0x1.fep127f; }
 constexpr float largest(Half) { return 65504.f; }
 
-// `left` elements remain in the row; a load fills the lanes past them with zeros.
-INLINE Floats load(const float* from, i64 left) {
-  if (left >= LANES) return load(from);
+// Seldom called, and a copy at every use would take the compiler a while.
+__attribute__((noinline, cold, unused)) static Floats load_part(const float* from, i64 count) {
   float lanes[LANES] = {};
-  std::memcpy(lanes, from, left * sizeof(float));
+  std::memcpy(lanes, from, count * sizeof(float));
   return load(lanes);
 }
-template <class T> INLINE void store(T* to, Floats v, i64 left) {
-  if (left >= LANES) return store(to, v);
+template <class T> __attribute__((noinline, cold)) static void store_part(T* to, Floats v, i64 count) {
   T lanes[LANES];
   store(lanes, v);
-  std::memcpy(to, lanes, left * sizeof(T));
+  std::memcpy(to, lanes, count * sizeof(T));
 }
+
+// `left` elements remain in the row; a load fills the lanes past them with zeros.
+INLINE Floats load(const float* from, i64 left) { return left >= LANES ? load(from) : load_part(from, left); }
+template <class T> INLINE void store(T* to, Floats v, i64 left) { left >= LANES ? store(to, v) : store_part(to, v, left); }
 
 INLINE Ints lane_numbers() {
   Ints numbers;

@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
+from compilation.report import CompileReport
 from compiled_llm import AsyncEngineArgs, AsyncLLM, CompiledLLM, RequestError
 from compiled_llm.api import startup
-from model_executor.control import Sleep, UpdateWeights
+from model_executor.control import GetCompileReport, Sleep, UpdateWeights
 from tests.support.fake_engines import VOCAB, greedy
 from tests.support.fake_runner import FakeRunner, logits_after
 
@@ -40,6 +41,8 @@ class Trainable(FakeRunner):
                 self.update_weights(tensors)
             case Sleep():
                 self.memory.clear()
+            case GetCompileReport():
+                return CompileReport()
         return []
 
 

@@ -183,9 +183,9 @@ def host():
 def test_stand_in_catches_a_frozen_length(model, host, monkeypatch):
     fill = InputBuffers.fill
 
-    def fill_and_tell(self, sequences, bucket):
+    def fill_and_tell(self, sequences, *rest):
         host.length = sum(sequence.start + sequence.num_tokens for sequence in sequences) or 1
-        return fill(self, sequences, bucket)
+        return fill(self, sequences, *rest)
 
     monkeypatch.setattr(InputBuffers, "fill", fill_and_tell)
     options = {**TRITON, "attention_backend": "frozen_length"}
