@@ -245,6 +245,9 @@ class TierOptions:
     """The prompt. Its blocks go to a temporary folder, inside --kv-offloading-dir if that is given."""
 
     input_len: int = option(4000, "Tokens in the prompt.", minimum=257)
+    turn_len: int = option(
+        0, "If given, only a miss is timed, and the engines take turns after so many tokens.", minimum=0
+    )
 
 
 @config

@@ -1,7 +1,4 @@
-"""compiled-llm bench tiers: a long prompt's first token from a folder of blocks, and what a miss costs.
-
-Each measurement has an engine that has just started, so the pool's pages are untouched in all of them.
-"""
+"""compiled-llm bench tiers: a long prompt's first token from a folder of blocks, and what a miss costs."""
 
 import os
 import random
@@ -31,6 +28,11 @@ def run(args: BenchArgs) -> None:
     load, rounds = args.build(TierOptions), args.build(RoundOptions)
     if parent := args.explicit_settings()["kv_offloading_dir"]:
         os.makedirs(parent, exist_ok=True)
+    (_time_misses_in_turns if load.turn_len else _time_whole_prompts)(args, parent, load, rounds)
+
+
+def _time_whole_prompts(args: BenchArgs, parent: str | None, load: TierOptions, rounds: RoundOptions) -> None:
+    """Each measurement has an engine that has just started, so the pool's pages are untouched in all."""
     plain, answers = args.without("kv_offloading_dir"), dict[int, list[Any]]()
     # Of those that do not take turns.
     times: dict[str, list[float]] = {}
@@ -79,6 +81,32 @@ def run(args: BenchArgs) -> None:
         "rows": rows,
     }
     print_report(result, rounds.json, rows=_COLUMNS)
+
+
+def _time_misses_in_turns(
+    args: BenchArgs, parent: str | None, load: TierOptions, rounds: RoundOptions
+) -> None:
+    """Short turns cancel a shared machine's drift. Each waits for its stores, which overstates their cost."""
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        CompiledLLM.from_engine_args(args.without("kv_offloading_dir")) as without,
+        CompiledLLM.from_engine_args(args.changed(kv_offloading_dir=folder)) as storing,
+    ):
+        engines, vocab_size = {_PLAIN: without, _MISS: storing}, contenders.vocab_size(without)
+        warm_up([contenders.engine(llm) for llm in engines.values()], vocab_size)
+        times = {name: [0.0] * rounds.rounds for name in engines}
+        for seed in range(rounds.rounds):
+            prompt = random.Random(f"prompt {seed}").choices(range(vocab_size), k=load.input_len)
+            for turn, done in enumerate(range(0, load.input_len, load.turn_len)):
+                for name in sorted(engines, reverse=turn % 2 == 1):
+                    start = time.perf_counter()
+                    part = {"prompt_token_ids": prompt[: done + load.turn_len]}
+                    engines[name].generate(part, _PARAMS, use_tqdm=False)
+                    if name == _MISS:
+                        storing.control(Exchange(Orders(0, finishes_stores=True)))
+                    times[name][seed] += time.perf_counter() - start
+        result = {**facts_of(without.config, measured=False), "prompt tokens": load.input_len}
+    print_report({**result, "rows": summarise("in turns", times)}, rounds.json, rows=_COLUMNS)
 
 
 def _drop_from_page_cache(folder: str) -> None:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from compiled_llm.bench import contenders, limits, scoring
+from compiled_llm.bench import contenders, limits, scoring, tiers
 from compiled_llm.bench.alternation import alternate
 from compiled_llm.bench.compare import standings
 from compiled_llm.bench.options import ThroughputOptions
@@ -152,6 +152,20 @@ def test_tiers_times_a_miss_and_a_hit_and_leaves_no_blocks(tiny_llama, tmp_path,
     names = [row["contender"] for row in json.loads(capsys.readouterr().out)["rows"]]
     assert names[:4] == ["no folder", "miss", "miss, until all is stored", "hit, files in memory"]
     assert not any(tmp_path.iterdir())
+
+
+def test_tiers_times_a_miss_in_turns_and_waits_for_its_stores(tiny_llama, tmp_path, monkeypatch, capsys):
+    stored, summarise = [], tiers.summarise
+
+    def count_files_first(*arguments):
+        stored.extend(path for path in tmp_path.glob("*/*/*") if path.stat().st_size > 1000)
+        return summarise(*arguments)
+
+    monkeypatch.setattr(tiers, "summarise", count_files_first)
+    flags = ["-O0", "--input-len", "260", "--turn-len", "100", "--rounds", "1", "--json"]
+    assert main(["bench", "tiers", tiny_llama, *flags, "--kv-offloading-dir", str(tmp_path)]) == 0
+    assert [row["contender"] for row in json.loads(capsys.readouterr().out)["rows"]] == ["no folder", "miss"]
+    assert len(stored) >= 260 // 16 and not list(tmp_path.iterdir())
 
 
 def test_tiers_does_not_time_part_of_a_hit(tiny_llama, monkeypatch, capsys):
