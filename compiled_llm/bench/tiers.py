@@ -100,8 +100,8 @@ def _time_misses_in_turns(
             for turn, done in enumerate(range(0, load.input_len, load.turn_len)):
                 for name in sorted(engines, reverse=turn % 2 == 1):
                     start = time.perf_counter()
-                    part = {"prompt_token_ids": prompt[: done + load.turn_len]}
-                    engines[name].generate(part, _PARAMS, use_tqdm=False)
+                    part = prompt[: done + load.turn_len]
+                    engines[name].generate({"prompt_token_ids": part}, _PARAMS, use_tqdm=False)
                     if name == _MISS:
                         storing.control(Exchange(Orders(0, finishes_stores=True)))
                     times[name][seed] += time.perf_counter() - start

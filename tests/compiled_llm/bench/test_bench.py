@@ -155,13 +155,13 @@ def test_tiers_times_a_miss_and_a_hit_and_leaves_no_blocks(tiny_llama, tmp_path,
 
 
 def test_tiers_times_a_miss_in_turns_and_waits_for_its_stores(tiny_llama, tmp_path, monkeypatch, capsys):
-    stored, summarise = [], tiers.summarise
+    stored, facts_of = [], tiers.facts_of
 
-    def count_files_first(*arguments):
+    def count_files_first(*arguments, **options):
         stored.extend(path for path in tmp_path.glob("*/*/*") if path.stat().st_size > 1000)
-        return summarise(*arguments)
+        return facts_of(*arguments, **options)
 
-    monkeypatch.setattr(tiers, "summarise", count_files_first)
+    monkeypatch.setattr(tiers, "facts_of", count_files_first)
     flags = ["-O0", "--input-len", "260", "--turn-len", "100", "--rounds", "1", "--json"]
     assert main(["bench", "tiers", tiny_llama, *flags, "--kv-offloading-dir", str(tmp_path)]) == 0
     assert [row["contender"] for row in json.loads(capsys.readouterr().out)["rows"]] == ["no folder", "miss"]
