@@ -39,7 +39,8 @@ class Emulator:
 
     def run(self, launch):
         self.memory[: len(launch)] = torch.frombuffer(bytearray(launch), dtype=torch.uint8)
-        assert not self.ask("run", len(launch))
+        if self.ask("run", len(launch)):
+            raise RuntimeError(self.process.stdout.readline())
 
     def load_library(self, kind, sources, cache, target, defines, self_check):
         path = _compiled(
