@@ -77,8 +77,8 @@ class TieredBlockManager(WatchedBlockManager):
         self._tiers, self._orders, self._fingerprint = tiers, Orders(0), b""
         self._jobs: dict[int, _Job] = {}
         self._ended_jobs: list[int] = []
-        # By sequence id, what its last job has found, until it is admitted.
-        self._found: dict[int, set[_Wanted]] = {}
+        # By sequence id, whether the tiers have each block that its jobs asked for, until it is admitted.
+        self._answers: dict[int, dict[_Wanted, bool]] = {}
         # The number of the last orders that stored each place, and of the oldest that are still open.
         self._stored_by: dict[Place, int] = {}
         self._oldest_open = 0
@@ -126,7 +126,7 @@ class TieredBlockManager(WatchedBlockManager):
         super().free(sequence_id)
 
     def abandon(self, sequence_id: int) -> None:
-        self._found.pop(sequence_id, None)
+        self._answers.pop(sequence_id, None)
         for job_id, job in self._jobs.items():
             if job.sequence_id == sequence_id:
                 job.sequence_id = None
@@ -134,14 +134,17 @@ class TieredBlockManager(WatchedBlockManager):
 
     def _fetch(self, sequence_id: int, keys: BlockKeys, cached: int, most: int) -> ComingPrefix | None:
         self._begin()
-        if cached == most or not self._tiers.loads:
-            self._found.pop(sequence_id, None)
-            return None
-        if sequence_id not in self._found and (job_id := self._look_up(sequence_id, keys, cached, most)):
-            return ComingPrefix(job_id, 0)
-        found = self._found.pop(sequence_id)
-        if found and (count := self._longest_prefix(keys, most, found)) > cached:
-            return self._load(sequence_id, keys, range(cached, count))
+        if cached < most and self._tiers.loads:
+            answers = self._answers.setdefault(sequence_id, {})
+            # Blocks that were in the cache at an earlier lookup may have been evicted while it waited.
+            unknown = [each for each in self._missing(keys, cached, most) if each not in answers]
+            if unknown and (job_id := self._look_up(sequence_id, keys, unknown, range(cached, most))):
+                return ComingPrefix(job_id, 0)
+            found = set(itertools.compress(answers, answers.values()))
+            count = self._longest_prefix(keys, most, found) if found else 0
+            if count > cached and (coming := self._load(sequence_id, keys, range(cached, count))):
+                return coming
+        self._answers.pop(sequence_id, None)
         return None
 
     def _removed(self, shelf: Shelf, key: BlockKey, block_id: int) -> None:
@@ -165,22 +168,26 @@ class TieredBlockManager(WatchedBlockManager):
                 self._stored_by[shelf.pool_number, block_id] = self._orders.number
                 self._orders.stores.append(Block(self._name(shelf, key), (shelf.pool_number, block_id)))
 
-    def _look_up(self, sequence_id: int, keys: BlockKeys, cached: int, most: int) -> int | None:
+    def _missing(self, keys: BlockKeys, cached: int, most: int) -> list[_Wanted]:
+        return [
+            _Wanted(shelf, index)
+            for shelf in self._shelves
+            for index in range(self._first_needed(shelf, cached + 1), most)
+            if shelf.find(keys[index]) is None
+        ]
+
+    def _look_up(self, sequence_id: int, keys: BlockKeys, wanted: list[_Wanted], span: range) -> int | None:
         """Returns the job's id unless it has ended already."""
-        wanted = []
-        for shelf in self._shelves:
-            seen = range(self._first_needed(shelf, cached + 1), most)
-            wanted += [_Wanted(shelf, index) for index in seen if shelf.find(keys[index]) is None]
 
         def is_required(each: _Wanted) -> bool:
-            return each.position <= cached and each.shelf.reach is not None and not each.shelf.reach.span
+            return each.position <= span.start and each.shelf.reach is not None and not each.shelf.reach.span
 
         wanted.sort(key=is_required, reverse=True)
         names = [self._name(shelf, keys[index]) for shelf, index in wanted]
         job_id, start = next(_job_ids), time.monotonic()
         self._jobs[job_id] = _Job(sequence_id, keys, wanted)
         self._orders.lookups[job_id] = Lookup(names, sum(map(is_required, wanted)))
-        self._tiers.count((most - cached) * self._block_size, 0)
+        self._tiers.count(len(span) * self._block_size, 0)
         if self._patience > 0 and self._tiers.answers_at_once:
             self._send(self._patience)
             self._patience -= time.monotonic() - start
@@ -258,7 +265,7 @@ class TieredBlockManager(WatchedBlockManager):
         self._ended_jobs.append(job_id)
         if job.sequence_id is not None:
             # What has been loaded is loaded again if it is evicted before the sequence's turn.
-            self._found[job.sequence_id] = set(itertools.compress(job.wanted, found))
+            self._answers[job.sequence_id].update(zip(job.wanted, found, strict=True))
         if not job.span:
             return
         self._adapter, keys = job.adapter, job.keys

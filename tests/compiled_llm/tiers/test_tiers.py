@@ -144,6 +144,22 @@ def test_steps_go_on_while_a_load_waits(start):
     assert {output.num_cached_tokens for output in stream} == {48}
 
 
+def test_cached_blocks_that_are_evicted_during_a_lookup_are_loaded_too(start):
+    llm, gate = start(kv_transfer_config=SCRIPTED), threading.Event()
+    run(llm, [PROMPT], 1)
+    settle(llm)
+    llm.reset_prefix_cache()
+    assert run(llm, [PROMPT[:13]], 1) == [12]
+    connector_of(llm).hook = lambda name: name == "contains" and gate.wait()
+    count = 118  # which fills the pool
+    stream = llm.stream([{"prompt_token_ids": each} for each in (PROMPT, [9])], [greedy(1), greedy(count)])
+    try:
+        assert {next(stream).prompt_index for _ in range(count)} == {1}
+    finally:
+        gate.set()
+    assert [output.num_cached_tokens for output in stream] == [48]
+
+
 @pytest.mark.parametrize("method", ["contains", "load"])
 def test_a_connector_that_hangs_costs_a_warning(start, monkeypatch, caplog, method):
     llm, gate = start(kv_transfer_config=SCRIPTED), threading.Event()
