@@ -29,9 +29,9 @@ from compiled_llm.tokenizer import load_tokenizer
 from model_executor.attention.backends import is_installed
 from model_executor.control import SubmittedStep
 from model_executor.layers.context import state_layout
+from model_executor.runner.device_inputs import DeviceInputs
 from model_executor.runner.graphs import Graphs
 from model_executor.runner.heads import SamplingHead
-from model_executor.runner.input_memory import DeviceInputs
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.runner import ModelRunner
 from model_executor.runner.signature import Signature

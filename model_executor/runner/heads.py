@@ -1,6 +1,5 @@
 """What becomes of a step's hidden states."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -38,8 +37,6 @@ class SamplingHead:
     def __init__(self, model: CausalLM, config: RunnerConfig, sampler: Sampler) -> None:
         self._model, self._sampler, self._overlaps = model, sampler, config.async_scheduling
         self._in_flight: InFlight | None = None
-        # Of the last step's sequences that sampled. Most steps have the same ones as the step before.
-        self._ids: list[int] = []
 
     def project(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)
@@ -58,9 +55,8 @@ class SamplingHead:
     def run(self, step: Step, rows_of: RowsOf) -> SubmittedStep:
         sampled = self._sampler.run(step, rows_of)
         if self._overlaps:
-            ids, last = [each.sequence_id for each in step.sequences if each.samples], self._in_flight
-            order = last.order if last and ids == self._ids else dict(zip(ids, itertools.count()))
-            self._in_flight, self._ids = InFlight(sampled.token_ids, order), ids
+            ids = [each.sequence_id for each in step.sequences if each.samples]
+            self._in_flight = InFlight(sampled.token_ids, ids)
         return sampled
 
 

@@ -107,7 +107,8 @@ class ModelRunner:
         self.head.stage(step if samples and is_decode else None)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))
-        output = self.graphs.run(inputs, bucket, _count_tokens(step), one_off)
+        num_tokens = len(step.sequences) if is_decode else _count_tokens(step)
+        output = self.graphs.run(inputs, bucket, num_tokens, one_off)
 
         def rows_of(rows: Sequence[int]) -> Tensor:
             if bucket and is_decode:

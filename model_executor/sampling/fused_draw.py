@@ -12,8 +12,9 @@ from torch import Tensor
 
 from model_executor.kernels.triton import sampling_kernels as layout
 from model_executor.kernels.triton.sampling import sample
+from model_executor.sampling.histories import Histories
 from model_executor.sampling.transfer import upload, upload_into
-from model_executor.step import Penalties, SamplingSpec, ScheduledSequence
+from model_executor.step import SamplingSpec, ScheduledSequence
 
 _WORD = 4
 _HEADER = struct.Struct("<iQ4x")
@@ -29,10 +30,14 @@ _LARGEST = layout.NO_CUT.value
 class Plan(NamedTuple):
     words: Tensor
     num_rows: int
-    # Those whose log-probabilities are reported.
-    scored_rows: Tensor
+    num_scored: int
     # Whether a decode graph will carry it out.
     is_staged: bool
+
+    @property
+    def scored_rows(self) -> Tensor:
+        """Those whose log-probabilities are reported."""
+        return self.words[len(self.words) - self.num_scored :]
 
 
 class _Row(NamedTuple):
@@ -46,15 +51,6 @@ class _Row(NamedTuple):
     mask: bytes
 
 
-class _Counted:
-    """Where a sequence's tokens are counted, and how many have been."""
-
-    __slots__ = ("num_tokens", "slot")
-
-    def __init__(self, slot: int) -> None:
-        self.slot, self.num_tokens = slot, 0
-
-
 class FusedDraw:
     def __init__(
         self, vocab_size: int, max_rows: int, device: torch.device, rng: np.random.Generator
@@ -65,10 +61,10 @@ class FusedDraw:
         self._staged = torch.zeros(capacity // _WORD, dtype=torch.int32, device=device)
         self._has_staged_rows = False
         self._results, self._tokens = (torch.zeros(max_rows, dtype=torch.int64, device=device) for _ in "rt")
-        # A slot for each sequence with penalties. One that has lost its slot is counted again.
+        # The last draw's views of them, with their length.
+        self._drawn = max_rows, (self._results, self._tokens)
         self.counts = torch.empty(max_rows, vocab_size, dtype=torch.int32, device=device)
-        self._counted: dict[int, _Counted] = {}
-        self._free_slots: list[int] = []
+        self._histories = Histories(max_rows)
         self._is_unfinished = False
         # Of the last plan.
         self._sequences: Sequence[ScheduledSequence] = ()
@@ -76,12 +72,12 @@ class FusedDraw:
         self._rows: list[_Row] = []
         self._fields = b""
         self._varying: list[int] = []
-        self._penalized: list[tuple[int, Penalties]] = []
+        self._penalized: list[int] = []
 
     def plan(self, sequences: Sequence[ScheduledSequence], scored_rows: list[int], may_stage: bool) -> Plan:
         """Makes one upload. `draw` must follow."""
         if self._is_unfinished:  # An exception came between, so the device may lack tokens that count here.
-            self._counted, self._specs, self._rows = {}, [], []
+            self._histories, self._specs, self._rows = Histories(len(self.counts)), [], []
         self._is_unfinished = True
         self._encode([sequence.sampling for sequence in sequences])
         plan = bytearray(_HEADER.pack(len(sequences), self._rng.bit_generator.random_raw()) + self._fields)
@@ -96,7 +92,7 @@ class FusedDraw:
             on_device = upload_into(self._staged, words)
         else:
             on_device = upload(words, np.int32, self._device)
-        return Plan(on_device, len(sequences), on_device[len(words) - len(scored_rows) :], is_staged)
+        return Plan(on_device, len(sequences), len(scored_rows), is_staged)
 
     def unstage(self) -> None:
         """Decode graphs then sample nothing."""
@@ -113,7 +109,9 @@ class FusedDraw:
         if not plan.is_staged:
             sample(logits, plan.words, self.counts, self._results, self._tokens)
         self._is_unfinished = False
-        return self._results[: plan.num_rows], self._tokens[: plan.num_rows]
+        if self._drawn[0] != plan.num_rows:
+            self._drawn = plan.num_rows, (self._results[: plan.num_rows], self._tokens[: plan.num_rows])
+        return self._drawn[1]
 
     def _encode(self, specs: list[SamplingSpec]) -> None:
         if len(specs) == len(self._specs) and all(map(operator.is_, specs, self._specs)):
@@ -121,7 +119,9 @@ class FusedDraw:
         known = dict(zip(map(id, self._specs), self._rows, strict=True))
         rows = [known.get(id(spec)) or self._row_of(spec) for spec in specs]
         varying = [index for index, row in enumerate(rows) if row.varies]
-        penalized = [(index, spec.penalties) for index, spec in enumerate(specs) if spec.penalties]
+        penalized = [index for index, spec in enumerate(specs) if spec.penalties]
+        if penalized:
+            self._histories.follow([spec.penalties for spec in specs if spec.penalties])
         fields = b"".join([row.fields for row in rows])
         self._specs, self._rows, self._fields = specs, rows, fields
         self._varying, self._penalized = varying, penalized
@@ -158,41 +158,13 @@ class FusedDraw:
             _ADJUSTMENTS.pack_into(plan, offset, position, bias_start, bias_count, mask_start)
 
     def _add_histories(self, plan: bytearray, sequences: Sequence[ScheduledSequence]) -> None:
-        """Lists the tokens that the device has not counted, and fills in the fields that describe them."""
-        last_rows = {sequence.sequence_id: row for row, sequence in enumerate(self._sequences)}
-        first_offset = _HEADER.size + _FIXED.size + _ADJUSTMENTS.size
-        start, listed = len(plan) // _WORD, []
-        for index, penalties in self._penalized:
-            sequence, history = sequences[index], penalties.token_ids
-            counted = self._counted.get(sequence.sequence_id) or self._take_slot(sequence, sequences)
-            done, known = counted.num_tokens, len(history)
-            listed += history[done:]
-            counted.num_tokens = settled = known - penalties.num_drafted
-            # Where the list would begin if it had the whole history.
-            origin = start - done
-            _HISTORY.pack_into(
-                plan,
-                first_offset + index * _ROW_BYTES,
-                counted.slot,
-                not done,
-                last_rows[sequence.sequence_id] if known < sequence.start + sequence.num_tokens else -1,
-                start,
-                origin + penalties.num_prompt_tokens,
-                origin + settled,
-                origin + known,
-            )
-            start = origin + known
+        is_all = len(self._penalized) == len(sequences)
+        rows = sequences if is_all else [sequences[index] for index in self._penalized]
+        last_ids = [each.sequence_id for each in self._sequences]
+        fields, listed = self._histories.describe(rows, last_ids, len(plan) // _WORD)
         _append(plan, listed)
-
-    def _take_slot(self, sequence: ScheduledSequence, planned: Sequence[ScheduledSequence]) -> _Counted:
-        """When none is free, sequences outside the plan lose theirs. It has no more rows than slots."""
-        if not self._free_slots:
-            kept = self._counted.keys() & [each.sequence_id for each in planned]
-            self._counted = {key: self._counted[key] for key in kept}
-            taken = {each.slot for each in self._counted.values()}
-            self._free_slots = [slot for slot in range(len(self.counts)) if slot not in taken]
-        counted = self._counted[sequence.sequence_id] = _Counted(self._free_slots.pop())
-        return counted
+        table = np.ndarray((len(sequences), _ROW_BYTES // _WORD), np.int32, plan, _HEADER.size)
+        table[slice(None) if is_all else self._penalized, layout.SLOT.value :] = fields
 
 
 def _append(plan: bytearray, values: list[int]) -> None:

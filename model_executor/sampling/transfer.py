@@ -1,11 +1,17 @@
 """Copies between host and device that never make the host wait. On CPU an upload copies nothing."""
 
+import struct
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
+
+
+def int32_array(values: list[int]) -> np.ndarray:
+    """Twice as fast as `np.array`, and read-only."""
+    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
 
 
 def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
@@ -17,8 +23,8 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
 
 def upload_into(buffer: Tensor, values: np.ndarray) -> Tensor:
     """Returns the part of the buffer that they fill."""
-    tensor = torch.from_numpy(values)
-    return buffer[: len(values)].copy_(tensor.pin_memory() if buffer.is_cuda else tensor, non_blocking=True)
+    tensor, part = torch.from_numpy(values), buffer if len(values) == len(buffer) else buffer[: len(values)]
+    return part.copy_(tensor.pin_memory() if buffer.is_cuda else tensor, non_blocking=True)
 
 
 def start_download(tensor: Tensor) -> Tensor:

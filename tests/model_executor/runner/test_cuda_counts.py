@@ -8,7 +8,7 @@ import torch
 
 from compilation.torch_internals import OpInterceptor, is_composite
 from compiled_llm import CompiledLLM, SamplingParams
-from model_executor.runner.input_memory import DeviceInputs
+from model_executor.runner.device_inputs import DeviceInputs
 from tests.gpu.stages.sizes import FULL
 
 pytest.importorskip("triton")
@@ -72,7 +72,7 @@ def count_step(tmp_path_factory):
             InterpretedFunction, "run", lambda kernel, *_, **__: counted[0].eager.update([kernel.fn.__name__])
         )
         patch.setattr(attention, "count_processors", lambda device: 132)
-        patch.setattr("model_executor.runner.inputs.input_memory", DeviceInputs)
+        patch.setattr("model_executor.runner.inputs.HostInputs", DeviceInputs)
         compilation = {
             "backend": "eager",
             "cudagraph_mode": "FULL_DECODE_ONLY",

@@ -24,7 +24,7 @@ from model_executor.loader.build import build_model
 from model_executor.models.registry import model_class, read_spec
 from model_executor.runner import memory, startup
 from model_executor.runner.compiled_model import traceable
-from model_executor.runner.input_memory import DeviceInputs
+from model_executor.runner.device_inputs import DeviceInputs
 from model_executor.runner.inputs import InputBuffers
 from model_executor.runner.signature import FlatModel, Signature
 from model_executor.runner.sleep import DeviceMemory
@@ -227,7 +227,7 @@ def test_no_stream_keeps_cached_blocks_across_the_capture(model, monkeypatch):
 
 
 def test_staged_copies_fill_the_buffers_as_direct_writes_do(model, monkeypatch):
-    monkeypatch.setattr("model_executor.runner.inputs.input_memory", DeviceInputs)
+    monkeypatch.setattr("model_executor.runner.inputs.HostInputs", DeviceInputs)
     with start(model, {"cudagraph_mode": "NONE"}, optimization_level=0, async_scheduling=True) as llm:
         oracle.assert_float32_promise(model, oracle.generate(llm, oracle.random_prompts([40, 3, 17])))
 

@@ -8,8 +8,8 @@ import torch
 from compilation.graphs.dispatcher import Bucket
 from kv.layout import StateLayout
 from kv.specs import KeyValueFormat, Reach, StateSlots, StateSpec, TensorSpec
-from model_executor.runner import input_memory, inputs
-from model_executor.runner.input_memory import DeviceInputs, InFlight
+from model_executor.runner import device_inputs, inputs
+from model_executor.runner.input_memory import InFlight
 from model_executor.runner.signature import Signature
 from model_executor.step import ScheduledSequence
 
@@ -21,29 +21,38 @@ SIGNATURE = Signature(LAYOUT, 4096)
 @pytest.fixture
 def staged(monkeypatch):
     """Buffers that are filled as a GPU's are, and the bytes of each upload."""
-    sizes, upload = [], input_memory.upload
-    monkeypatch.setattr(input_memory, "upload", lambda x, *rest: sizes.append(x.nbytes) or upload(x, *rest))
+    sizes, upload = [], device_inputs.upload_into
+    monkeypatch.setattr(device_inputs, "upload_into", lambda to, x: sizes.append(x.nbytes) or upload(to, x))
     with monkeypatch.context() as patch:
-        patch.setattr(inputs, "input_memory", DeviceInputs)
+        patch.setattr(inputs, "HostInputs", device_inputs.DeviceInputs)
         return inputs.InputBuffers(SIGNATURE, 64, 8, 8, torch.device("cpu")), sizes
 
 
 def test_any_steps_leave_the_device_with_what_the_host_would_write(staged):
     (device, _), host = staged, inputs.InputBuffers(SIGNATURE, 64, 8, 8, torch.device("cpu"))
-    rng, tables = random.Random(0), dict.fromkeys(range(10), ([1], [2]))
-    for _ in range(300):
-        sequences = []
-        for number in rng.choices(range(10), k=rng.randint(1, 8)):
-            if rng.random() < 0.4:
-                kept = rng.choice([0, 1, 99, 99])
-                tables[number] = tuple([*table[:kept], rng.randrange(999)] for table in tables[number])
-            token_ids = rng.choice([None, [3], [4, 5, 6]])
+    rng, tables, ends = random.Random(0), dict.fromkeys(range(10), ([1], [2])), [0] * 10
+    numbers = []
+    for _ in range(1000):
+        # Half of the steps go on with the same sequences, and some have one twice, as a draft does.
+        numbers, sequences = rng.choice([numbers, rng.choices(range(10), k=rng.randint(0, 8))]), []
+        chunks = rng.choice([[None], [None, [0], [3]], [None, [3], [4, 5, 6], [7] * 7]])
+        for number in numbers:
+            if rng.random() < 0.1:
+                ends[number] = rng.randint(0, ends[number])
+                tables[number] = tuple(table[: ends[number] // 4] for table in tables[number])
+            start, token_ids = ends[number], rng.choice(chunks)
+            ends[number] += len(token_ids or [0])
+            while 4 * len(tables[number][0]) < ends[number] + rng.choice([0, 0, 0, 4]):
+                tables[number] = tuple([*table, rng.randrange(999)] for table in tables[number])
             slots = StateSlots(rng.randrange(-2, 5), rng.randrange(5))
-            sequences.append(ScheduledSequence(number, 1, token_ids, tables[number], True, slots=slots))
-        host.in_flight = device.in_flight = InFlight(torch.randint(99, (10,)), {n: 9 - n for n in range(10)})
-        bucket = rng.choice([None, Bucket("full", 32)])
+            sequences.append(ScheduledSequence(number, start, token_ids, tables[number], True, slots=slots))
+        order = numbers if len(set(numbers)) == len(numbers) and rng.random() < 0.7 else [*range(10)][::-1]
+        host.in_flight = device.in_flight = InFlight(torch.arange(len(order)) + rng.randrange(99), order)
+        decodes = [Bucket("full_decode", 8)] * 4 if len(chunks) < 4 else []
+        bucket = rng.choice([None, Bucket("full", 64), Bucket("piecewise", 64), *decodes])
+        rope = rng.choice([None, rng.choices(range(99), k=sum(each.num_tokens for each in sequences))])
         filled = zip(
-            SIGNATURE.inputs, device.fill(sequences, bucket), host.fill(sequences, bucket), strict=True
+            SIGNATURE.inputs, *(each.fill(sequences, bucket, rope) for each in (device, host)), strict=True
         )
         for each, actual, expected in filled:
             if each.name in ("block_tables_0", "block_tables_1"):
