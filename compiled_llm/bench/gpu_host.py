@@ -6,6 +6,7 @@ CPU, and the decode graph, which holds all of the step's kernels, is left out.
 
 import contextlib
 import dataclasses
+import pickle
 import random
 import statistics
 import time
@@ -24,6 +25,7 @@ from compiled_llm.config.engine import EngineConfig
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.generation_config import load_generation_config
 from compiled_llm.engine.scheduler import Scheduler
+from compiled_llm.executor.step_changes import StepReceiver, StepSender
 from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.tokenizer import load_tokenizer
 from model_executor.attention.backends import is_installed
@@ -50,6 +52,7 @@ _COLUMNS = {
     "sampling": "{sampling}",
     "runner, ms": "{runner_ms:.3f}",
     "scheduler and outputs, ms": "{engine_ms:.3f}",
+    "message to ranks, ms": "{message_ms:.3f}",
 }
 
 
@@ -59,7 +62,7 @@ def run(args: BenchArgs) -> None:
         raise ValueError("this benchmark needs the triton package, for the layout of the sampler's plan")
     num_steps = options.decode_steps * rounds.rounds
     # A sequence starts in each step, and the earlier ones decode meanwhile.
-    longest = max(options.contexts, default=0) + options.sequences + num_steps + 4
+    longest = max(options.contexts, default=0) + options.sequences + 2 * num_steps + 4
     fixed = {"device": "cpu", "load_format": "dummy", "optimization_level": 0, "async_scheduling": True}
     config = args.changed(**fixed, max_model_len=longest).create_engine_config()
     tokenizer, rows = load_tokenizer(config), []
@@ -73,7 +76,8 @@ def run(args: BenchArgs) -> None:
                     config, runner, tokenizer, generation, lambda *given, own=limits: Scheduler(*given, *own)
                 )
                 _fill(engine, options.sequences, context, sampling)
-                rows.append({"context": context, "sampling": name, **_time(engine, runner, num_steps)})
+                times = _time(engine, runner, num_steps) | _time_messages(engine, runner, num_steps)
+                rows.append({"context": context, "sampling": name, **times})
     result = {**facts_of(config, measured=False), "sequences": options.sequences, "steps": rows}
     print_report(result, rounds.json, steps=_COLUMNS)
 
@@ -108,8 +112,10 @@ class _TimedResult:
 
 class _TimedRunner(ModelRunner):
     seconds = 0.0
+    last_step: Step
 
     def submit(self, step: Step) -> SubmittedStep:
+        self.last_step = step
         if step.sequences[-1].num_tokens > 1:
             step = Step([*step.sequences[:-1], _last_token_of(step.sequences[-1])])
         start = time.perf_counter()
@@ -164,3 +170,14 @@ def _time(engine: Engine, runner: _TimedRunner, num_steps: int) -> dict[str, flo
         engine_ms.append(1e3 * (time.perf_counter() - start - runner.seconds))
         runner_ms.append(1e3 * runner.seconds)
     return {"runner_ms": statistics.median(runner_ms), "engine_ms": statistics.median(engine_ms)}
+
+
+def _time_messages(engine: Engine, runner: _TimedRunner, num_steps: int) -> dict[str, float]:
+    """What several ranks add: the engine writes each step, and they read it."""
+    sender, receiver, message_ms = StepSender(), StepReceiver(), []
+    for _ in range(num_steps):
+        engine.step()
+        start = time.perf_counter()
+        receiver.receive(pickle.loads(sender.send(runner.last_step, pickle.dumps)))
+        message_ms.append(1e3 * (time.perf_counter() - start))
+    return {"message_ms": statistics.median(message_ms)}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from compilation.dump import Dump
 from compiled_llm.config.logs import configure_rank_logging
 from compiled_llm.executor.interface import Place
+from compiled_llm.executor.step_changes import StepChanges, StepReceiver
 from compiled_llm.plugins import load_plugins
 from kv.host_share import share_host
 from kv.specs import PoolSize
@@ -29,7 +30,7 @@ class Rank:
     """A message names one of these methods. Torch is imported late, once the environment is complete."""
 
     def __init__(self, rank: int) -> None:
-        self._rank = rank
+        self._rank, self._steps = rank, StepReceiver()
         self._submit: Callable[[Step], SubmittedStep]
         self._submitted: dict[int, SubmittedStep] = {}
 
@@ -93,14 +94,14 @@ class Rank:
         runner.profiler.name += f"-rank{self._rank}"
         return Started(runner.pools, runner.vocab_size, runner.overlaps)
 
-    def run(self, step: Step) -> StepResult | None:
-        sampled = self._submit(step)
+    def run(self, changes: StepChanges) -> StepResult | None:
+        sampled = self._submit(self._steps.receive(changes))
         return sampled.result() if self._reports else None
 
-    def submit(self, number: int, step: Step) -> None:
+    def submit(self, number: int, changes: StepChanges) -> None:
         # The engine reads a step at most one step late, or never if it was interrupted.
         self._submitted.pop(number - 2, None)
-        self._submitted[number] = self._submit(step)
+        self._submitted[number] = self._submit(self._steps.receive(changes))
 
     def result(self, number: int) -> StepResult | None:
         sampled = self._submitted.pop(number)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import weakref
@@ -13,6 +14,7 @@ from compilation.errors import ConfigError
 from compiled_llm.executor.group import CHANGE, QUESTION, STEP, RankGroup
 from compiled_llm.executor.interface import Executor
 from compiled_llm.executor.rank import Started
+from compiled_llm.executor.step_changes import StepSender
 from kv.host_share import pools_on_host
 from model_executor.config import RunnerConfig
 from model_executor.control import Command, T
@@ -60,7 +62,7 @@ class RanksRunner:
         # A block has the same number on every rank, so the smallest pool decides.
         self.pools = [min(sizes) for sizes in zip(*(rank.pools for rank in ranks), strict=True)]
         self.vocab_size, self.overlaps = ranks[0].vocab_size, ranks[0].overlaps
-        self._step_numbers = itertools.count()
+        self._step_numbers, self._sender = itertools.count(), StepSender()
 
     @property
     def failure(self) -> str | None:
@@ -74,10 +76,10 @@ class RanksRunner:
     def submit(self, step: Step) -> _Submitted:
         group = self._group
         if not self.overlaps:
-            answers = group.call(STEP, "run", step)
+            answers = self._sender.send(step, functools.partial(group.call, STEP, "run"))
             return _Submitted(lambda: answers)
         number = next(self._step_numbers)
-        group.call(STEP, "submit", number, step).result()
+        self._sender.send(step, functools.partial(group.call, STEP, "submit", number)).result()
         return _Submitted(lambda: group.call(STEP, "result", number))
 
     def control(self, command: Command[T]) -> T:

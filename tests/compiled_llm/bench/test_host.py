@@ -43,4 +43,4 @@ def test_the_gpus_host_work_is_timed_for_full_batches_and_launches_nothing(tiny_
     main(["bench", "gpu_host", tiny_llama, *flags])
     rows = json.loads(capsys.readouterr().out)["steps"]
     assert [(row["context"], row["runner_ms"] > 0) for row in rows] == [(2, True)] * 2 + [(40, True)] * 2
-    assert batches == [1, 2, 3, 3, 3, 3] * 4
+    assert batches == [1, 2, *[3] * 6] * 4 and all(row["message_ms"] > 0 for row in rows)
