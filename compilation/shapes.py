@@ -114,6 +114,15 @@ def _why_unproven(
     return ("which cannot be checked for them all", {}) if too_many else None
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is contiguous at every size. `is_contiguous` would assume that no dynamic size is 1."""
+    sizes = tensor.shape
+    return all(
+        type_of(size) == 1 or type_of(stride) == type_of(math.prod(sizes[at + 1 :]))
+        for at, (size, stride) in enumerate(zip(sizes, tensor.stride(), strict=True))
+    )
+
+
 def type_of(value: Any) -> Any:
     """Hashable, and equal for two traced values exactly if compiled code cannot tell them apart."""
     if isinstance(value, Tensor):

@@ -121,9 +121,9 @@ def _extract(
 
     for node in nodes:
         copy(node)
-    # Inductor does not always read a size off the tensors that have it.
-    for value in [node.meta.get("val") for node in inputs]:
-        for size in value.shape if isinstance(value, torch.Tensor) else ():
+    # A piece's code does not read a size off the tensors that have it.
+    for value in [node.meta["val"] for node in inputs if isinstance(node.meta.get("val"), torch.Tensor)]:
+        for size in (*value.shape, *value.stride(), value.storage_offset()):
             for symbol in sorted(map(str, expression(size).free_symbols)):
                 copy(size_inputs[symbol])
     graph.output(tuple(copies[node] for node in outputs))

@@ -14,6 +14,7 @@ from compilation.ops.packing import count_parts
 from compilation.passes.base import PassContext
 from compilation.passes.matching import is_size
 from compilation.passes.pattern import Pattern, PatternPass
+from compilation.shapes import is_dense, type_of
 from compilation.splitting import op_name
 
 _ANY_EPS = 1.234e-5
@@ -31,7 +32,9 @@ def _given(arguments: Sequence[Any]) -> list[int]:
 
 
 def _is_norm_weight(weight: Tensor, x: Tensor) -> bool:
-    return weight.dtype == torch.float32 and weight.shape == x.shape[-1:]
+    return (
+        weight.dtype == torch.float32 and type_of(weight.shape) == type_of(x.shape[-1:]) and is_dense(weight)
+    )
 
 
 class FuseAddRMSNorm(PatternPass):
@@ -45,7 +48,7 @@ class FuseAddRMSNorm(PatternPass):
             return rms_norm(total, weight, eps), total
 
         def suits(x: Tensor, residual: Tensor, weight: Tensor, _: float) -> bool:
-            rows = x.ndim == residual.ndim == 2 and x.shape == residual.shape
+            rows = x.ndim == residual.ndim == 2 and type_of(x.shape) == type_of(residual.shape)
             return rows and x.dtype == residual.dtype == context.dtype and _is_norm_weight(weight, x)
 
         rows = context.example(5, 16)
@@ -149,15 +152,16 @@ class FuseRopeKVCache(PatternPass):
             write(key, value, keys, values, slots)
             return query
 
-        def suits(query, key, value, _positions, cos_sin, _keys, _values, _slots, query_norm, key_norm, *_):  # type: ignore[no-untyped-def]
+        def suits(query, key, value, positions, cos_sin, _keys, _values, _slots, query_norm, key_norm, *_):  # type: ignore[no-untyped-def]
             norms = query_norm is None or (
                 _is_norm_weight(query_norm, query) and _is_norm_weight(key_norm, key)
             )
             alike = (
-                query.shape[::2] == key.shape[::2]
+                type_of(query.shape[::2]) == type_of(key.shape[::2])
                 and query.dtype == key.dtype == value.dtype == context.dtype
             )
-            return query.ndim == 3 and alike and norms and cos_sin.dtype == torch.float32
+            types = (positions.dtype, cos_sin.dtype) == (torch.int64, torch.float32)
+            return query.ndim == 3 and alike and norms and types and is_dense(positions) and is_dense(cos_sin)
 
         def may_occur(interleaved: bool, unturned_parts: int, graph: fx.Graph) -> bool:
             """The reference ends in a concatenation, of as many parts as its layout has."""

@@ -15,7 +15,7 @@ from compilation.ops import NAMESPACE
 from compilation.ops.packing import count_parts
 from compilation.passes.base import GraphPass, PassContext
 from compilation.passes.matching import is_size, writes
-from compilation.shapes import type_of
+from compilation.shapes import is_dense, type_of
 from compilation.splitting import op_name
 from compilation.torch_internals import OpOverload
 
@@ -99,7 +99,7 @@ def _norm_behind(rows: Any) -> tuple[fx.Node, dict[str, Any]] | None:
     x, _, weight, bias, eps = norm.args
     vectors = {name: node for name, node in (("norm", weight), ("norm_bias", bias)) if node is not None}
     if any(item.users for item in norm.users if item is not rows) or not all(
-        node.meta["val"].is_contiguous() for node in vectors.values()
+        is_dense(node.meta["val"]) for node in vectors.values()
     ):
         return None
     return norm, {"x": x, "eps": eps, "centered": True, **vectors}
@@ -340,7 +340,7 @@ class FuseEmbedding(MatmulPass):
         rows = next(iter(lookup.users), lookup)
         if rows.target is not aten._to_copy.default or not _can_move(lookup, rows):
             rows = lookup
-        suits = table.dtype in (torch.float32, torch.float16, torch.bfloat16) and table.is_contiguous()
+        suits = table.dtype in (torch.float32, torch.float16, torch.bfloat16) and is_dense(table)
         types = ids.ndim, ids.dtype, rows.meta["val"].dtype
         # Inductor does the lookup for nothing in a kernel that it has to make anyway.
         if not (suits and types == (1, torch.int64, torch.float32) and all(map(_our_op, _readers(rows)))):

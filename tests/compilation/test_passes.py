@@ -45,6 +45,10 @@ def broadcast_sum(x, weight):
     return reference.rms_norm(x + weight, weight, 1e-5)
 
 
+def broadcast_row(x, weight):
+    return reference.rms_norm(x + weight[None], weight, 1e-5)
+
+
 def inner_value_escapes(x, weight):
     total = x + x.sin()
     scale = torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + 1e-5)
@@ -71,6 +75,7 @@ def input_changes_midway(x, weight):
         other_axis,
         scaled_sum,
         broadcast_sum,
+        broadcast_row,
         inner_value_escapes,
         sum_is_read_early,
         input_changes_midway,

@@ -12,7 +12,7 @@ from tests.support.kernel_cases import Target, cache_write_inputs, merged_projec
 HEAD = 12
 
 
-def traced(ops, layout, rotary_size, norms):
+def traced(ops, layout, rotary_size, norms, change=None):
     """The graph of one layer, and its inputs. The last two are the caches."""
     target, rotate, norm = Target("reference"), ops.layer_op("rotary_embedding"), ops.layer_op("rms_norm")
 
@@ -26,6 +26,8 @@ def traced(ops, layout, rotary_size, norms):
     caches, _, slots = cache_write_inputs(target, 5, 2, HEAD, 4, value_size=8)
     heads = merged_projection(target, 5, 4, 2, HEAD, value_size=8)
     inputs = [*heads, *rotary_inputs(target, 5, rotary_size), torch.rand(HEAD), slots, *caches]
+    if change:
+        inputs[change[0]] = change[1](inputs[change[0]])
     mode = torch_internals.new_fake_mode()
     return torch_internals.to_aten(
         layer, [mode.from_tensor(x, static_shapes=True) for x in inputs], mode
@@ -61,6 +63,20 @@ def test_each_layout_fuses(interleaved, offset, rotary_size, norms, custom_ops):
     assert fusion.apply(module, PassContext(ops, torch.device("cpu"), torch.float32)) == 1
     module.recompile()
     torch.testing.assert_close(results(module, inputs), expected, rtol=0, atol=0)
+
+
+def with_gaps(x):
+    return torch.stack([x, x], -1)[..., 0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [(3, with_gaps), (3, torch.Tensor.int), (4, with_gaps), (5, with_gaps)],
+    ids=["positions", "int32 positions", "cos_sin", "gain"],
+)
+def test_what_the_kernels_cannot_read_is_left_alone(change):
+    module, _ = traced(OpSet(), (), HEAD, True, change)
+    assert not FuseQKNormRopeKVCache().apply(module, PassContext(OpSet(), torch.device("cpu"), torch.float32))
 
 
 @pytest.mark.parametrize(("norms", "count"), [(True, 2), (False, 0)])

@@ -25,13 +25,13 @@ class Toy(nn.Module):
         return self.function(x, self.weight)
 
 
-def compile_toy(function, most_tokens=64, **options):
+def compile_toy(function, most_tokens=64, ops=None, **options):
     """Returns the compiled function and its report."""
     config = CompilationConfig(**{"mode": 3, "backend": "eager", **options})
     report, tokens = CompileReport(), Dim("tokens", 1, most_tokens)
     module = function if isinstance(function, nn.Module) else Toy(function)
     target = Traceable(module, [torch.randn(min(9, most_tokens), WIDTH)], [tokens], tokens)
-    context = PassContext(OpSet(), torch.device("cpu"), torch.float32)
+    context = PassContext(ops or OpSet(), torch.device("cpu"), torch.float32)
     return Compiler(config, CompileCache(config), report).compile(target, context, {}), report
 
 
