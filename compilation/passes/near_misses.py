@@ -63,7 +63,7 @@ def _pattern_misses(
     """With no matches, the nearest counts however far."""
     rewriters = [Rewriter(each, context) for each in graph_pass.patterns(context) if each.may_occur(graph)]
     if not rewriters:
-        return [NearMiss("it has no pattern for these settings")]
+        return [] if matches else [NearMiss("it has no pattern for these settings")]
     noops = set(filter(is_noop, graph.nodes))
     nodes = [node for node in graph.nodes if node.op == "call_function" and node not in noops]
     nearest = [max((_Attempt(rewriter, node, noops) for rewriter in rewriters), key=_share) for node in nodes]

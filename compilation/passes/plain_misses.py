@@ -205,7 +205,8 @@ def _adds(matmul: fx.Node, norm: fx.Node) -> bool:
 
 def _embedding(ops: _Ops) -> Iterator[Reason]:
     if lookups := ops.named("embedding"):
-        yield Reason("plain ops read the embedding, and Inductor does the lookup in their kernel", lookups)
+        text = "plain ops read the embedding, or its table or ids are in a form that the kernel does not take"
+        yield Reason(text, lookups)
     else:
         yield Reason("no embedding has a plain table of its own", ops.named("packed_rows", "quantized_rows"))
 

@@ -24,6 +24,7 @@ def test_the_summary_has_matches_and_near_misses(explained):
     assert "fuse_add_rms_norm 6 matches" in lines
     assert lines[lines.index("fuse_gelu_mul 0 matches") + 1] == "the model has no GELU: it uses silu"
     assert lines[lines.index("fuse_lora_matmul 0 matches") + 1] == "LoRA is off"
+    assert lines[lines.index("fuse_rms_norm 1 match") + 1] == "fuse_lora_matmul 0 matches"
     assert lines[-1] == f"Open {explained.folder / 'index.html'}"
 
 
