@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from compilation.cache.store import CompileCache
-from compilation.cache.workshop import AbandonedError
+from compilation.cache.workshop import AbandonedError, Workshop
 from compilation.config import CompilationConfig
 from compilation.native.build import load_library
 
@@ -102,3 +102,13 @@ def test_a_failed_start_ends_its_builds_and_its_waits(tmp_path, monkeypatch):
             cache.abandon()
             assert isinstance(work.exception(), AbandonedError)
     assert compiler.leftovers() == [] and builder.entries() == []
+
+
+def test_compilers_yield_to_the_process_whose_own_priority_stays(tmp_path):
+    own = os.getpriority(os.PRIO_PROCESS, 0)
+    (folder := tmp_path / "build").mkdir()
+    # The priority is lowered just after the start, so the command waits for that.
+    script = f'for _ in $(seq 1000); do [ "$(nice)" != {own} ] && break; sleep 0.01; done; nice'
+    with Workshop(folder) as workshop:
+        assert [int(workshop.run(["sh", "-c", script]).stdout) for _ in range(2)] == [min(own + 5, 19)] * 2
+    assert os.getpriority(os.PRIO_PROCESS, 0) == own

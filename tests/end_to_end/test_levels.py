@@ -7,7 +7,7 @@ import torch
 
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import FUSIONS, MATMUL_FUSIONS, metric, replayed, start
+from tests.support.engines import FUSIONS, MATMUL_FUSIONS, MIXED, metric, replayed, start
 from tests.support.marks import slow
 
 pytestmark = pytest.mark.compiles
@@ -158,7 +158,8 @@ def test_level_1_has_graphs_and_no_fusions(tiny_llama):
         {"mode": 2, "backend": "eager"},
         {"backend": "eager"},
         {"backend": "eager", "splitting_ops": ["vllm::unified_attention", "compiled_llm::fused_linear"]},
-        {"splitting_ops": []},
+        {"splitting_ops": [], **MIXED},
+        slow({"splitting_ops": []}),
         slow({"mode": 1}),
         slow({"mode": 2}),
         slow({"custom_ops": ["all"], "pass_config": NO_FUSIONS}),
@@ -184,7 +185,7 @@ def test_modes_and_splits(tiny_llama, compilation):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"optimization_level": 3}, {"kernel_backend": "reference"}], ids=str)
 def test_specialised_sizes_and_reference_kernels(tiny_llama, options):
-    with start(tiny_llama, **options) as llm:
+    with start(tiny_llama, MIXED, **options) as llm:
         check_each_size(tiny_llama, llm)
 
 
@@ -214,7 +215,7 @@ def test_nothing_compiles_after_start_up(tiny_llama):
             metrics.generated_kernel_count,
         )
 
-    with start(tiny_llama) as llm:
+    with start(tiny_llama, MIXED) as llm:
         before = activity()
         for length in range(1, 71):
             results = oracle.generate(llm, oracle.random_prompts([length] * (length % 9 + 1), seed=length), 2)
@@ -223,7 +224,9 @@ def test_nothing_compiles_after_start_up(tiny_llama):
 
 
 @pytest.mark.parametrize(
-    "compilation", [{}, {"splitting_ops": []}, {"pass_config": {"fuse_rope_kvcache": False}}], ids=str
+    "compilation",
+    [{}, {"splitting_ops": [], **MIXED}, {"pass_config": {"fuse_rope_kvcache": False}}],
+    ids=str,
 )
 def test_generated_code_allocates_nothing_of_the_pools_size(tiny_llama, compilation):
     with start(tiny_llama, compilation, num_gpu_blocks_override=4096) as llm:

@@ -11,17 +11,16 @@ from unittest import mock
 import pytest
 
 from compilation.cache.entry import Entry
+from compilation.piece_code import KERNELS_FILE
 from compiled_llm.cli.main import main
 from tests.support import oracle
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import FUSIONS, start
+from tests.support.engines import FUSIONS, MIXED, start
 from tests.support.marks import slow
 
 pytestmark = pytest.mark.compiles
 
 PROMPT = [5, 6, 7]
-# So that the program has both kinds of piece: one with a kernel of Inductor's, and those written directly.
-MIXED = {"pass_config": {"fuse_embedding": False}}
 SCRIPT = f"""
 import json, sys
 from compiled_llm import SamplingParams
@@ -47,7 +46,9 @@ def entries(tiny_llama):
     start(tiny_llama, MIXED).close()
     with mock.patch.object(Entry, "verify", autospec=True, side_effect=Entry.verify) as verify:
         start(tiny_llama, MIXED).close()
-    return {call.args[0].folder for call in verify.call_args_list}
+    folders = {call.args[0].folder for call in verify.call_args_list}
+    assert any((folder / KERNELS_FILE).exists() for folder in folders), "Inductor built nothing"
+    return folders
 
 
 @pytest.fixture

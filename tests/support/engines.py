@@ -6,6 +6,8 @@ SMALL = {"dtype": "float32", "max_num_seqs": 16, "max_num_batched_tokens": 96, "
 GRAPH_MODES = ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 FUSIONS = ["fuse_add_rms_norm", "fuse_silu_mul", "fuse_rope_kvcache"]
 MATMUL_FUSIONS = ["fuse_residual_matmul", "fuse_norm_matmul"]
+# A Llama then has both kinds of piece: its first is Inductor's, and the others are written directly.
+MIXED = {"pass_config": {"fuse_embedding": False}}
 
 
 def start(model, compilation=None, **options):
