@@ -155,17 +155,18 @@ class CompilationConfig:
     )
     compile_sizes: list[int | Literal["cudagraph_capture_sizes"]] | None = option(
         None,
-        "Sizes also compiled with static shapes. Default: none; at -O3 the buckets among 1, 2, 4, 8.",
+        "Sizes that Inductor also compiles with static shapes. Default: none; at -O3 the buckets among "
+        "1, 2, 4, 8.",
         minimum=1,
     )
     compile_ranges_endpoints: list[int] | None = option(
         None,
-        "Upper ends of size ranges that are compiled separately: [8, 64] gives 1-8, 9-64 and 65 to "
+        "Upper ends of size ranges that Inductor compiles separately: [8, 64] gives 1-8, 9-64 and 65 to "
         "max_num_batched_tokens. Default: one range.",
         minimum=1,
     )
     inductor_compile_config: dict[str, Any] = option(
-        {}, "Inductor options, by name.", normalize=_dotted_names
+        {}, "Inductor options, by name. With any, Inductor compiles every piece.", normalize=_dotted_names
     )
     inductor_passes: dict[str, str] = option(
         {}, "Import paths of passes, by the name of the Inductor hook that runs them."

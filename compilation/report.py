@@ -44,7 +44,7 @@ class CompileReport:
     cache_stored: bool = False
     # Whether the weights came from the cache, already packed.
     weights_cache_hit: bool = False
-    # Compilations that this engine ran: one for each distinct piece and size range.
+    # Compilations that this engine ran: one for each distinct piece, and under Inductor for each size range.
     compilations: int = 0
     pass_matches: dict[str, int] = field(default_factory=dict)
     pieces: int = 0
