@@ -36,6 +36,12 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    # Otherwise a test's random tensors would depend on which tests its worker has run before.
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Keeps `make test-quick` free of compiles, even of those that another test has cached."""
