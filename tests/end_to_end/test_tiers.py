@@ -22,7 +22,7 @@ from tests.support.checkpoints import edited_copy, save_tiny
 from tests.support.marks import slow
 from tests.support.servers import ROOT
 from tests.support.stand_ins import cuda_streams
-from tests.support.tiers import answer, replay
+from tests.support.tiers import answer, replay, settle
 
 (PROMPT,) = oracle.random_prompts([100])
 
@@ -117,12 +117,14 @@ def test_blocks_follow_the_weights_through_updates_and_sleep(tiny_llama, tmp_pat
         answer(llm, PROMPT[::-1])
         llm.sleep()
         llm.wake_up()
+        settle(llm)
         again = answer(llm, PROMPT)
         assert (again.cached, again.tokens) == (96 if tier == "folder" else 0, first.tokens)
         with pytest.raises(ValueError, match="shape"):
             llm.update_weights({name: old[1:]})
         for prompt in oracle.random_prompts([100, 100], seed=5) * 2:
             last = answer(llm, prompt)
+            settle(llm)
         assert last.cached == 96
 
 
@@ -183,7 +185,7 @@ def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(tiny_llama, tmp_pat
     with start(tiny_llama, tmp_path) as llm:
         first = answer(llm, PROMPT, max_tokens=1)
         for number, damage in enumerate(damages):
-            llm.engine._links._blocks.finish_stores()
+            settle(llm)
             files = files_in(tmp_path)
             assert len(files) == 6
             damage(files[number % 6])
@@ -204,7 +206,7 @@ def test_the_copies_of_a_gpu_wait_for_its_steps(tiny_llama, monkeypatch):
     ) as llm:
         streams.guard(engines.runner_of(llm).caches)
         oracle.generate(llm, prompts)
-        llm.engine._links._blocks.finish_stores()
+        settle(llm)
         results = [oracle.generate(llm, [prompt])[0] for prompt in prompts]
     assert [each.cached_tokens for each in results] == [96, 80, 64] and not streams.faults
     oracle.assert_float32_promise(tiny_llama, results)

@@ -24,6 +24,11 @@ def answer(llm, prompt, lora=None, max_tokens=4):
     return Answer(output.num_cached_tokens, output.outputs[0].token_ids, logprobs)
 
 
+def settle(llm):
+    """Blocks are stored in the background, and a lookup misses those that are still on their way."""
+    llm.engine._links._blocks.finish_stores()
+
+
 class _FakeBlocks(Blocks):
     batch_bytes = 1 << 15
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -54,6 +55,20 @@ def rig(tiny_llama, monkeypatch):
 def total(rig, name):
     lines = rig.client.get("/metrics").text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"compiled_llm:{name}{{"))
+
+
+def hold_steps_until_a_stream_has_begun(rig, monkeypatch):
+    """If every replica dies before its headers are out, the answer is a plain 503."""
+    begun, send = threading.Event(), pool._Relay.send
+
+    async def noting_send(relay, message):
+        await send(relay, message)
+        begun.set()
+
+    monkeypatch.setattr(pool._Relay, "send", noting_send)
+    for handle in rig.handles:
+        engine = handle.service._llm._engine
+        engine.step = lambda step=engine.step: begun.wait(60) and step()
 
 
 def test_a_shared_prefix_hits_the_cache(rig):
@@ -120,7 +135,9 @@ def test_the_tokens_of_a_step_share_a_message(rig):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_request_that_kills_replicas_is_given_up(rig, stream):
+def test_a_request_that_kills_replicas_is_given_up(rig, monkeypatch, stream):
+    if stream:
+        hold_steps_until_a_stream_has_begun(rig, monkeypatch)
     response = rig.client.post(PATH, json={"prompt": "CRASH", "stream": stream})
     assert response.status_code == (200 if stream else 503)
     assert "3 replicas in turn died" in response.text
@@ -180,7 +197,8 @@ def test_any_replica_continues_a_stored_response(rig):
 
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
-def test_a_stream_that_no_replica_survives_ends_in_its_apis_error(rig, path):
+def test_a_stream_that_no_replica_survives_ends_in_its_apis_error(rig, monkeypatch, path):
+    hold_steps_until_a_stream_has_begun(rig, monkeypatch)
     body = {"input": "CRASH"} if path == "/v1/responses" else {"messages": user("CRASH"), "max_tokens": 1}
     name, data = rig.client.post(path, json=body | {"stream": True}).text.strip().split("\n")
     assert (

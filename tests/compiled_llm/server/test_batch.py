@@ -15,7 +15,8 @@ from tests.support.servers import ROOT, SCRIPTED, eventually, user
 
 # Written by version 0.1.0 for the lines of `three_lines`, whose second is refused.
 RELEASED_RESULTS = Path(__file__).with_name("released_results.jsonl")
-SAMPLED = {"temperature": 2, "max_tokens": 8, "ignore_eos": True}
+# Half of all tokens decode to nothing or to U+FFFD, so short texts are sometimes equal by chance.
+SAMPLED = {"temperature": 2, "max_tokens": 32, "ignore_eos": True}
 
 
 def line(custom_id, url="/v1/completions", **body):

@@ -32,6 +32,8 @@ def fixed_costs(monkeypatch):
     """Takes the clock out of the choice of drafts. Call it with the rows that cost about as much as one."""
     for name in ("observe", "observe_draft"):
         monkeypatch.setattr(costs.StepCosts, name, lambda *_: None)
+    # A sequence whose mask is late gets no draft.
+    monkeypatch.setattr("compiled_llm.engine.grammar._PATIENCE", 60)
     monkeypatch.setitem(costs._TYPICAL_KNEES, "cpu", 64.0)
     return lambda knee: monkeypatch.setitem(costs._TYPICAL_KNEES, "cpu", knee)
 

@@ -13,7 +13,7 @@ from kv.events import block_hash
 from model_executor.transfer import mover, tier, zeromq
 from tests.compiled_llm.engine import test_interrupts
 from tests.support.fake_engines import VOCAB, greedy, is_idle, metric, reference, tokens_of
-from tests.support.tiers import SCRIPTED, rebuild, replay
+from tests.support.tiers import SCRIPTED, rebuild, replay, settle
 
 PROMPT = list(range(50))
 
@@ -23,10 +23,6 @@ def run(llm, prompts, count=3, **extras):
     outputs = llm.generate([{"prompt_token_ids": each, **extras} for each in prompts], greedy(count))
     assert tokens_of(outputs) == [reference(each, count) for each in prompts]
     return [output.num_cached_tokens for output in outputs]
-
-
-def settle(llm):
-    llm.engine._links._blocks.finish_stores()
 
 
 def connector_of(llm):
