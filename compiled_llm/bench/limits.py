@@ -28,7 +28,8 @@ from model_executor.models.base import CausalLM
 
 # A GPU multiplies int8 at twice the rate of fp16.
 _GPU_INT8_GAIN = 2
-_LARGEST_BUFFER = 1 << 30
+# Not a power of two: streams that lie such a distance apart slow each other, and the peak would come out low.
+_LARGEST_BUFFER = 10**9
 _FMA_STEPS = 2_000_000
 
 

@@ -72,9 +72,11 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
   static constexpr int STEP_WORDS = STEP_INPUTS / Rows::INPUTS_PER_WORD, LEAST_FIRST_ROWS = 3;
   static constexpr i64 KEPT_WORDS = 4096, CHUNK_INPUTS = KEPT_WORDS / WIDTH * Rows::INPUTS_PER_WORD;
 
-  // Unpacking needs registers too.
-  static constexpr int most_streams(int rows) { return std::clamp(REGISTERS / 4 / rows, 1, REGISTERS == 32 ? MAX_STREAMS : 3); }
-  static i64 streams(const Problem& p, i64 rows) { return std::min<i64>(most_streams(rows), p.tuning.streams); }
+  // Unpacking needs registers too. With 16 of them, three panels are the fastest, but gated ones go in pairs.
+  static constexpr int most_streams(int rows) { return std::clamp(REGISTERS / 4 / rows, 1, MAX_STREAMS); }
+  static i64 streams(const Problem& p, i64 rows) {
+    return std::min<i64>({most_streams(rows), p.tuning.streams, REGISTERS == 32 || p.gated() ? MAX_STREAMS : 3});
+  }
 
   static const void* at(const Problem& p, i64 visit, i64 k) { return address_of<BITS>(p, visit, k); }
 
@@ -90,8 +92,8 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
     Floats sums[ROWS][2 * PANELS];
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int c = 0; c < 2 * PANELS; c++) sums[r][c] = k ? load(out + r * SUMS_STRIDE + c * LANES) : Floats{};
-    // With few rows, 12-bit weights were faster from twice as far.
-    const i64 ahead = p.tuning.prefetch_bytes * (BITS == 12 && PANELS > 1 ? 2 : 1);
+    // 12-bit weights are fastest with about as many bytes on their way, however many streams share them.
+    const i64 ahead = p.tuning.prefetch_bytes * (BITS == 12 && PANELS > 1 ? MAX_STREAMS : PANELS) / PANELS;
     const i64 first = k / STEP_INPUTS, end = first + ceil_div(depth, STEP_INPUTS);
     for_each_step(readers, first, end, [&](i64 step, auto careful) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, ahead);
