@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
+import operator
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +36,7 @@ _STANDING_COLUMNS = {
     "workload": "{workload}",
     "": "{contender}",
     "of the limit": "{share_of_limit:.0%}",
+    "round by round": "{share_by_round:.0%}",
     "speed relative to the fastest peer": "{speedup:.2f} ({speedup_low:.2f} to {speedup_high:.2f}) {peer}",
 }
 
@@ -51,6 +54,8 @@ class Standing:
     speedup_high: float | None = None
     # The least time that the machine allows, over our median.
     share_of_limit: float | None = None
+    # The median of that share, with each round held to the machine as it was then.
+    share_by_round: float | None = None
 
 
 def run(args: BenchArgs) -> None:
@@ -84,8 +89,11 @@ def run(args: BenchArgs) -> None:
     if costs and meter:
         facts["read_gb_per_second"] = round(meter.peak.bytes / 1e9, 1)
         facts["peak_gflop_per_second"] = round(meter.peak.flops / 1e9)
-        least = {name: limits.least_seconds(costs, WORKLOADS[name], meter.peak) for name in times}
-    table = [row for name in times for row in standings(name, times[name], list(ours), least.get(name))]
+        of_rounds = iter(meter.peaks_of_rounds())
+        for name in times:
+            peaks = meter.peak, *itertools.islice(of_rounds, rounds.rounds)
+            least[name] = [limits.least_seconds(costs, WORKLOADS[name], peak) for peak in peaks]
+    table = [row for name in times for row in standings(name, times[name], list(ours), *least.get(name, ()))]
     rows = [row for name in times for row in summarise(name, times[name])]
     result = {**facts, "rows": rows, "standings": [*map(vars, table)]}
     print_report(result, rounds.json, rows=ROW_COLUMNS, standings=_STANDING_COLUMNS)
@@ -156,16 +164,22 @@ def _limits(llm: CompiledLLM) -> tuple[limits.ModelCosts, limits.PeakMeter] | tu
 
 
 def standings(
-    workload: str, times: Times, ours: Sequence[str], least_seconds: float | None
+    workload: str,
+    times: Times,
+    ours: Sequence[str],
+    least_seconds: float | None = None,
+    *least_by_round: float,
 ) -> list[Standing]:
     peer = min(times.keys() - ours, key=lambda name: statistics.median(times[name]), default=None)
     rows = []
     for name in ours:
         share = least_seconds and least_seconds / statistics.median(times[name])
+        shares = list(map(operator.truediv, least_by_round, times[name]))
+        by_round = statistics.median(shares) if shares else None
         if peer is None:
-            rows.append(Standing(workload, name, share_of_limit=share))
+            rows.append(Standing(workload, name, share_of_limit=share, share_by_round=by_round))
         else:
             _, theirs = summarise(workload, {name: times[name], peer: times[peer]})
             spread = theirs.ratio, theirs.ratio_low, theirs.ratio_high
-            rows.append(Standing(workload, name, peer, *spread, share))
+            rows.append(Standing(workload, name, peer, *spread, share, by_round))
     return rows

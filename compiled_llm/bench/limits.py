@@ -127,10 +127,10 @@ def least_seconds(costs: ModelCosts, lengths: Sequence[tuple[int, int]], peak: W
 
 
 class PeakMeter:
-    """Keeps the best of all its measurements: a shared machine drifts, and a low peak would flatter us."""
+    """Measures the machine at the start and after each round, since a shared one drifts."""
 
     def __init__(self, device: str, costs: ModelCosts, cache: CompileCache) -> None:
-        self.peak = Work()
+        self._measured: list[Work] = []
         self._device, self._gain = device, _GPU_INT8_GAIN if costs.input_bits == 8 else 1
         # As large as the weights, so that the processor's cache helps it as much as it helps a step.
         self._bytes = int(min(max(costs.step_bytes, 1 << 16), _LARGEST_BUFFER))
@@ -154,7 +154,16 @@ class PeakMeter:
             now = Work(self._bandwidth(), self._fma_rate())
         else:
             now = Work(machine.read_bandwidth(self._device), self._gain * machine.matmul_rate(self._device))
-        self.peak = Work(max(self.peak.bytes, now.bytes), max(self.peak.flops, now.flops))
+        self._measured.append(now)
+
+    @property
+    def peak(self) -> Work:
+        """The best of all, since a low peak would flatter us."""
+        return _best(self._measured)
+
+    def peaks_of_rounds(self) -> list[Work]:
+        """The better of the measurements on either side of each."""
+        return list(map(_best, itertools.pairwise(self._measured)))
 
     def _bandwidth(self) -> float:
         """Which pattern of reads is the fastest differs between processors."""
@@ -166,6 +175,10 @@ class PeakMeter:
     def _fma_rate(self) -> float:
         arguments = ctypes.c_int64(_FMA_STEPS), torch.get_num_threads()
         return max(_rate(self._library.multiply_and_add, *arguments) for _ in range(8))
+
+
+def _best(peaks: Sequence[Work]) -> Work:
+    return Work(max(each.bytes for each in peaks), max(each.flops for each in peaks))
 
 
 def _rate(run: Callable[..., int], *arguments: object) -> float:

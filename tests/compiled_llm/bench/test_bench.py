@@ -56,7 +56,7 @@ def test_compare_reports_the_lead_and_the_limit_and_draws_them(tiny_llama, tmp_p
     assert (ours["contender"], theirs["contender"]) == ("compiled-llm -O0", "Transformers")
     (standing,) = result["standings"]
     assert standing["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
-    assert standing["share_of_limit"] > 0
+    assert standing["share_of_limit"] > 0 and standing["share_by_round"] > 0
 
     files = [tmp_path / "a.json", tmp_path / "b.json"]
     for file, model in zip(files, ["org/first", "<b>$second$"], strict=True):
@@ -71,9 +71,9 @@ def test_compare_reports_the_lead_and_the_limit_and_draws_them(tiny_llama, tmp_p
 
 def test_the_lead_is_over_the_faster_peer_round_by_round():
     times = {"ours": [1, 2, 4], "slow": [1, 9, 9], "fast": [3, 4, 4]}
-    (row,) = standings("single", times, ["ours"], least_seconds=0.5)
+    (row,) = standings("single", times, ["ours"], 0.5, 0.5, 1.5, 3.6)
     assert (row.peer, row.speedup, row.speedup_low, row.speedup_high) == ("fast", 2, 1, 3)
-    assert row.share_of_limit == 0.25
+    assert (row.share_of_limit, row.share_by_round) == (0.25, 0.75)
     assert standings("mixed", {"ours": [1]}, ["ours"], None)[0].peer is None
 
 
