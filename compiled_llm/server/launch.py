@@ -49,7 +49,6 @@ class _Gate:
         self._app: ASGIApp | None = None
 
     async def open(self, service: Service, app: ASGIApp) -> None:
-        await service.start()
         self.service, self._app = service, app
         self.is_settled.set()
 
@@ -136,10 +135,12 @@ def serve(options: ServerConfig, starting: AbstractContextManager[Service], list
             app = create_app(service, access, options)
             # A full collection over all of torch's objects would stall every stream.
             gc.freeze()
+            _result(asyncio.run_coroutine_threadsafe(service.start(), loop), running)
+            # From before the first request, so that a signal cuts none short.
+            stack.enter_context(_draining_on_signals(server))
             _result(asyncio.run_coroutine_threadsafe(gate.open(service, app), loop), running)
-        with _draining_on_signals(server):
-            logger.info("Serving %s on %s", service.offer.models[0]["id"], url)
-            _result(running, running)
+        logger.info("Serving %s on %s", service.offer.models[0]["id"], url)
+        _result(running, running)
     if service.errored:
         raise SystemExit(1)
 
