@@ -8,6 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import huggingface_hub
 import openai
 import psutil
 import pytest
@@ -104,6 +105,7 @@ class TestServing:
         assert len(texts) == 2
 
     def test_every_socket_is_on_loopback(self, server):
+        huggingface_hub.close_session()  # which an earlier test's download may have left open
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         assert {replica_process(server.log, number) for number in range(2)} < set(processes)
         assert {address.is_loopback for address in addresses_in_use(processes)} == {True}
