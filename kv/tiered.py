@@ -56,6 +56,16 @@ class _Wanted(NamedTuple):
 
 
 @dataclass(slots=True)
+class _Inquiry:
+    """What a sequence has asked of the tiers, which may take several lookups."""
+
+    # The metrics have counted its blocks from this one on.
+    first_queried: int
+    # Whether the tiers have each block.
+    answers: dict[_Wanted, bool] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
 class _Job:
     # None once the sequence has ended.
     sequence_id: int | None
@@ -77,8 +87,8 @@ class TieredBlockManager(WatchedBlockManager):
         self._tiers, self._orders, self._fingerprint = tiers, Orders(0), b""
         self._jobs: dict[int, _Job] = {}
         self._ended_jobs: list[int] = []
-        # By sequence id, whether the tiers have each block that its jobs asked for, until it is admitted.
-        self._answers: dict[int, dict[_Wanted, bool]] = {}
+        # By sequence id, until it is admitted.
+        self._inquiries: dict[int, _Inquiry] = {}
         # The number of the last orders that stored each place, and of the oldest that are still open.
         self._stored_by: dict[Place, int] = {}
         self._oldest_open = 0
@@ -126,7 +136,7 @@ class TieredBlockManager(WatchedBlockManager):
         super().free(sequence_id)
 
     def abandon(self, sequence_id: int) -> None:
-        self._answers.pop(sequence_id, None)
+        self._inquiries.pop(sequence_id, None)
         for job_id, job in self._jobs.items():
             if job.sequence_id == sequence_id:
                 job.sequence_id = None
@@ -135,16 +145,20 @@ class TieredBlockManager(WatchedBlockManager):
     def _fetch(self, sequence_id: int, keys: BlockKeys, cached: int, most: int) -> ComingPrefix | None:
         self._begin()
         if cached < most and self._tiers.loads:
-            answers = self._answers.setdefault(sequence_id, {})
+            inquiry = self._inquiries.setdefault(sequence_id, _Inquiry(most))
+            if cached < inquiry.first_queried:
+                self._tiers.count((inquiry.first_queried - cached) * self._block_size, 0)
+                inquiry.first_queried = cached
+            answers = inquiry.answers
             # Blocks that were in the cache at an earlier lookup may have been evicted while it waited.
             unknown = [each for each in self._missing(keys, cached, most) if each not in answers]
-            if unknown and (job_id := self._look_up(sequence_id, keys, unknown, range(cached, most))):
+            if unknown and (job_id := self._look_up(sequence_id, keys, unknown, cached)):
                 return ComingPrefix(job_id, 0)
             found = set(itertools.compress(answers, answers.values()))
             count = self._longest_prefix(keys, most, found) if found else 0
             if count > cached and (coming := self._load(sequence_id, keys, range(cached, count))):
                 return coming
-        self._answers.pop(sequence_id, None)
+        self._inquiries.pop(sequence_id, None)
         return None
 
     def _removed(self, shelf: Shelf, key: BlockKey, block_id: int) -> None:
@@ -176,18 +190,17 @@ class TieredBlockManager(WatchedBlockManager):
             if shelf.find(keys[index]) is None
         ]
 
-    def _look_up(self, sequence_id: int, keys: BlockKeys, wanted: list[_Wanted], span: range) -> int | None:
+    def _look_up(self, sequence_id: int, keys: BlockKeys, wanted: list[_Wanted], cached: int) -> int | None:
         """Returns the job's id unless it has ended already."""
 
         def is_required(each: _Wanted) -> bool:
-            return each.position <= span.start and each.shelf.reach is not None and not each.shelf.reach.span
+            return each.position <= cached and each.shelf.reach is not None and not each.shelf.reach.span
 
         wanted.sort(key=is_required, reverse=True)
         names = [self._name(shelf, keys[index]) for shelf, index in wanted]
         job_id, start = next(_job_ids), time.monotonic()
         self._jobs[job_id] = _Job(sequence_id, keys, wanted)
         self._orders.lookups[job_id] = Lookup(names, sum(map(is_required, wanted)))
-        self._tiers.count(len(span) * self._block_size, 0)
         if self._patience > 0 and self._tiers.answers_at_once:
             self._send(self._patience)
             self._patience -= time.monotonic() - start
@@ -265,7 +278,7 @@ class TieredBlockManager(WatchedBlockManager):
         self._ended_jobs.append(job_id)
         if job.sequence_id is not None:
             # What has been loaded is loaded again if it is evicted before the sequence's turn.
-            self._answers[job.sequence_id].update(zip(job.wanted, found, strict=True))
+            self._inquiries[job.sequence_id].answers.update(zip(job.wanted, found, strict=True))
         if not job.span:
             return
         self._adapter, keys = job.adapter, job.keys

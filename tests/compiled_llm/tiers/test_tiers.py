@@ -148,12 +148,14 @@ def test_cached_blocks_that_are_evicted_during_a_lookup_are_loaded_too(start):
     assert run(llm, [PROMPT[:13]], 1) == [12]
     connector_of(llm).hook = lambda name: name == "contains" and gate.wait()
     count = 118  # which fills the pool
+    queries = metric(llm, "external_prefix_cache_queries").value
     stream = llm.stream([{"prompt_token_ids": each} for each in (PROMPT, [9])], [greedy(1), greedy(count)])
     try:
         assert {next(stream).prompt_index for _ in range(count)} == {1}
     finally:
         gate.set()
     assert [output.num_cached_tokens for output in stream] == [48]
+    assert metric(llm, "external_prefix_cache_queries").value == queries + 48
 
 
 @pytest.mark.parametrize("method", ["contains", "load"])
