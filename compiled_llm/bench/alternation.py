@@ -75,7 +75,7 @@ def time_rounds(
 ) -> dict[str, Times]:
     """By workload."""
     rng, timed = random.Random(0), {}
-    for workload in workloads:
+    for workload in dict.fromkeys(workloads):
         tasks = [make_requests(WORKLOADS[workload], vocab_size, rng) for _ in range(rounds)]
         timed[workload] = take_turns(workload, contenders, tasks, after_round)
     return timed

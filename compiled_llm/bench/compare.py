@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import logging
 import operator
 import statistics
@@ -85,15 +85,21 @@ def run(args: BenchArgs) -> None:
         if len(ours) == 1 and "transformers" not in options.peers:  # the other peers have their own processes
             facts["peak_resident_mb"] = max(peak_resident, psutil.Process().memory_info().rss) // 10**6
         facts |= machine.identify(llm.config.device_config.device)
-    least = {}
+    least: dict[str, float] = {}
+    least_by_round: dict[str, list[float]] = {}
     if costs and meter:
         facts["read_gb_per_second"] = round(meter.peak.bytes / 1e9, 1)
         facts["peak_gflop_per_second"] = round(meter.peak.flops / 1e9)
-        of_rounds = iter(meter.peaks_of_rounds())
+        peaks = iter(meter.peaks_of_rounds())
         for name in times:
-            peaks = meter.peak, *itertools.islice(of_rounds, rounds.rounds)
-            least[name] = [limits.least_seconds(costs, WORKLOADS[name], peak) for peak in peaks]
-    table = [row for name in times for row in standings(name, times[name], list(ours), *least.get(name, ()))]
+            least_at = functools.partial(limits.least_seconds, costs, WORKLOADS[name])
+            least[name] = least_at(meter.peak)
+            least_by_round[name] = [least_at(next(peaks)) for _ in range(rounds.rounds)]
+    table = [
+        row
+        for name in times
+        for row in standings(name, times[name], list(ours), least.get(name), least_by_round.get(name, ()))
+    ]
     rows = [row for name in times for row in summarise(name, times[name])]
     result = {**facts, "rows": rows, "standings": [*map(vars, table)]}
     print_report(result, rounds.json, rows=ROW_COLUMNS, standings=_STANDING_COLUMNS)
@@ -167,8 +173,8 @@ def standings(
     workload: str,
     times: Times,
     ours: Sequence[str],
-    least_seconds: float | None = None,
-    *least_by_round: float,
+    least_seconds: float | None,
+    least_by_round: Sequence[float] = (),
 ) -> list[Standing]:
     peer = min(times.keys() - ours, key=lambda name: statistics.median(times[name]), default=None)
     rows = []

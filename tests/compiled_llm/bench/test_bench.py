@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from compiled_llm.bench import contenders, limits, scoring, tiers
-from compiled_llm.bench.alternation import alternate
+from compiled_llm.bench.alternation import alternate, time_rounds
 from compiled_llm.bench.compare import standings
 from compiled_llm.bench.options import ThroughputOptions
 from compiled_llm.bench.throughput import draw_requests
@@ -48,6 +48,12 @@ def test_contenders_alternate_on_fresh_prompts_and_are_compared_round_by_round()
     assert (second.ratio, second.ratio_low, second.ratio_high) == (2, 1, 3)
 
 
+def test_a_workload_that_is_named_twice_has_one_peak_for_each_round():
+    peaks = []
+    times = time_rounds({"a": len}, ["single", "single", "batch"], 2, 100, lambda: peaks.append(1))
+    assert len(peaks) == sum(len(each["a"]) for each in times.values()) == 4
+
+
 @pytest.mark.compiles
 def test_compare_reports_the_lead_and_the_limit_and_draws_them(tiny_llama, tmp_path, capsys):
     flags = ["--levels", 0, "--peers", "transformers", "--workloads", "single", "--rounds", 1]
@@ -71,7 +77,7 @@ def test_compare_reports_the_lead_and_the_limit_and_draws_them(tiny_llama, tmp_p
 
 def test_the_lead_is_over_the_faster_peer_round_by_round():
     times = {"ours": [1, 2, 4], "slow": [1, 9, 9], "fast": [3, 4, 4]}
-    (row,) = standings("single", times, ["ours"], 0.5, 0.5, 1.5, 3.6)
+    (row,) = standings("single", times, ["ours"], 0.5, [0.5, 1.5, 3.6])
     assert (row.peer, row.speedup, row.speedup_low, row.speedup_high) == ("fast", 2, 1, 3)
     assert (row.share_of_limit, row.share_by_round) == (0.25, 0.75)
     assert standings("mixed", {"ours": [1]}, ["ours"], None)[0].peer is None
