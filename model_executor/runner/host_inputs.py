@@ -66,6 +66,7 @@ class HostInputs(InputMemory):
     def _write_tables(self, sequences: Sequence[ScheduledSequence]) -> None:
         for row, sequence in enumerate(sequences):
             if sequence.block_tables is not self._known[row]:
+                self._known[row] = ()  # in case this is interrupted
                 for start, blocks in zip(self._table_starts, sequence.block_tables, strict=True):
                     first = start + row * self._table_width
                     self._word_memory[first : first + len(blocks)] = array.array("i", blocks)

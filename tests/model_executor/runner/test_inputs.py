@@ -1,5 +1,6 @@
 """The changes that a GPU is sent, applied here to host memory."""
 
+import itertools
 import random
 
 import pytest
@@ -12,6 +13,7 @@ from model_executor.runner import device_inputs, inputs
 from model_executor.runner.input_memory import InFlight
 from model_executor.runner.signature import Signature
 from model_executor.step import ScheduledSequence
+from tests.support.interrupts import ctrl_c_after
 
 PAGED = KeyValueFormat(4, "float32", heads_first=False).spec
 LAYOUT = StateLayout((PAGED(1, 2), PAGED(1, 2, reach=Reach(3)), StateSpec((TensorSpec((2,)),))))
@@ -74,3 +76,17 @@ def test_a_step_uploads_once_and_no_more_for_long_sequences(staged):
             device.fill(step, Bucket("full_decode", 8))
             tables = [tuple([*table, 7] for table in each) for each in tables]
     assert len(sizes) == 4 and sizes[1] == sizes[3] < sizes[2] / 100
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_ctrl_c_on_any_line_leaves_no_stale_table(staged, on_device):
+    buffers = staged[0] if on_device else inputs.InputBuffers(SIGNATURE, 64, 8, 8, torch.device("cpu"))
+    a, b, c = (ScheduledSequence(n, 1, [5], ([n], [n + 3]), True, slots=StateSlots(n, n)) for n in range(3))
+    expected = [each.tolist() for each in buffers.fill([a, b], None)]
+    for line in itertools.count(1):
+        with ctrl_c_after(line, ("host_inputs", "device_inputs")) as caught:
+            buffers.fill([c, a], None)
+        assert [each.tolist() for each in buffers.fill([a, b], None)] == expected
+        if not caught:
+            break
+    assert line > 30
