@@ -71,9 +71,10 @@ def test_abort_and_closing_both_free_the_request(llm):
                 await anext(llm.generate([1], greedy(), "closed"))
         early = asyncio.create_task(collect(llm.generate([2], greedy(300), "aborted")))
         await asyncio.sleep(0)
+        call = llm._calls["aborted"]
         await llm.abort(["aborted", "unknown"])
         # It was aborted while it was tokenized, and the engine hears of that only after it is submitted.
-        while llm._calls["aborted"].stream is None:
+        while call.stream is None:
             await asyncio.sleep(0.001)
         permits.release(100)
         return await early
