@@ -17,6 +17,7 @@ template <int BITS> struct AmxProduct : PairRows {
   using Setup = amx::InUse<tile_shapes>;
 
   static i64 streams(const Problem&, i64) { return 1; }
+  static const void* at(const Problem& p, i64 visit, i64 k) { return address_of<BITS>(p, visit, k); }
   // Only the last may be short, as the sums of the rows that it lacks are written too.
   static i64 next_tile(const Problem&, i64 done, i64 rows) { return std::min<i64>(TILE_ROWS, rows - done); }
 

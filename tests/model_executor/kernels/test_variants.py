@@ -83,8 +83,8 @@ def test_the_self_check_notices_a_wrong_product(tmp_path, monkeypatch):
         library.load_bfloat(CompileCache(CompilationConfig(enable_cache=False)), 12, 1)
 
 
-def assembly(source, processor_name, *defines):
-    flags = [*build._FLAGS, "-S", "-o-", f"-march={processor_name}", *(f"-D{each}" for each in defines)]
+def assembly(source, processor_name, *defines, stage="-S"):
+    flags = [*build._FLAGS, stage, "-o-", f"-march={processor_name}", *(f"-D{each}" for each in defines)]
     return subprocess.check_output([*build.find_compiler(), *flags, library._FOLDER / source], text=True)
 
 
@@ -92,14 +92,32 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86
 BFLOAT = ("VECTOR_LANES=16", "WEIGHT_BITS=12", "ROUND_ROWS=1")
 
 
+@pytest.mark.compiles
+@on_x86
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("bfloat.cpp", *BFLOAT, "AMX"),
+        ("bfloat.cpp", *BFLOAT, "BFLOAT_DOTS"),
+        ("quantized.cpp", "VECTOR_LANES=16", "CODING=8", "AMX"),
+        ("int16.cpp", "VECTOR_LANES=16"),
+    ],
+    ids="-".join,
+)
+def test_the_variants_for_newer_processors_are_valid_code(arguments):
+    """Only the slow tests run them, but a change to the shared headers must not break them unseen."""
+    source, *defines = arguments
+    assert assembly(source, "sapphirerapids", *defines, stage="-fsyntax-only") == ""
+
+
 @pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize(
     ("instruction", "arguments"),
     [
-        ("vpdpbusd", ("quantized.cpp", "cascadelake", "VECTOR_LANES=16")),
-        ("vpdpbusd", ("quantized.cpp", "alderlake", "VECTOR_LANES=8")),
-        ("tdpbssd", ("quantized.cpp", "sapphirerapids", "VECTOR_LANES=16", "AMX")),
+        ("vpdpbusd", ("quantized.cpp", "cascadelake", "VECTOR_LANES=16", "CODING=8")),
+        ("vpdpbusd", ("quantized.cpp", "alderlake", "VECTOR_LANES=8", "CODING=8")),
+        ("tdpbssd", ("quantized.cpp", "sapphirerapids", "VECTOR_LANES=16", "CODING=8", "AMX")),
         ("tdpbf16ps", ("bfloat.cpp", "sapphirerapids", *BFLOAT, "AMX")),
     ],
 )
