@@ -7,6 +7,8 @@
 #include <vector>
 #if defined(__F16C__)
 #include "intrinsics.h"
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -72,6 +74,8 @@ INLINE Floats add_fused(Floats sum, Floats a, Floats b) {
   return _mm512_fmadd_ps(a, b, sum);
 #elif VECTOR_LANES == 8 && defined(__FMA__)
   return _mm256_fmadd_ps(a, b, sum);
+#elif VECTOR_LANES == 4 && defined(__aarch64__)
+  return vfmaq_f32(sum, a, b);
 #else
   return sum + a * b;
 #endif
