@@ -110,8 +110,9 @@ def test_adapters_and_experts_get_rounded_rows(rounding, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_model_keeps_the_promise_with_rounded_rows(rounding):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_a_real_model_keeps_the_promise_with_rounded_rows(rounding, size):
+    model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     with start(model, dtype="auto", **KERNELS) as llm:
         texts = ["The capital of France is", "def fibonacci(n):", "Es war einmal ein kleines Dorf"]
         prose = [llm.get_tokenizer().encode(text) for text in texts]
