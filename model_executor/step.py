@@ -134,6 +134,11 @@ class ScheduledSequence:
         return 1 if self.token_ids is None else len(self.token_ids)
 
 
+def count_kept(table: Sequence[int], before: Sequence[int]) -> int:
+    """How many blocks need not be sent again: all that a table had if it has only grown, or else none."""
+    return len(before) if table[: len(before)] == before else 0
+
+
 @dataclass(slots=True)
 class Step:
     """The new tokens of all sequences, in this order, are the rows of one forward pass.

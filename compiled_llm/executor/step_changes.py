@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from model_executor.step import SamplingSpec, ScheduledSequence, Step
+from model_executor.step import SamplingSpec, ScheduledSequence, Step, count_kept
 
 T = TypeVar("T")
 _FIELDS = [field.name for field in dataclasses.fields(ScheduledSequence)]
@@ -111,7 +111,7 @@ def _is_lasting(spec: SamplingSpec) -> bool:
 
 
 def _table_change(blocks: Sequence[int], before: Sequence[int]) -> tuple[int, Sequence[int]]:
-    kept = len(before) if blocks[: len(before)] == before else 0
+    kept = count_kept(blocks, before)
     return kept, blocks[kept:]
 
 

@@ -13,7 +13,7 @@ from kv.specs import FROM_ZERO
 from model_executor.runner.input_memory import InFlight, InputMemory, Shape, Tables, state_slots
 from model_executor.runner.signature import Signature
 from model_executor.sampling.transfer import int32_array, upload_into
-from model_executor.step import ScheduledSequence
+from model_executor.step import ScheduledSequence, count_kept
 
 
 class _Message:
@@ -144,7 +144,7 @@ class DeviceInputs(InputMemory):
             self._blocks_written[row] = -1
             for index, blocks in enumerate(tables[row]):
                 before = known[row][index] if known[row] else ()
-                kept = len(before) if blocks[: len(before)] == before else 0
+                kept = count_kept(blocks, before)
                 start = self._table_starts[index] + row * self._table_width
                 places.extend(range(start + kept, start + len(blocks)))
                 words.extend(blocks[kept:])
