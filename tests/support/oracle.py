@@ -1,6 +1,8 @@
 """Compares an engine with Transformers in fp32, over the whole vocabulary at every generated position."""
 
+import contextlib
 import functools
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from unittest import mock
@@ -58,10 +60,20 @@ def transformers_model(name, dtype=torch.float32):
     return kind.from_pretrained(name, dtype=dtype, attn_implementation="eager").eval()
 
 
+def _delta_rule_by_token(model):
+    """Transformers has two forms of it. The chunked one can be 2.6e-3 from float64, which is no oracle."""
+    module = sys.modules[type(model).__module__]
+    if by_token := getattr(module, "torch_recurrent_gated_delta_rule", None):
+        return mock.patch.object(module, "torch_chunk_gated_delta_rule", by_token)
+    return contextlib.nullcontext()
+
+
 @torch.no_grad()
 def expected_logprobs(name, generated, dtype=torch.float32):
     ids = torch.tensor([generated.prompt + generated.tokens[:-1]])
-    logits = transformers_model(name, dtype)(ids, use_cache=False).logits[0, len(generated.prompt) - 1 :]
+    model = transformers_model(name, dtype)
+    with _delta_rule_by_token(model):
+        logits = model(ids, use_cache=False).logits[0, len(generated.prompt) - 1 :]
     return logits.float().log_softmax(-1)
 
 
