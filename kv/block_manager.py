@@ -129,7 +129,7 @@ class BlockManager:
         `tentative` is as for `slots`.
         """
         holding = self._holdings[sequence_id]
-        if tentative and self._slots and not self._slots.num_free:
+        if tentative and holding.recurrence and not holding.recurrence.has_another_slot:
             return False
         if num_tokens > holding.capacity:
             num_blocks = -(-num_tokens // self._block_size)
@@ -162,6 +162,11 @@ class BlockManager:
         holding.note_change(self._block_size)
         if holding.recurrence:
             holding.recurrence.cut(num_tokens)
+
+    def settle(self, sequence_id: int, num_tokens: int) -> None:
+        """The one step after those that are confirmed ends at `num_tokens`, and will not be taken back."""
+        if recurrence := self._holdings[sequence_id].recurrence:
+            recurrence.settle(num_tokens)
 
     def block_tables(self, sequence_id: int) -> Sequence[Sequence[int]]:
         """The same object for as long as no table changes."""

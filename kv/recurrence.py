@@ -30,6 +30,10 @@ class Recurrence:
         states = [self._slots[at] for at in sorted(self._slots)]
         return states if self._spare is None else [*states, self._spare]
 
+    @property
+    def has_another_slot(self) -> bool:
+        return self._spare is not None or self._pool.num_free > 0
+
     def start(self, keys: Sequence[BlockKey]) -> None:
         """From the snapshot after these blocks, if there are any. The caller has checked `num_free`."""
         pool, length = self._pool, len(keys) * self._block_size
@@ -47,15 +51,12 @@ class Recurrence:
             pool.pin(self._slots[length])
 
     def advance(self, start: int, end: int, tentative: bool) -> StateSlots:
-        """A `tentative` step takes a free slot, so that `cut` can go back to the state before it."""
+        """A `tentative` step takes another slot, so that `cut` can go back to the state before it."""
         pool, read = self._pool, self._slots[start] if start else FROM_ZERO
-        if tentative:
-            write = pool.allocate()
-        elif start and start not in self._snapshots:
+        if start and start not in self._snapshots and not tentative:
             write = self._slots.pop(start)
         else:
-            assert self._spare is not None
-            write, self._spare = self._spare, None
+            write, self._spare = pool.allocate() if self._spare is None else self._spare, None
         self._slots[end] = write
         if not self._takes_snapshots:
             return StateSlots(read, write)
@@ -65,7 +66,7 @@ class Recurrence:
                 self._slots[length] = pool.allocate()
                 self._snapshots.add(length)
                 on_the_way.append((length, self._slots[length]))
-        if end % self._block_size == 0 and (self._spare is not None or pool.num_free):
+        if end % self._block_size == 0 and self.has_another_slot:
             self._spare = pool.allocate() if self._spare is None else self._spare
             self._snapshots.add(end)
         return StateSlots(read, write, tuple(on_the_way))
@@ -81,10 +82,17 @@ class Recurrence:
                 if at not in self.wanted:
                     self._pool.forget(self._last_unwanted)
                     self._last_unwanted = key
+        self.settle(length)
+
+    def settle(self, length: int) -> None:
         self._release([at for at in self._slots if at < length])
 
     def cut(self, length: int) -> None:
         self._release([at for at in self._slots if at > length])
+        if (
+            length in self._snapshots and self._spare is None
+        ):  # It had one, until a step just released took it.
+            self._spare = self._pool.allocate()
 
     def free(self) -> None:
         for slot in self.held:

@@ -253,7 +253,7 @@ class Engine:
             self._in_doubt = []
         if waiting:
             with self._suspecting(step):
-                self._late.finish(step, waiting, self.runner)
+                self._late.finish(step, waiting, self.runner, self._scheduler.blocks)
         if not self.config.observability_config.disable_log_stats:
             self.stats.log_if_due(self._load())
 

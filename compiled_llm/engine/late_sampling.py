@@ -8,6 +8,7 @@ import dataclasses
 import weakref
 
 from compiled_llm.engine.sequence import Sequence, Status
+from kv.block_manager import BlockManager
 from model_executor.control import Runner, SampleLate
 from model_executor.step import SamplingSpec, Step
 
@@ -21,21 +22,18 @@ class LateSampling:
 
     def watch(self, sequence: Sequence) -> None:
         if sequence.reads_last_token:
-            self._watched[sequence.sequence_id] = sequence
+            self._watched[sequence.sequence_id], sequence.may_sample_late = sequence, True
 
     def postpone(self, step: Step) -> dict[int, Sequence]:
         """The sequences that the step's sampling has to wait for, by their index in it."""
         waiting = {}
         for index, item in enumerate(step.sequences if self._watched else ()):
-            if sequence := self._watched.get(item.sequence_id):
-                # A token whose mask comes too late is run again, which recurrent state would count twice.
-                sequence.may_sample_late = item.slots is None
-                if item.token_ids is None:
-                    waiting[index] = sequence
+            if item.token_ids is None and (sequence := self._watched.get(item.sequence_id)):
+                waiting[index] = sequence
         step.samples_late = bool(waiting)
         return waiting
 
-    def finish(self, step: Step, waiting: dict[int, Sequence], runner: Runner) -> None:
+    def finish(self, step: Step, waiting: dict[int, Sequence], runner: Runner, blocks: BlockManager) -> None:
         specs: dict[int, SamplingSpec] = {}
         too_late = []
         for index, sequence in waiting.items():
@@ -45,10 +43,12 @@ class LateSampling:
             sequence.num_in_flight -= 1
             if sequence.awaits_mask:
                 sequence.num_scheduled -= 1
+                blocks.shrink(sequence.sequence_id, sequence.num_scheduled)
                 too_late.append(index)
             else:
                 specs[index] = sequence.next_sampling()
                 sequence.num_in_flight += 1
+                blocks.settle(sequence.sequence_id, sequence.num_scheduled)
         runner.control(SampleLate(specs))
         for index in too_late:
             step.sequences[index] = dataclasses.replace(step.sequences[index], sequence_id=_NOBODY)

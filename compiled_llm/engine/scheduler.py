@@ -86,8 +86,8 @@ class Scheduler:
             while admitted := self._admit_next(budget):
                 budget -= self._extend(step, admitted, budget)
         # Last, since one that has just been admitted may want a snapshot of another's state.
-        for item in step.sequences if self.blocks.has_slots else ():
-            item.slots = self.blocks.slots(item.sequence_id, item.start, item.start + item.num_tokens)
+        if self.blocks.has_slots:
+            step.sequences = [item for item in step.sequences if self._give_slots(item)]
         if not step.sequences and self._running and (grammar := self._running[0].grammar):
             grammar.is_ready(at_least=_MASK_WAIT_SECONDS)
         return step
@@ -261,6 +261,17 @@ class Scheduler:
         sequence.num_scheduled = end
         step.sequences.append(item)
         return end - start
+
+    def _give_slots(self, item: ScheduledSequence) -> bool:
+        """A token whose mask comes late runs again, so it must keep the state before it or sit this out."""
+        sequence, end = self._unfinished[item.sequence_id], item.start + item.num_tokens
+        may_run_again = item.token_ids is None and sequence.grammar is not None
+        if may_run_again and not self.blocks.grow(item.sequence_id, end, tentative=True):
+            sequence.num_scheduled -= 1
+            sequence.num_in_flight -= 1
+            return False
+        item.slots = self.blocks.slots(item.sequence_id, item.start, end, may_run_again)
+        return True
 
     def _release_followers(self, sequence: Sequence) -> None:
         while sequence.followers:

@@ -10,6 +10,7 @@ from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from compiled_llm.engine.late_sampling import LateSampling
 from compiled_llm.engine.metrics import Stats
 from compiled_llm.engine.pipeline import PipelineScheduler
 from compiled_llm.engine.scheduler import Scheduler
@@ -34,6 +35,23 @@ LAYOUTS = {
 }
 
 
+class AnyText:
+    """A grammar whose mask comes late after every so many tokens."""
+
+    has_failed, mask = False, None
+
+    def __init__(self, period):
+        self.period, self.count, self.delay = period, 0, 0
+
+    def advance(self, token_id):
+        self.count += 1
+        self.delay = 2 * (self.count % self.period == 0)
+
+    def is_ready(self, at_least=0.0):
+        self.delay -= 1
+        return self.delay < 0
+
+
 class SchedulerMachine(RuleBasedStateMachine):
     def __init__(self, layout, overlaps, stages, seen):
         super().__init__()
@@ -43,7 +61,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scored = collections.defaultdict(list)
         self.calls = [Call() for _ in range(3)]
         self.in_flight = collections.deque()
-        self.scheduler = None
+        self.scheduler, self.late = None, LateSampling()
 
     @initialize(
         spare=st.integers(0, 4),
@@ -71,19 +89,19 @@ class SchedulerMachine(RuleBasedStateMachine):
         call=st.integers(0, 2),
         salt=st.sampled_from([b"", b"", b"other", None]),
         stops=st.booleans(),
-        waits=st.booleans(),
+        late_every=st.sampled_from([None, None, 1, 2, 3]),
         num_prompt_logprobs=st.sampled_from([None, None, 1]),
     )
-    def add(self, prompt, max_tokens, n, priority, call, salt, stops, waits, num_prompt_logprobs):
-        # Neutral penalties change no token, but make the sequence wait for each one.
-        rules = TokenRules(
-            max_tokens, stop_token_ids=frozenset([STOP] * stops), penalties=(1, 0, 0) if waits else None
-        )
+    def add(self, prompt, max_tokens, n, priority, call, salt, stops, late_every, num_prompt_logprobs):
+        rules = TokenRules(max_tokens, stop_token_ids=frozenset([STOP] * stops))
         first, *others = (
             Sequence(len(self.sequences) + i, prompt[:], rules, priority, salt, call=self.calls[call])
             for i in range(n)
         )
         self.sequences += [first, *others]
+        for sequence in (first, *others) if late_every and self.overlaps else ():
+            sequence.grammar = AnyText(late_every)
+            self.late.watch(sequence)
         first.followers, first.num_prompt_logprobs = others, num_prompt_logprobs
         self.scheduler.add(first)
 
@@ -104,19 +122,24 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def step(self):
         running = [sequence for sequence in self.sequences if sequence.status is Status.RUNNING]
+        awaits_mask = any(each.grammar and each.grammar.delay > 0 for each in self.unfinished())
         step = self.scheduler.schedule()
+        waiting = self.late.postpone(step)
         for victim in (sequence for sequence in running if sequence.status is Status.WAITING):
             self.seen["preemption"] += 1
             self.seen["preemption in flight"] += victim.num_in_flight
         self.check_step(step)
         self.in_flight += [(step, self.runner.submit(step))] if step.sequences else []
-        assert self.in_flight or not self.unfinished(), "nothing will ever run"
+        assert self.in_flight or awaits_mask or not self.unfinished(), "nothing will ever run"
         if self.in_flight and (len(self.in_flight) == self.stages + self.overlaps or not step.sequences):
             due = self.in_flight.popleft()
             result = due[1].result()
             for sequence in self.scheduler.update(due[0], result):
                 self.scored[sequence] += result.prompt_logprobs.get(sequence.sequence_id, [])
                 self.seen["stop in flight"] += sequence.finish_reason == "stop" and sequence.num_in_flight
+        if waiting:
+            self.late.finish(step, waiting, self.runner, self.blocks)
+            self.seen["late mask"] += any(item.sequence_id < 0 for item in step.sequences)
 
     def check_step(self, step):
         assert sum(item.num_tokens for item in step.sequences) <= self.budget
@@ -190,7 +213,9 @@ def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(layout, o
         settings=settings(max_examples=60, stateful_step_count=30, deadline=None, database=None),
     )
     expected = {"preemption", "hit", "shared prefix"}
-    expected |= {"abort in flight", "preemption in flight", "stop in flight"} if overlaps else set()
+    expected |= (
+        {"abort in flight", "preemption in flight", "stop in flight", "late mask"} if overlaps else set()
+    )
     expected |= {"abort in flight", "preemption in flight"} if stages > 1 else set()
     expected |= {"window"} if layout in ("window", "mixed", "hybrid") else set()
     expected |= {"snapshot on the way"} if layout in ("recurrent", "hybrid") else set()

@@ -1,9 +1,12 @@
 import collections
+from unittest import mock
 
 import pytest
 
 from compiled_llm import RequestError, SamplingParams, StructuredOutputsParams
 from compiled_llm.engine.grammar import Grammar
+from compiled_llm.engine.scheduler import Scheduler
+from kv.specs import PoolSize
 from tests.support.fake_engines import greedy, is_idle, metric, reference, tokens_of
 
 
@@ -110,9 +113,17 @@ def test_n_outputs_share_the_prompts_blocks(make_llm, caching):
     assert [each.index for each in output.outputs] == [0, 1, 2]
 
 
-def test_no_rule_makes_a_sequence_miss_a_step(make_llm, monkeypatch):
+def with_slots(llm, count):
+    if count:
+        llm.runner.pools.append(PoolSize(count, None))
+        llm.reset_prefix_cache()
+    return llm
+
+
+@pytest.mark.parametrize("slots", [0, 12], ids=["attention", "recurrent"])
+def test_no_rule_makes_a_sequence_miss_a_step(make_llm, monkeypatch, slots):
     monkeypatch.setattr("compiled_llm.engine.grammar._PATIENCE", 60)
-    llm, digits = make_llm(), StructuredOutputsParams(regex="[0-9]{30}")
+    llm, digits = with_slots(make_llm(), slots), StructuredOutputsParams(regex="[0-9]{30}")
     rules = [{}, {"presence_penalty": 1}, {"bad_words": ["ab"]}, {"structured_outputs": digits}]
     llm.generate([[1, 2]] * 4, [greedy(6, ignore_eos=rule is not rules[3], **rule) for rule in rules])
     assert [len(step.sequences) for step in llm.runner.steps] == [4] * 6
@@ -120,12 +131,26 @@ def test_no_rule_makes_a_sequence_miss_a_step(make_llm, monkeypatch):
     assert set(later) == {llm.runner.overlaps}
 
 
-def test_a_late_mask_costs_only_its_own_sequence_a_step(make_llm, monkeypatch):
+@pytest.mark.parametrize(("slots", "num_steps"), [(8, 9), (4, 17)])
+def test_a_grammar_on_a_recurrent_model_needs_a_second_slot_to_run_in_every_step(
+    make_llm, monkeypatch, slots, num_steps
+):
+    monkeypatch.setattr("compiled_llm.engine.grammar._PATIENCE", 60)
+    params = greedy(9, ignore_eos=False, structured_outputs=StructuredOutputsParams(regex="[0-9]{30}"))
+    prompts, llm = [[1], [2], [3], [4]], with_slots(make_llm(enable_prefix_caching=False), slots)
+    with mock.patch.object(Scheduler, "schedule", autospec=True, side_effect=Scheduler.schedule) as schedule:
+        actual = tokens_of(llm.generate(prompts, params))
+    assert schedule.call_count == (num_steps + 1 if llm.runner.overlaps else 9)
+    assert actual == tokens_of(make_llm().generate(prompts, params))
+
+
+@pytest.mark.parametrize("slots", [0, 8], ids=["attention", "recurrent"])
+def test_a_late_mask_costs_only_its_own_sequence_a_step(make_llm, monkeypatch, slots):
     params = [
         greedy(12),
         greedy(8, ignore_eos=False, structured_outputs=StructuredOutputsParams(regex="([0-9][a-z]){9}")),
     ]
-    expected, llm = tokens_of(make_llm().generate([[1, 2], [3]], params)), make_llm()
+    expected, llm = tokens_of(make_llm().generate([[1, 2], [3]], params)), with_slots(make_llm(), slots)
     asked, is_ready = collections.Counter(), Grammar.is_ready
 
     def late_twice_for_each_odd_token(grammar, at_least=0.0):
