@@ -85,7 +85,7 @@ class PassConfig:
         None, "On CPU, skip the matmuls after the last attention for rows that are not read."
     )
     tune_kernels: bool | None = option(
-        None, "Time the kernels' tiles on this machine, and keep the best. On at -O3."
+        None, "Time the kernels' variants and tiles on this machine, and keep the best. On at -O3."
     )
 
 

@@ -246,7 +246,9 @@ class KernelConfig:
         None, "reference is plain PyTorch. Default: reference at -O0, else the device's own."
     )
     compress_weights: bool | None = option(
-        None, "On CPU, keep bf16 weights in 12 bits, which changes no result. Default: with AVX2 or AVX-512."
+        None,
+        "On CPU, keep bf16 weights in 12 bits, which changes no result. Default: with AVX2 or AVX-512, "
+        "and at -O3 where that is measured to be faster.",
     )
     fuse_decode_matmuls: bool | None = option(
         None,

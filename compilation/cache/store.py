@@ -36,6 +36,8 @@ _KINDS = (
     "recipe",
     "fingerprint",
     "weights",
+    "tiles",
+    "codings",
 )
 _ENTRY_NAME = re.compile(rf"({'|'.join(_KINDS)})-[0-9a-f]{{32}}((\.[0-9a-f]{{8}})?\.partial)?")
 _POLL_SECONDS = 0.2

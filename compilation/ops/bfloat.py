@@ -17,8 +17,11 @@ eight weights of the panel's first width / 2 features, and then eight of the oth
 A panel that needs more corrections spills, and so takes 16 bits: its codes are the low halves of the high
 bytes, and their other halves are in a second tensor. That tensor takes memory only where it is written.
 
-The ops take the spill in place of scales. They round the rows to bf16 if `group` is 2, and not if it is 1.
+The ops take the spill in place of scales. Their `group` says how to multiply: 1 leaves the rows in fp32, 2
+rounds them to bf16, and 3 does so too but keeps off AMX.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,10 +29,15 @@ from torch import Tensor
 from compilation.ops.packing import packed_shape
 
 BFLOAT_BITS = (12, 16)
-ROUNDING_GROUP = 2
+EXACT_GROUP, ROUNDING_GROUP, UNTILED_GROUP = 1, 2, 3
 _TABLE_BYTES, _FIXED_HEADER_BYTES = 16, 24
 # Bounds the temporaries.
 _WEIGHTS_AT_ONCE = 1 << 20
+
+
+class BFloatCoding(NamedTuple):
+    bits: int
+    group: int
 
 
 def bfloat_shapes(parts: int, features: int, depth: int, width: int, bits: int) -> list[tuple[int, ...]]:
@@ -42,7 +50,7 @@ def bfloat_shapes(parts: int, features: int, depth: int, width: int, bits: int) 
 
 def as_multiplied(x: Tensor, bits: int, group: int) -> Tensor:
     """A row is rounded relative to its largest magnitude, which is thus kept exactly."""
-    if bits not in BFLOAT_BITS or group != ROUNDING_GROUP:
+    if bits not in BFLOAT_BITS or group == EXACT_GROUP:
         return x
     largest = x.abs().amax(-1, keepdim=True)
     return (x * torch.where(largest > 1e-30, 1 / largest, 0)).bfloat16() * largest

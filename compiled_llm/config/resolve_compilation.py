@@ -18,7 +18,8 @@ _MODE_3_ONLY = (
     "compile_sizes",
     "compile_ranges_endpoints",
     "custom_passes",
-    *options_of(PassConfig),
+    # Part of tuning precedes the passes.
+    *(name for name in options_of(PassConfig) if name != "tune_kernels"),
 )
 
 

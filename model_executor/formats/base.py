@@ -1,15 +1,24 @@
 """What a weight format has to do."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from compilation.ops import OpSet
+from compilation.ops.bfloat import BFloatCoding
 from model_executor.checkpoint import CheckpointError
 from model_executor.kernels.cpu.tuning import Matmul
+
+
+class BFloatKind(NamedTuple):
+    """The bf16 matrices for which one measurement holds."""
+
+    features: int
+    depth: int
+    default: BFloatCoding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +35,8 @@ class Storage:
     # For bf16 weights on the CPU kernels: the bits that each takes, and whether rows are rounded to bf16 too.
     bfloat_bits: int = 16
     multiplies_in_bfloat: bool = False
+    # What -O3 has chosen in place of those two.
+    bfloat_codings: Mapping[BFloatKind, BFloatCoding] = field(default_factory=dict)
     # For unquantized weights on the CPU kernels.
     multiplies_in_int16: bool = False
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilation.ops.bfloat import ROUNDING_GROUP, bfloat_shapes
-from model_executor.formats.base import Matrix, MatrixShape, Storage
+from compilation.ops.bfloat import EXACT_GROUP, ROUNDING_GROUP, BFloatCoding, bfloat_shapes
+from model_executor.formats.base import BFloatKind, Matrix, MatrixShape, Storage
 from model_executor.kernels.cpu.packing import write_bfloat_rows
 from model_executor.kernels.cpu.tuning import Matmul
 
@@ -21,8 +21,11 @@ class BFloatMatrix(Matrix):
         super().__init__(shape, storage)
         ops, self.part_features = storage.ops, shape.features // shape.parts
         assert ops.panel_width
-        self.rounds_inputs = storage.multiplies_in_bfloat and storage.may_round_inputs
-        self.bits, self.group = storage.bfloat_bits, ROUNDING_GROUP if self.rounds_inputs else 1
+        group = ROUNDING_GROUP if storage.multiplies_in_bfloat else EXACT_GROUP
+        self.kind = kind = BFloatKind(shape.features, self.depth, BFloatCoding(storage.bfloat_bits, group))
+        self.bits, group = kind.default if shape.stack else storage.bfloat_codings.get(kind, kind.default)
+        self.group = group if storage.may_round_inputs else EXACT_GROUP
+        self.rounds_inputs = self.group != EXACT_GROUP
         size, *spill = bfloat_shapes(shape.parts, self.part_features, self.depth, ops.panel_width, self.bits)
         self.weight = storage.parameter((*shape.stack, *size), torch.uint8)
         self.spill = storage.reserve((*shape.stack, *spill[0]), torch.uint8) if spill else None

@@ -20,6 +20,7 @@ from model_executor.config import RunnerConfig
 from model_executor.kernels import cpu
 from model_executor.layers.context import BuildContext, Target, weighted_layers
 from model_executor.layers.image_rows import ImageBuffers, ImageRows
+from model_executor.loader.bfloat_choice import choose_bfloat_codings
 from model_executor.loader.cached import CachedWeights, cached_weights
 from model_executor.loader.kernels import Loader, packing_libraries, step_libraries
 from model_executor.loader.memory import HugePageAllocator
@@ -78,6 +79,9 @@ def loading_model(config: RunnerConfig, device: torch.device, cache: CompileCach
         files = WeightFiles(checkpoint)  # first, so that no later change goes unnoticed
         source = open_weights(checkpoint, layers)
         context = build_context(config, spec, device, source.dtype, layers, source)
+    if config.compilation.pass_config.tune_kernels and context.ops.panel_width:
+        outline = build_model(model_class(spec), spec, context.without_memory())
+        context = replace(context, bfloat_codings=choose_bfloat_codings(outline, config, cache))
     model = _build_for(source, spec, context)
     cached = cached_weights(config, cache, checkpoint, files, model, context) if files else None
     if "cpu" in (context.ops.backend, context.ops.attention_backend):

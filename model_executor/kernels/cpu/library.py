@@ -9,7 +9,7 @@ from compilation.cache.store import CompileCache
 from compilation.errors import CompilationError
 from compilation.native.build import load_library
 from compilation.native.launch import Launcher, NativeKernel
-from compilation.ops.bfloat import BFLOAT_BITS, ROUNDING_GROUP
+from compilation.ops.bfloat import BFLOAT_BITS, EXACT_GROUP, ROUNDING_GROUP
 from compilation.ops.int16 import INT16_BITS
 from model_executor.kernels.cpu import processor
 from model_executor.kernels.cpu.processor import Variant
@@ -132,9 +132,10 @@ def load_bfloat_packing(cache: CompileCache, target: str = "native") -> None:
 
 
 def load_bfloat(cache: CompileCache, bits: int, group: int, target: str = "native") -> None:
-    rounds = group == ROUNDING_GROUP
+    rounds = group != EXACT_GROUP
     defines = (f"-DWEIGHT_BITS={bits}", f"-DROUND_ROWS={rounds:d}")
-    variants = [Variant(name, defines + own) for name, own in processor.bfloat_variants(rounds)]
+    offered = processor.bfloat_variants(rounds, with_tiles=group == ROUNDING_GROUP)
+    variants = [Variant(name, defines + own) for name, own in offered]
     library = _best_library(cache, "bfloat.cpp", target, variants)
     _bind(cache, library, {"bfloat_linear": _MATMUL}, f"_{bits}_{group}")
 

@@ -56,12 +56,16 @@ def has_bfloat_dots() -> bool:
     return _has("avx512_bf16", "bf16") or _has_tiles("amx_bf16")
 
 
-def bfloat_variants(rounds_rows: bool) -> list[Variant]:
+def has_tiles_and_dots() -> bool:
+    return _has("avx512_bf16") and _has_tiles("amx_bf16")
+
+
+def bfloat_variants(rounds_rows: bool, with_tiles: bool = True) -> list[Variant]:
     """The best comes first."""
     if not rounds_rows:
         return [_VECTORS, _PLAIN]
     dots = [Variant("bf16", ("-DBFLOAT_DOTS",))] * _has("avx512_bf16", "bf16")
-    return [*[_AMX] * _has_tiles("amx_bf16"), *dots, _VECTORS, _PLAIN]
+    return [*[_AMX] * (with_tiles and _has_tiles("amx_bf16")), *dots, _VECTORS, _PLAIN]
 
 
 def quantized_variants() -> list[Variant]:

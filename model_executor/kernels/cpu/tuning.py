@@ -33,7 +33,7 @@ class Matmul(NamedTuple):
 
 # The most rows of each range of buckets, and the rows at which it is timed. The last has no end.
 _RANGES = ((1, 1), (3, 2), (6, 4), (12, 8), (24, 16), (64, 32), (None, 384))
-# A timed run reads about this many weights at one row, far more than a cache holds, and fewer at more rows.
+TIMED_ROWS = [rows for _, rows in _RANGES]
 _WEIGHTS_PER_RUN, _PRODUCTS_PER_RUN = 60_000_000, 600_000_000
 _PAIRS, _NEVER = 7, 1 << 30
 
@@ -45,19 +45,24 @@ def tune(matmuls: Sequence[Matmul], like: Tensor) -> list[int]:
         return list(Tuning())
     backend = LaunchListBackend()
     # In a step, the other weights push these out of the processor's caches.
-    evict = _recorded(backend, _sample(matmuls[::-1], _WEIGHTS_PER_RUN), 1, Tuning())
+    evict = recorded(backend, _sample(matmuls[::-1], _WEIGHTS_PER_RUN), 1, Tuning())
     table: list[Any] = []
     for most_rows, rows in _RANGES:
-        best, sample = Tuning(), _sample(alike, min(_WEIGHTS_PER_RUN, _PRODUCTS_PER_RUN // rows))
+        best, sample = Tuning(), _sample(alike, weights_per_run(rows))
         for field, value in _choices(alike[0], rows):
             if (candidate := best._replace(**{field: value})) != best:
-                new, old = (_recorded(backend, sample, rows, each) for each in (candidate, best))
+                new, old = (recorded(backend, sample, rows, each) for each in (candidate, best))
                 best = candidate if _clearly_faster(new, old, evict if rows < 64 else list) else best
         table += [*best, most_rows]
     logger.info(
         "Tuned the matmuls of %d inputs and %d outputs.", alike[0].depth, len(like) * alike[0].features
     )
     return table[:-1]
+
+
+def weights_per_run(rows: int) -> int:
+    """Far more than a cache holds at one row, and fewer at more rows."""
+    return min(_WEIGHTS_PER_RUN, _PRODUCTS_PER_RUN // rows)
 
 
 def _choices(matmul: Matmul, rows: int) -> Iterator[tuple[str, int]]:
@@ -106,7 +111,7 @@ def _sample(matmuls: Sequence[Matmul], weights: int) -> list[Matmul]:
     return [each for each, total in zip(sample, sizes, strict=True) if total <= weights] or sample[:1]
 
 
-def _recorded(
+def recorded(
     backend: LaunchListBackend, matmuls: Sequence[Matmul], rows: int, tuning: Tuning
 ) -> Callable[[], Any]:
     inputs = {depth: torch.ones(rows, depth) for depth in {matmul.depth for matmul in matmuls}}

@@ -78,7 +78,7 @@ def test_the_self_check_notices_a_wrong_product(tmp_path, monkeypatch):
     for source in library._FOLDER.glob("*.[hc]*"):
         (tmp_path / source.name).write_text(source.read_text().replace("pairs & 0xffff0000", "pairs << 16"))
     monkeypatch.setattr(library, "_FOLDER", tmp_path)
-    monkeypatch.setattr(processor, "bfloat_variants", lambda _: [Variant("vector")])
+    monkeypatch.setattr(processor, "bfloat_variants", lambda *_, **__: [Variant("vector")])
     with pytest.raises(ValueError, match="failed their comparison"):
         library.load_bfloat(CompileCache(CompilationConfig(enable_cache=False)), 12, 1)
 
