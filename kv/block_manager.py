@@ -51,8 +51,8 @@ class BlockManager:
     def __init__(self, sizes: Sequence[PoolSize]) -> None:
         self.pools = [(BlockPool if size.block_size else SlotPool)(size) for size in sizes]
         paged = [(pool, reach) for pool in self.pools if pool.size.block_size for reach in pool.size.reaches]
-        self._block_size = next((size.block_size for size in sizes if size.block_size), _SNAPSHOT_UNIT)
-        self._groups = [Group(number, *each, self._block_size) for number, each in enumerate(paged)]
+        self.block_size = next((size.block_size for size in sizes if size.block_size), _SNAPSHOT_UNIT)
+        self._groups = [Group(number, *each, self.block_size) for number, each in enumerate(paged)]
         self._slots = next((pool for pool in self.pools if isinstance(pool, SlotPool)), None)
         self._has_windows = any(group.reach.span for group in self._groups)
         self.has_slots = self._slots is not None
@@ -82,7 +82,7 @@ class BlockManager:
         and not None. The sequence is not admitted if it does not fit, which gives None, or if it would be
         spared `worth_waiting` more tokens once another has computed them.
         """
-        size = self._block_size
+        size = self.block_size
         # The next in line may ask at every step, and hashing a long prompt takes milliseconds.
         if self._last_asked[0] is not token_ids:
             self._last_asked = token_ids, BlockKeys(salt or b"", size, contents)
@@ -132,18 +132,18 @@ class BlockManager:
         if tentative and holding.recurrence and not holding.recurrence.has_another_slot:
             return False
         if num_tokens > holding.capacity:
-            num_blocks = -(-num_tokens // self._block_size)
+            num_blocks = -(-num_tokens // self.block_size)
             if not self._fits(holding.tables, num_blocks):
                 return False
             for table in holding.tables:
                 table.extend(num_blocks)
-            holding.note_change(self._block_size)
+            holding.note_change(self.block_size)
         return True
 
     def grow_towards(self, sequence_id: int, num_tokens: int) -> int:
         """Makes room for as many of `num_tokens` as fit, and returns how many that is."""
         if not self.grow(sequence_id, num_tokens):
-            tables, size = self._holdings[sequence_id].tables, self._block_size
+            tables, size = self._holdings[sequence_id].tables, self.block_size
             counts = range(1, num_tokens // size + 1)
             num_tokens = size * bisect.bisect_left(counts, True, key=lambda n: not self._fits(tables, n))
             self.grow(sequence_id, num_tokens)
@@ -158,8 +158,8 @@ class BlockManager:
         """Takes back all but the first `num_tokens`, which include all that are confirmed."""
         holding = self._holdings[sequence_id]
         for table in holding.tables:
-            table.cut(-(-num_tokens // self._block_size))
-        holding.note_change(self._block_size)
+            table.cut(-(-num_tokens // self.block_size))
+        holding.note_change(self.block_size)
         if holding.recurrence:
             holding.recurrence.cut(num_tokens)
 
@@ -179,7 +179,7 @@ class BlockManager:
 
     def confirm(self, sequence_id: int, token_ids: Sequence[int], num_written: int) -> None:
         """The first `num_written` tokens are final. The prefix cache is offered them, and windows move on."""
-        holding, num_blocks = self._holdings[sequence_id], num_written // self._block_size
+        holding, num_blocks = self._holdings[sequence_id], num_written // self.block_size
         keys = holding.keys
         if keys is not None and num_blocks > holding.num_hashed:
             keys.cover(token_ids, num_blocks)
@@ -232,7 +232,7 @@ class BlockManager:
         while most != before:
             before = most
             for group in self._groups:
-                seen = range(group.first_block(most * self._block_size), most if group.reach.span else 0)
+                seen = range(group.first_block(most * self.block_size), most if group.reach.span else 0)
                 most = next((index for index in reversed(seen) if group.find(keys[index]) is None), most)
         return most
 
@@ -246,8 +246,8 @@ class BlockManager:
         for count in range(len(keys), fewest - 1, -1):
             if (leader := self._coming.get(keys[count - 1])) is not None:
                 if leader in self._holdings and (recurrence := self._holdings[leader].recurrence):
-                    recurrence.wanted.add(count * self._block_size)
-                return ComingPrefix(leader, count * self._block_size)
+                    recurrence.wanted.add(count * self.block_size)
+                return ComingPrefix(leader, count * self.block_size)
         return None
 
     def _lengths_that_fit(self, tables: Sequence[BlockTable], num_tokens: int) -> list[int] | None:

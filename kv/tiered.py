@@ -120,7 +120,7 @@ class TieredBlockManager(WatchedBlockManager):
             self._store(self._shelves[: len(self._groups)], holding.keys[new.start : new.stop])
             # Decoding takes a snapshot at every block. Only the last is stored, when the sequence is freed.
             if holding.recurrence:
-                ends = (length // self._block_size - 1 for length in holding.recurrence.wanted)
+                ends = (length // self.block_size - 1 for length in holding.recurrence.wanted)
                 self._store(self._shelves[-1:], [holding.keys[index] for index in ends if index in new])
 
     def withdraw(self, sequence_id: int) -> None:
@@ -147,7 +147,7 @@ class TieredBlockManager(WatchedBlockManager):
         if cached < most and self._tiers.loads:
             inquiry = self._inquiries.setdefault(sequence_id, _Inquiry(most))
             if cached < inquiry.first_queried:
-                self._tiers.count((inquiry.first_queried - cached) * self._block_size, 0)
+                self._tiers.count((inquiry.first_queried - cached) * self.block_size, 0)
                 inquiry.first_queried = cached
             answers = inquiry.answers
             # Blocks that were in the cache at an earlier lookup may have been evicted while it waited.
@@ -210,7 +210,7 @@ class TieredBlockManager(WatchedBlockManager):
         """The first block that a sequence needs of this shelf, to go on after so many."""
         if shelf.reach is None:
             return count - 1
-        return shelf.reach.first_visible(count * self._block_size) // self._block_size
+        return shelf.reach.first_visible(count * self.block_size) // self.block_size
 
     def _longest_prefix(self, keys: BlockKeys, most: int, found: set[_Wanted]) -> int:
         longest, last_missing = 0, dict.fromkeys(self._shelves, -1)
@@ -292,4 +292,4 @@ class TieredBlockManager(WatchedBlockManager):
         if not self._groups:
             self._remember(keys[: job.span.stop])
         gained = self._longest_prefix(keys, job.span.stop, set()) - job.span.start
-        self._tiers.count(0, max(gained, 0) * self._block_size)
+        self._tiers.count(0, max(gained, 0) * self.block_size)

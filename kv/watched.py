@@ -53,14 +53,14 @@ class WatchedBlockManager(BlockManager):
         ]
         for pool in self.pools:
             pool.prefix_cache = _WatchedCache(functools.partial(self._note_change, pool is self._slots))
-        self.journal = adapter_of and Journal(self._block_size, [shelf.reach for shelf in self._shelves])
+        self.journal = adapter_of and Journal(self.block_size, [shelf.reach for shelf in self._shelves])
         self._adapter_of = adapter_of or (lambda _: NO_ADAPTER)
         # That of the blocks that are being added.
         self._adapter = NO_ADAPTER
 
     def confirm(self, sequence_id: int, token_ids: Sequence[int], num_written: int) -> None:
         holding = self._holdings[sequence_id]
-        if holding.recurrence or num_written // self._block_size > holding.num_hashed:
+        if holding.recurrence or num_written // self.block_size > holding.num_hashed:
             self._adapter = self._adapter_of(sequence_id)
         super().confirm(sequence_id, token_ids, num_written)
 

@@ -139,6 +139,15 @@ def count_kept(table: Sequence[int], before: Sequence[int]) -> int:
     return len(before) if table[: len(before)] == before else 0
 
 
+class Sequel(NamedTuple):
+    """Says that a step only takes each sequence of another on to its token in flight. It is just a hint."""
+
+    # The list of that step itself. The sequences keep their order, their sampling specs and their adapters.
+    before: list[ScheduledSequence]
+    # The rows whose token begins a block. Only their tables can differ, and only by having grown.
+    new_blocks: list[int]
+
+
 @dataclass(slots=True)
 class Step:
     """The new tokens of all sequences, in this order, are the rows of one forward pass.
@@ -149,6 +158,7 @@ class Step:
     sequences: list[ScheduledSequence]
     # Whether sampling waits for the command `SampleLate`, which must come before the next step.
     samples_late: bool = False
+    sequel: Sequel | None = field(default=None, compare=False)
 
 
 @dataclass(slots=True)

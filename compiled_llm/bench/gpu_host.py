@@ -24,7 +24,7 @@ from compiled_llm.bench.report import facts_of, print_report
 from compiled_llm.config.engine import EngineConfig
 from compiled_llm.engine.engine import Engine
 from compiled_llm.engine.generation_config import load_generation_config
-from compiled_llm.engine.scheduler import Scheduler
+from compiled_llm.engine.overlapped import OverlappedScheduler
 from compiled_llm.executor.step_changes import StepReceiver, StepSender
 from compiled_llm.requests.sampling_params import SamplingParams
 from compiled_llm.tokenizer import load_tokenizer
@@ -73,7 +73,11 @@ def run(args: BenchArgs) -> None:
                 runner = _without_kernels(real, config, options.sequences)
                 limits = options.sequences, context + options.sequences, False
                 engine = Engine(
-                    config, runner, tokenizer, generation, lambda *given, own=limits: Scheduler(*given, *own)
+                    config,
+                    runner,
+                    tokenizer,
+                    generation,
+                    lambda *given, own=limits: OverlappedScheduler(*given, *own),
                 )
                 _fill(engine, options.sequences, context, sampling)
                 times = _time(engine, runner, num_steps) | _time_messages(engine, runner, num_steps)

@@ -17,6 +17,7 @@ from compiled_llm.engine.generation_config import GenerationConfig
 from compiled_llm.engine.late_sampling import LateSampling
 from compiled_llm.engine.metrics import Load, Metric, Stats
 from compiled_llm.engine.output_processor import Listener, OutputProcessor
+from compiled_llm.engine.overlapped import OverlappedScheduler
 from compiled_llm.engine.pipeline import PipelineScheduler
 from compiled_llm.engine.readiness import Readiness
 from compiled_llm.engine.request import Request
@@ -317,7 +318,8 @@ class Engine:
             return self._make_scheduler(blocks, self.stats)
         limits = self.config.scheduler_config
         assert limits.max_num_seqs is not None and limits.max_num_batched_tokens is not None
-        kind = Scheduler if self._depth == 1 else functools.partial(PipelineScheduler, self._depth)
+        in_turn = Scheduler if self._depth == 1 else functools.partial(PipelineScheduler, self._depth)
+        kind = OverlappedScheduler if self.runner.overlaps else in_turn
         return kind(
             blocks,
             self.stats,

@@ -73,14 +73,8 @@ class Scheduler:
         if self._crowded_out and (victim := self._waiting.give_way_to(self._crowded_out, self._running)):
             self._preempt(victim)
         self._crowded_out = None
-        ready = [each for each in self._running if not (each.awaits_token or each.awaits_mask)]
-        ready = [sequence for sequence in ready if self._make_room(sequence)]
-
-        step, budget = Step([]), self._max_num_batched_tokens
-        for behind, sequence in zip(reversed(range(len(ready))), ready, strict=True):
-            if budget and sequence.status is _RUNNING:
-                # A long prompt leaves a token for each sequence behind it.
-                budget -= self._extend(step, sequence, budget, behind)
+        step = Step([])
+        budget = self._max_num_batched_tokens - self._extend_running(step)
         # A victim must not come back while its last step is in flight, and others would share its fate.
         if self._stats.num_preemptions == num_preemptions:
             while admitted := self._admit_next(budget):
@@ -151,6 +145,17 @@ class Scheduler:
             if sequence.status is _RUNNING:  # The fault may lie in any of its blocks.
                 self.blocks.withdraw(sequence.sequence_id)
         self.finish(sequence, "error", LOGITS_NOT_FINITE if code == NOT_FINITE else NO_TOKEN_LEFT)
+
+    def _extend_running(self, step: Step) -> int:
+        """Returns how many tokens that adds to the step."""
+        ready = [each for each in self._running if not (each.awaits_token or each.awaits_mask)]
+        ready = [sequence for sequence in ready if self._make_room(sequence)]
+        budget = self._max_num_batched_tokens
+        for behind, sequence in zip(reversed(range(len(ready))), ready, strict=True):
+            if budget and sequence.status is _RUNNING:
+                # A long prompt leaves a token for each sequence behind it.
+                budget -= self._extend(step, sequence, budget, behind)
+        return self._max_num_batched_tokens - budget
 
     def _make_room(self, sequence: Sequence) -> bool:
         """For its next token. False if it must sit this step out."""

@@ -132,6 +132,15 @@ class Sequence:
             return self.num_scored
         return len(self.token_ids) - 1
 
+    def goes_on_unchanged(self) -> bool:
+        """Whether its next step is for the token in flight, with all else as in its last step."""
+        rules = self.rules
+        return (
+            self.num_in_flight == 1
+            and len(self.token_ids) + 1 < self._max_length
+            and not (rules.bad_words or rules.min_tokens or self.grammar or self.images)
+        )
+
     def append(self, token_id: int) -> None:
         """Adds an output token, and sets `finish_reason` if it is the last."""
         self.token_ids.append(token_id)

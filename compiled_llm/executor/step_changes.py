@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from model_executor.step import SamplingSpec, ScheduledSequence, Step, count_kept
+from model_executor.step import SamplingSpec, ScheduledSequence, Sequel, Step, count_kept
 
 T = TypeVar("T")
 _FIELDS = [field.name for field in dataclasses.fields(ScheduledSequence)]
@@ -32,6 +32,8 @@ class StepChanges(NamedTuple):
     # Each has one field of all rows, which pickles far faster than the rows do.
     columns: dict[str, list[Any]]
     samples_late: bool
+    # None unless the step is a sequel of the last one that was sent.
+    new_blocks: list[int] | None
     # The sequences that are still remembered, unless all are.
     kept: list[int] | None
     # The rest is by row. Of each table, how many blocks stay, and those that follow them.
@@ -46,6 +48,7 @@ class StepSender:
     def __init__(self) -> None:
         self._last: dict[int, _Last] = {}
         self._step_number = 0
+        self._sequences: list[ScheduledSequence] = []
 
     def send(self, step: Step, deliver: Callable[[StepChanges], T]) -> T:
         # After an interrupt, the ranks may or may not have this step. So the next one assumes nothing.
@@ -56,7 +59,8 @@ class StepSender:
             kept = [key for key, last in known.items() if last.step_number >= number - _STEPS_REMEMBERED]
             known = {key: known[key] for key in kept}
         columns = {name: list(map(operator.attrgetter(name), step.sequences)) for name in _SENT_WHOLE}
-        changes = StepChanges(columns, step.samples_late, kept, {}, {}, {})
+        sequel = step.sequel if known and step.sequel and step.sequel.before is self._sequences else None
+        changes = StepChanges(columns, step.samples_late, sequel and sequel.new_blocks, kept, {}, {}, {})
         for row, item in enumerate(step.sequences):
             last = known.get(item.sequence_id) or known.setdefault(item.sequence_id, _Last())
             last.step_number, spec, penalties = number, item.sampling, item.sampling.penalties
@@ -73,13 +77,14 @@ class StepSender:
             if _is_lasting(spec):
                 last.sampling, last.num_sent = spec, len(penalties.token_ids) if penalties else 0
         answer = deliver(changes)
-        self._last = known
+        self._sequences, self._last = step.sequences, known
         return answer
 
 
 class StepReceiver:
     def __init__(self) -> None:
         self._last: dict[int, _Last] = {}
+        self._sequences: list[ScheduledSequence] = []
 
     def receive(self, changes: StepChanges) -> Step:
         if changes.kept is not None:
@@ -102,7 +107,9 @@ class StepReceiver:
             tables.append(last.tables)
             specs.append(spec)
         columns = {**changes.columns, "block_tables": tables, "sampling": specs}
-        return Step(list(map(ScheduledSequence, *(columns[name] for name in _FIELDS))), changes.samples_late)
+        sequel = None if changes.new_blocks is None else Sequel(self._sequences, changes.new_blocks)
+        self._sequences = list(map(ScheduledSequence, *(columns[name] for name in _FIELDS)))
+        return Step(self._sequences, changes.samples_late, sequel)
 
 
 def _is_lasting(spec: SamplingSpec) -> bool:

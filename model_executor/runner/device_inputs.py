@@ -1,8 +1,8 @@
 """Writes a step's inputs for a GPU, with one upload whose size does not depend on the sequences' lengths."""
 
-import array
 import itertools
 import operator
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +13,7 @@ from kv.specs import FROM_ZERO
 from model_executor.runner.input_memory import InFlight, InputMemory, Shape, Tables, state_slots
 from model_executor.runner.signature import Signature
 from model_executor.sampling.transfer import int32_array, upload_into
-from model_executor.step import ScheduledSequence, count_kept
+from model_executor.step import ScheduledSequence, Sequel, count_kept
 
 
 class _Message:
@@ -38,25 +38,44 @@ class _Message:
         all_places.view(np.int64)[: count - num_blocks] = np.concatenate(places)
         self._block_places = all_places.view(np.int64)[count - num_blocks :]
         # Room that no block needs writes the first of the query starts again, which is always 0.
-        self._spare_place = inputs["query_starts"][0]
+        self._block_places[:] = self._spare_place = inputs["query_starts"][0]
+        self.num_blocks, self._num_written = num_blocks, 0
+        # Views of what `count_up` changes, and their length.
+        self._counted: tuple[int, list[np.ndarray]] = -1, []
         with torch.inference_mode(False):
             self._there = torch.empty(len(self._host), dtype=torch.int32, device=device)
             indices_there, places_there, self._words_there = self._there.split_with_sizes(sizes)
             self.indices_there = indices_there.view(torch.int64).view(3, -1)
             self._places_there = places_there.view(torch.int64)
 
-    @property
-    def num_blocks(self) -> int:
-        return len(self._blocks)
-
-    def upload(self, block_places: "array.array[int]", blocks: "array.array[int]") -> None:
-        spare = self.num_blocks - len(blocks)
-        self._block_places[:] = block_places + array.array("q", [self._spare_place]) * spare
-        self._blocks[:] = blocks + array.array("i", bytes(4 * spare))
+    def upload(self, block_places: list[int], blocks: list[int]) -> None:
+        count = self._num_written = max(self._num_written, len(blocks))
+        spare = count - len(blocks)
+        struct.pack_into(f"{count}q", self._block_places.data, 0, *block_places, *[self._spare_place] * spare)
+        struct.pack_into(f"{count}i", self._blocks.data, 0, *blocks, *[0] * spare)
+        self._num_written = len(blocks)
         upload_into(self._there, self._host)
 
     def write_to(self, words: Tensor) -> None:
         words.index_copy_(0, self._places_there, self._words_there)
+
+    def count_up(self, num_rows: int) -> None:
+        """Takes the first rows to the next position, and to the next slot."""
+        if self._counted[0] != num_rows:
+            fixed = ("token_ids", "query_starts")
+            self._counted = (
+                num_rows,
+                [own[:num_rows] for name, own in self.values.items() if name not in fixed],
+            )
+        for values in self._counted[1]:
+            values += 1
+
+    def take_all(self, in_flight: InFlight) -> None:
+        """Its tokens are those of the first rows, in their order."""
+        count = len(in_flight.sequence_ids)
+        (self.token_ids if count == self.shape.num_tokens else self.token_ids[:count]).copy_(
+            in_flight.token_ids
+        )
 
 
 class DeviceInputs(InputMemory):
@@ -78,6 +97,8 @@ class DeviceInputs(InputMemory):
         # The last that was sent for a decode graph, and for any other step.
         self._messages: dict[bool, _Message] = {}
         self._sequence_ids: list[int] = []
+        # Those of the last step, if a sequel can move on from it. Slots of state do not just count up.
+        self._decoded: Sequence[ScheduledSequence] | None = None
         # No row holds more blocks than this.
         self._longest_table = 0
         # For each row, the block of its first token, and for each table a slot there less its position.
@@ -91,7 +112,7 @@ class DeviceInputs(InputMemory):
         rope_positions: list[int] | None,
         in_flight: InFlight | None,
     ) -> None:
-        known, self._known = self._known, []  # in case this is interrupted
+        known, self._known, self._decoded = self._known, [], None  # in case this is interrupted
         sequence_ids = [each.sequence_id for each in sequences]
         tables = [each.block_tables for each in sequences]
         chunks = [each.token_ids for each in sequences]
@@ -108,7 +129,8 @@ class DeviceInputs(InputMemory):
 
         # In most steps every token is in flight, and the sequences are in the order that they had.
         is_repeat = in_flight and in_flight.sequence_ids == sequence_ids and not has_tokens
-        rows, sources = list[int](), list[int]()
+        rows: list[int] = []
+        sources: list[int] = []
         if in_flight and not is_repeat:
             rows, sources = in_flight.rows_and_sources(sequences, starts.tolist())
         for number, indices in enumerate((moves, rows, sources)):
@@ -120,12 +142,38 @@ class DeviceInputs(InputMemory):
             used[:, : len(moves)] = used.index_select(1, message.indices_there[0, : len(moves)])
         message.write_to(self._words)
         if in_flight and is_repeat:
-            is_full = len(sequences) == shape.num_tokens
-            (message.token_ids if is_full else message.token_ids[: len(sequences)]).copy_(in_flight.token_ids)
+            message.take_all(in_flight)
         elif in_flight and rows:
             rows_there, sources_there = message.indices_there[1:, : len(rows)]
             message.token_ids.index_copy_(0, rows_there, in_flight.token_ids.index_select(0, sources_there))
         self._known, self._sequence_ids = tables, sequence_ids
+        if shape.is_decode and rope_positions is None and len(self._tables) == len(self._table_starts):
+            self._decoded = sequences
+
+    def move_on(
+        self, sequences: Sequence[ScheduledSequence], shape: Shape, sequel: Sequel, in_flight: InFlight
+    ) -> bool:
+        if sequel.before is not self._decoded or (message := self._messages[True]).shape != shape:
+            return False
+        known, self._known, self._decoded = self._known, [], None  # in case this is interrupted
+        message.count_up(len(sequences))
+        places, words, size = [], [], self._block_size
+        for index, table in enumerate(self._tables):
+            slots, start = message.values[table.slots].data, self._table_starts[index]
+            for row in sequel.new_blocks:
+                blocks = sequences[row].block_tables[index]
+                slots[row] = blocks[sequences[row].start // size] * size
+                for at in range(len(known[row][index]), len(blocks)):
+                    places.append(start + row * self._table_width + at)
+                    words.append(blocks[at])
+                    self._longest_table = max(self._longest_table, at + 1)
+        for row in sequel.new_blocks:
+            known[row] = sequences[row].block_tables
+        message.upload(places, words)
+        message.write_to(self._words)
+        message.take_all(in_flight)
+        self._known, self._decoded = known, sequences
+        return True
 
     def _rows_before(self, sequence_ids: list[int], num_known: int) -> list[int]:
         """Where each sequence's tables are, or its own row if nowhere. Empty if none has to move."""
@@ -135,11 +183,10 @@ class DeviceInputs(InputMemory):
         rows = [row_of.get(each, row) for row, each in enumerate(sequence_ids)]
         return [] if rows == list(range(len(rows))) else rows
 
-    def _table_changes(
-        self, tables: list[Tables], known: list[Tables]
-    ) -> "tuple[array.array[int], array.array[int]]":
+    def _table_changes(self, tables: list[Tables], known: list[Tables]) -> tuple[list[int], list[int]]:
         """The places of the words that differ, and their new values."""
-        places, words = array.array("q"), array.array("i")
+        places: list[int] = []
+        words: list[int] = []
         for row in itertools.compress(itertools.count(), map(operator.is_not, tables, known)):
             self._blocks_written[row] = -1
             for index, blocks in enumerate(tables[row]):

@@ -55,7 +55,10 @@ class SamplingHead:
     def run(self, step: Step, rows_of: RowsOf) -> SubmittedStep:
         sampled = self._sampler.run(step, rows_of)
         if self._overlaps:
-            ids = [each.sequence_id for each in step.sequences if each.samples]
+            if step.sequel and self._in_flight:
+                ids = self._in_flight.sequence_ids
+            else:
+                ids = [each.sequence_id for each in step.sequences if each.samples]
             self._in_flight = InFlight(sampled.token_ids, ids)
         return sampled
 

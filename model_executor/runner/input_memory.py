@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from model_executor.runner.signature import Signature
-from model_executor.step import ScheduledSequence
+from model_executor.step import ScheduledSequence, Sequel
 
 _ALIGNMENT_WORDS = 64
 Tables = Sequence[Sequence[int]]
@@ -74,6 +74,12 @@ class InputMemory:
     ) -> None:
         """Padding gets the slot -1 and the length 0, so that it neither writes nor reads any state."""
         raise NotImplementedError
+
+    def move_on(
+        self, sequences: Sequence[ScheduledSequence], shape: Shape, sequel: Sequel, in_flight: InFlight
+    ) -> bool:
+        """Does what `write` would, but from what it last wrote. False, with nothing changed, if it cannot."""
+        return False
 
 
 def state_slots(sequences: Sequence[ScheduledSequence], starts: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -12,7 +12,7 @@ from model_executor.runner.device_inputs import DeviceInputs
 from model_executor.runner.host_inputs import HostInputs
 from model_executor.runner.input_memory import InFlight, Shape
 from model_executor.runner.signature import Signature
-from model_executor.step import ScheduledSequence
+from model_executor.step import ScheduledSequence, Sequel
 
 
 class InputBuffers:
@@ -37,10 +37,12 @@ class InputBuffers:
         sequences: Sequence[ScheduledSequence],
         bucket: Bucket | None,
         rope_positions: list[int] | None = None,
+        sequel: Sequel | None = None,
     ) -> list[Tensor]:
         """`rope_positions` are given where images make them differ from the positions in the cache."""
         shape = self._padded_shape(sequences, bucket)
-        self._memory.write(sequences, shape, rope_positions, self.in_flight)
+        if not (sequel and self.in_flight and self._memory.move_on(sequences, shape, sequel, self.in_flight)):
+            self._memory.write(sequences, shape, rope_positions, self.in_flight)
         if bucket is None or bucket.kind == "piecewise":
             return self._views(shape)
         if bucket not in self._graph_views:

@@ -103,7 +103,7 @@ class ModelRunner:
         rope_positions = None if self.images is None else self.images.stage(step.sequences)
         with label("inputs"):
             buffers.mark_needed_rows(step.sequences, all_rows or is_decode)
-            inputs = buffers.fill(step.sequences, bucket, rope_positions)
+            inputs = buffers.fill(step.sequences, bucket, rope_positions, step.sequel)
         self.head.stage(step if samples and is_decode else None)
         if self.adapters is not None:
             self.adapters.select(step.sequences, len(inputs[0]))
@@ -169,7 +169,8 @@ class ModelRunner:
 
 def _count_tokens(step: Step) -> int:
     """The sum of `num_tokens`, without a call for each sequence whose token is in flight."""
-    return len(step.sequences) + sum([len(each.token_ids) - 1 for each in step.sequences if each.token_ids])
+    chunks = [] if step.sequel else [each.token_ids for each in step.sequences if each.token_ids]
+    return len(step.sequences) + sum(map(len, chunks)) - len(chunks)
 
 
 def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:

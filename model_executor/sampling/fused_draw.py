@@ -14,7 +14,7 @@ from model_executor.kernels.triton import sampling_kernels as layout
 from model_executor.kernels.triton.sampling import sample
 from model_executor.sampling.histories import Histories
 from model_executor.sampling.transfer import upload, upload_into
-from model_executor.step import SamplingSpec, ScheduledSequence
+from model_executor.step import SamplingSpec, ScheduledSequence, Sequel
 
 _WORD = 4
 _HEADER = struct.Struct("<iQ4x")
@@ -74,12 +74,20 @@ class FusedDraw:
         self._varying: list[int] = []
         self._penalized: list[int] = []
 
-    def plan(self, sequences: Sequence[ScheduledSequence], scored_rows: list[int], may_stage: bool) -> Plan:
+    def plan(
+        self,
+        sequences: Sequence[ScheduledSequence],
+        scored_rows: list[int],
+        may_stage: bool,
+        sequel: Sequel | None = None,
+    ) -> Plan:
         """Makes one upload. `draw` must follow."""
         if self._is_unfinished:  # An exception came between, so the device may lack tokens that count here.
             self._histories, self._specs, self._rows = Histories(len(self.counts)), [], []
+            sequel = None
         self._is_unfinished = True
-        self._encode([sequence.sampling for sequence in sequences])
+        if not (sequel and sequel.before is self._sequences):
+            self._encode([sequence.sampling for sequence in sequences])
         plan = bytearray(_HEADER.pack(len(sequences), self._rng.bit_generator.random_raw()) + self._fields)
         self._add_what_varies(plan, sequences)
         if self._penalized:

@@ -44,6 +44,12 @@ class _Drawn(NamedTuple):
     valid_ids: Tensor | None = None
 
 
+class _Staged(NamedTuple):
+    sequences: list[ScheduledSequence]
+    scored_rows: list[int]
+    may_stage: bool
+
+
 class Sampled:
     """The outcome of a step that may still be running."""
 
@@ -114,6 +120,7 @@ class Sampler:
         self._fused: FusedDraw | None = None
         # The plan of a step that is about to replay a decode graph, and the rows that it scores.
         self._planned: tuple[Plan, list[int]] | None = None
+        self._staged: _Staged | None = None
         if fused_rows:
             from model_executor.sampling import fused_draw  # which imports Triton
 
@@ -128,14 +135,17 @@ class Sampler:
         """Has the decode graph that is about to run sample this step, if it can. `run` must follow."""
         if self._fused is None:
             return
-        self._planned = None
-        if step and not [each for each in step.sequences if each.prompt_logprobs or not each.samples]:
+        last, self._staged, self._planned = self._staged, None, None
+        if step and step.sequel and last and step.sequel.before is last.sequences:
+            self._staged = _Staged(step.sequences, last.scored_rows, last.may_stage)
+        elif step and not [each for each in step.sequences if each.prompt_logprobs or not each.samples]:
             scored = _scored_rows(step.sequences)
             # The graph would adjust the logits before their raw values had been copied.
             adjusts_scored = any(step.sequences[row].sampling.adjusts_logits for row in scored)
-            may_stage = self._reports_processed or not adjusts_scored
+            self._staged = _Staged(step.sequences, scored, self._reports_processed or not adjusts_scored)
+        if step and self._staged:
             with label("sample"):
-                self._planned = self._fused.plan(step.sequences, scored, may_stage), scored
+                self._planned = self._fused.plan(*self._staged, step.sequel), self._staged.scored_rows
         if not (self._planned and self._planned[0].is_staged):
             self._fused.unstage()
 

@@ -28,7 +28,7 @@ def install(monkeypatch, has_ranks):
         if not hasattr(runner, "shadow"):
             runner.shadow = _Shadow(runner, checked)
         step = runner.shadow.carried(step) if has_ranks else step
-        runner.shadow.check_inputs(step.sequences)
+        runner.shadow.check_inputs(step)
         return _submit(runner, step)
 
     monkeypatch.setattr(FakeRunner, "submit", submit)
@@ -40,7 +40,7 @@ class _Shadow:
     def __init__(self, runner, checked):
         limits = runner.config.runner_config()
         rows, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
-        self._runner, self._checked, self._in_flight = runner, checked, None
+        self._runner, self._checked, self._in_flight, self._rows = runner, checked, None, rows
         self._sender, self._receiver = StepSender(), StepReceiver()
         layers = [
             StateSpec((TensorSpec((number + 1,)),), pool.block_size, reach)
@@ -59,17 +59,22 @@ class _Shadow:
         assert arrived == step
         return arrived
 
-    def check_inputs(self, sequences):
+    def check_inputs(self, step):
+        sequences, (device, host), rows = step.sequences, self._inputs, self._rows
         shape = Shape(sum(each.num_tokens for each in sequences), len(sequences))
-        for memory in self._inputs:
-            memory.write(sequences, shape, None, self._in_flight)
+        shape = Shape(rows, rows, is_decode=True) if shape.num_tokens == shape.num_seqs else shape
+        host.write(sequences, shape, None, self._in_flight)
+        if step.sequel and device.move_on(sequences, shape, step.sequel, self._in_flight):
+            self._checked.update(sequels=1, new_blocks=len(step.sequel.new_blocks))
+        else:
+            device.write(sequences, shape, None, self._in_flight)
         paged = [table.blocks for table in self._signature.tables if table.block_size]
         for each in self._signature.inputs:
             length = each.length(*shape[:2])
             actual, expected = (memory.buffers[each.name][:length].tolist() for memory in self._inputs)
             if each.name in paged:
                 expected = [list(item.block_tables[paged.index(each.name)]) for item in sequences]
-                actual = [row[: len(blocks)] for row, blocks in zip(actual, expected, strict=True)]
+                actual = [row[: len(blocks)] for row, blocks in zip(actual, expected, strict=False)]
             assert actual == expected, each.name
         self._checked["steps"] += 1
 
@@ -81,7 +86,7 @@ class _Shadow:
         finally:
             runner.logits_after = model
         if rows := [each for each in step.sequences if each.samples]:
-            plan = self._draw.plan(rows, [], may_stage=False)
+            plan = self._draw.plan(rows, [], may_stage=False, sequel=step.sequel)
             self._check_histories(plan.words.tolist(), rows, contexts[-len(rows) :])
             self._draw.draw(plan, None)
         self._in_flight = InFlight(sampled.token_ids, [each.sequence_id for each in rows])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -12,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from compiled_llm.engine.late_sampling import LateSampling
 from compiled_llm.engine.metrics import Stats
+from compiled_llm.engine.overlapped import OverlappedScheduler
 from compiled_llm.engine.pipeline import PipelineScheduler
 from compiled_llm.engine.scheduler import Scheduler
 from compiled_llm.engine.sequence import Call, Sequence, Status, TokenRules
@@ -75,7 +77,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.runner.pools = LAYOUTS[self.layout](spare)
         self.blocks = BlockManager(self.runner.pools)
         kind = Scheduler if self.stages == 1 else functools.partial(PipelineScheduler, self.stages)
-        self.scheduler = kind(self.blocks, Stats(), seqs, budget, chunked)
+        self.scheduler = (OverlappedScheduler if self.overlaps else kind)(
+            self.blocks, Stats(), seqs, budget, chunked
+        )
         number_of = self.blocks.pools.index
         self.stack.enter_context(
             spoiling(lambda pool, block_id: self.runner.spoil(number_of(pool), block_id))
@@ -144,6 +148,14 @@ class SchedulerMachine(RuleBasedStateMachine):
     def check_step(self, step):
         assert sum(item.num_tokens for item in step.sequences) <= self.budget
         assert len({item.sequence_id for item in step.sequences}) == len(step.sequences) <= self.max_num_seqs
+        if step.sequel:
+            self.seen["sequel"] += 1
+            assert step.sequel.before is self.runner.steps[-1].sequences
+            for row, (item, last) in enumerate(zip(step.sequences, step.sequel.before, strict=True)):
+                moved_on = {"start": last.start + last.num_tokens, "token_ids": None, "prompt_logprobs": None}
+                grown = {"block_tables": item.block_tables} if row in step.sequel.new_blocks else {}
+                assert item == dataclasses.replace(last, **moved_on, **grown, slots=item.slots)
+                assert item.block_tables is self.blocks.block_tables(item.sequence_id)
         self.seen["shared prefix"] += self.scheduler._num_sharing
         for item in step.sequences:
             holding = self.blocks._holdings[item.sequence_id]
@@ -214,7 +226,9 @@ def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(layout, o
     )
     expected = {"preemption", "hit", "shared prefix"}
     expected |= (
-        {"abort in flight", "preemption in flight", "stop in flight", "late mask"} if overlaps else set()
+        {"abort in flight", "preemption in flight", "stop in flight", "late mask", "sequel"}
+        if overlaps
+        else set()
     )
     expected |= {"abort in flight", "preemption in flight"} if stages > 1 else set()
     expected |= {"window"} if layout in ("window", "mixed", "hybrid") else set()

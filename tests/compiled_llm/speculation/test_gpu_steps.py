@@ -39,12 +39,15 @@ def test_random_requests_with_preemption_late_masks_and_ctrl_c(
     checked = gpu_shadow.install(monkeypatch, has_ranks)
     monkeypatch.setattr(Grammar, "is_ready", lambda own, at_least=0: is_ready(own, 60) and rng.random() < 0.8)
     method = {"ngram": {"method": "ngram"}, "draft_model": {"model": draft_folder}}.get(kind)
-    for make_llm.pools in POOLS:
+    for make_llm.pools, rules in [
+        *((each, RULES) for each in POOLS),
+        *((each, RULES[:2]) for each in POOLS[:3]),
+    ]:
         limits = {"max_num_seqs": rng.randint(3, 5), "max_num_batched_tokens": rng.randint(6, 24)}
         llm = make_llm(method, async_scheduling=not method, max_model_len=40, **limits)
         prompts = [rng.choices([64, 65], k=rng.randint(1, 14)) for _ in range(8)]
         params = [
-            greedy(rng.randint(4, 24), frequency_penalty=rng.choice([0, 0.1, 0.1]), **rng.choice(RULES))
+            greedy(rng.randint(4, 24), frequency_penalty=rng.choice([0, 0.1, 0.1]), **rng.choice(rules))
             for _ in prompts
         ]
         expected = tokens_of(llm.generate(prompts, params))
@@ -61,3 +64,4 @@ def test_random_requests_with_preemption_late_masks_and_ctrl_c(
             llm.engine.step()
         assert sorted(tokens_of(outputs)) == sorted(expected) and is_idle(llm)
     assert checked["preemptions"] and checked["drafted" if method else "in_flight"] > 50
+    assert method or (checked["sequels"] > 50 and checked["new_blocks"] > 20)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from kv.specs import KeyValueFormat, Reach, StateSlots, StateSpec, TensorSpec
 from model_executor.runner import device_inputs, inputs
 from model_executor.runner.input_memory import InFlight
 from model_executor.runner.signature import Signature
-from model_executor.step import ScheduledSequence
+from model_executor.step import ScheduledSequence, Sequel
 from tests.support.interrupts import ctrl_c_after
 
 PAGED = KeyValueFormat(4, "float32", heads_first=False).spec
@@ -90,3 +91,22 @@ def test_ctrl_c_on_any_line_leaves_no_stale_table(staged, on_device):
         if not caught:
             break
     assert line > 30
+
+
+@pytest.mark.parametrize("between", ["nothing", "a capture", "a wider bucket"])
+def test_a_sequel_moves_on_only_from_its_own_step(monkeypatch, between):
+    signature, bucket = Signature(StateLayout((PAGED(1, 2),)), 64), Bucket("full_decode", 2)
+    host = inputs.InputBuffers(signature, 8, 4, 4, torch.device("cpu"))
+    monkeypatch.setattr(inputs, "HostInputs", device_inputs.DeviceInputs)
+    device = inputs.InputBuffers(signature, 8, 4, 4, torch.device("cpu"))
+    host.in_flight = device.in_flight = InFlight(torch.tensor([9]), [0])
+    first, second = (
+        [ScheduledSequence(0, at, None, (table,), True)] for at, table in ((3, [5]), (4, [5, 7]))
+    )
+    device.fill(first, bucket)
+    if between == "a capture":
+        device.fill([], bucket)
+    bucket = Bucket("full_decode", 4) if between == "a wider bucket" else bucket
+    with mock.patch.object(device._memory, "write", wraps=device._memory.write) as write:
+        actual = device.fill(second, bucket, sequel=Sequel(first, [0]))
+    assert all(map(torch.equal, actual, host.fill(second, bucket))) and write.called == (between != "nothing")

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from model_executor.step import Penalties, SamplingSpec, ScheduledSequence, Step
+from model_executor.step import Penalties, SamplingSpec, ScheduledSequence, Sequel, Step
 from tests.support.distributions import DRAWS, LOGITS, SPECS, assert_frequencies_match, intended
 from tests.support.fused_sampler_cases import (
     SAMPLER_CASES,
@@ -77,3 +77,20 @@ def test_a_staged_step_is_adjusted_once_and_padding_rows_never(length):
     sampler.stage(None)
     sampler.run_staged(logits)
     assert logits.tolist() == [[0, 1 - length, 0, 0], [0] * 4]
+
+
+@pytest.mark.parametrize("is_interposed", [False, True])
+def test_a_sequel_keeps_its_specs_and_scored_rows_even_if_another_step_came_between(is_interposed):
+    def run(step):
+        logits = torch.zeros(2, 4)
+        sampler.stage(step)
+        sampler.run_staged(logits)
+        return sampler.run(step, lambda rows: logits).result()
+
+    sampler, specs = fused(CPU, 4, 2), [SamplingSpec(logit_bias={2: 1.0}), SamplingSpec(num_logprobs=1)]
+    first, second = ([ScheduledSequence(n, at, None, [], True, specs[n]) for n in (0, 1)] for at in (5, 6))
+    run(Step(first))
+    if is_interposed:
+        run(Step([ScheduledSequence(n, 0, [1], [], True, specs[1 - n]) for n in (0, 1)]))
+    result = run(Step(second, sequel=Sequel(first, [])))
+    assert result.token_ids == [[2], [0]] and list(result.logprobs) == [1]
