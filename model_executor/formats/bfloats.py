@@ -23,7 +23,7 @@ class BFloatMatrix(Matrix):
         assert ops.panel_width
         group = ROUNDING_GROUP if storage.multiplies_in_bfloat else EXACT_GROUP
         self.kind = kind = BFloatKind(shape.features, self.depth, BFloatCoding(storage.bfloat_bits, group))
-        self.bits, group = kind.default if shape.stack else storage.bfloat_codings.get(kind, kind.default)
+        self.bits, group = storage.bfloat_codings.get(kind, kind.default)
         self.group = group if storage.may_round_inputs else EXACT_GROUP
         self.rounds_inputs = self.group != EXACT_GROUP
         size, *spill = bfloat_shapes(shape.parts, self.part_features, self.depth, ops.panel_width, self.bits)
@@ -48,7 +48,7 @@ class BFloatMatrix(Matrix):
 
     def mix(self, x: Tensor, router_logits: Tensor, down: Any, *routing: Any) -> Tensor:
         stored = (self.weight, self.spill, down.weight, down.spill, down.depth, self.bits, self.group)
-        return self.experts_op(x, router_logits, *stored, *routing)
+        return self.experts_op(x, router_logits, *stored, *routing, down.bits, down.group)
 
     def routed(self, x: Tensor, ids: Tensor) -> Tensor:
         return self.routed_op(x, ids, self.weight, self.features, self.spill, self.bits, self.group)

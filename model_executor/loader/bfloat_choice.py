@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import logging
-import statistics
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,17 +41,19 @@ _ARITHMETIC = {EXACT_GROUP: "fp32", ROUNDING_GROUP: "bf16", UNTILED_GROUP: "bf16
 def choose_bfloat_codings(
     outline: CausalLM, config: RunnerConfig, cache: CompileCache
 ) -> dict[BFloatKind, BFloatCoding]:
-    """`outline` is the model without memory. Experts and a vision tower keep the defaults."""
+    """`outline` is the model without memory. As for a program, no limit on batches is part of the key."""
     tower = set(outline.image_encoder.modules()) if outline.image_encoder else set()
     matrices = [part for part in outline.modules() if isinstance(part, BFloatMatrix) and part not in tower]
-    kinds = dict.fromkeys(matrix.kind for matrix in matrices if not matrix.stack)
+    kinds = dict.fromkeys(matrix.kind for matrix in matrices)
     choices = {kind: codings for kind in kinds if len(codings := _candidates(kind.default, config)) > 1}
     if not choices:
         return {}
-    num_weights = min(sum(each.features * each.depth for each in matrices), _MOST_WEIGHTS)
+    if config.kv_transfer is not None or config.cache.kv_offloading_dir:
+        logger.info("The bf16 matrices keep their default codings, as engines that share blocks must agree.")
+        return {}
+    num_weights = min(sum(math.prod((*x.stack, x.features, x.depth)) for x in matrices), _MOST_WEIGHTS)
     # A pooling model never decodes.
-    most_decoded = 0 if outline.spec.pooling else config.max_num_seqs
-    row_counts = [*(rows for rows in TIMED_ROWS[:-1] if rows <= most_decoded), TIMED_ROWS[-1]]
+    row_counts = TIMED_ROWS[-1:] if outline.spec.pooling else TIMED_ROWS
 
     def build(folder: Path) -> None:
         _load_kernels({coding for codings in choices.values() for coding in codings}, cache)
@@ -65,7 +67,6 @@ def choose_bfloat_codings(
     factors = {
         **library_factors(torch.device("cpu")),
         "source": package_checksum("model_executor.kernels.cpu"),
-        "threads": torch.get_num_threads(),
         "choices": list(choices.items()),
         "rows": row_counts,
         "weights": num_weights,
@@ -79,7 +80,8 @@ def _candidates(default: BFloatCoding, config: RunnerConfig) -> list[BFloatCodin
         BFLOAT_BITS if config.kernel.compress_weights is None else [default.bits],
         [default.group],
     )
-    if default.group == ROUNDING_GROUP:
+    # Ranks may choose differently, and must still get the same bits from a matrix that each has, as a router.
+    if default.group == ROUNDING_GROUP and config.shard.size == 1:
         groups += [*[UNTILED_GROUP] * processor.has_tiles_and_dots(), EXACT_GROUP]
     return list(
         dict.fromkeys([default, *itertools.starmap(BFloatCoding, itertools.product(layouts, groups))])
@@ -103,17 +105,18 @@ def _fastest(
     allocator = HugePageAllocator()
     memory = Memory(allocator, allocator.reserve, num_weights)
     speeds = relative_speeds(kind.features, kind.depth, codings, row_counts, memory)
-    means = {coding: statistics.geometric_mean(own) for coding, own in speeds.items()}
     better = [
-        each for each in codings if means[each] >= _LEAST_MEAN_SPEED and min(speeds[each]) >= _LEAST_SPEED
+        coding
+        for coding, speed in speeds.items()
+        if speed.is_steady and speed.mean >= _LEAST_MEAN_SPEED and speed.least >= _LEAST_SPEED
     ]
-    best = max(better, key=means.__getitem__, default=kind.default)
+    best = max(better, key=speeds.__getitem__, default=kind.default)
     logger.info(
-        "Matrices of %d inputs and %d outputs get %s. The mean speeds are: %s.",
+        "Matrices of %d inputs and %d outputs get %s. Relative to the default, the mean speed is %s.",
         kind.depth,
         kind.features,
         _name(best),
-        ", ".join(f"{speed:.2f} for {_name(each)}" for each, speed in means.items()),
+        ", ".join(f"{speed.mean:.2f} for {_name(each)}" for each, speed in speeds.items()),
     )
     return best
 

@@ -219,7 +219,7 @@ def build_model(architecture: type[CausalLM], spec: ModelSpec, context: BuildCon
     if spec.vision and any(isinstance(part, ImageRows) for part in model.modules()):
         from model_executor.models.vision.tower import Tower
 
-        own = replace(context, multiplies_in_int16=context.tower_multiplies_in_int16)
+        own = replace(context, multiplies_in_int16=context.tower_multiplies_in_int16, bfloat_codings={})
         model.image_encoder = Tower(spec.vision, spec.hidden_size, own)
     for name, layer in weighted_layers(model):
         layer.allocate(name, context)

@@ -1,10 +1,12 @@
 """Times the ways to keep and multiply a bf16 matrix. The choice precedes loading, so weights are made up."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,23 +29,33 @@ class Memory(NamedTuple):
     num_weights: int
 
 
+class Speed(NamedTuple):
+    """Relative to another coding's."""
+
+    # The geometric mean over the row counts, and the least at any of them.
+    mean: float
+    least: float
+    # Whether the mean is above 1 in all rounds but one.
+    is_steady: bool
+
+
 def relative_speeds(
     features: int, depth: int, codings: Sequence[BFloatCoding], row_counts: Sequence[int], memory: Memory
-) -> dict[BFloatCoding, list[float]]:
-    """Each coding's speed over that of the first, at each of the row counts."""
+) -> dict[BFloatCoding, Speed]:
+    """Of the other codings, against the first."""
     layouts, backend = {coding.bits for coding in codings}, LaunchListBackend()
     stocks = {bits: _Stock(depth, bits, memory, memory.num_weights // len(layouts)) for bits in layouts}
-    speeds: dict[BFloatCoding, list[float]] = {coding: [] for coding in codings}
-    for rows in row_counts:
-        seconds: dict[BFloatCoding, list[float]] = {coding: [] for coding in codings}
-        for turn in range(_ROUNDS):
-            for coding in codings[:: -1 if turn % 2 else 1]:
-                matmuls = stocks[coding.bits].take(features, coding.group, weights_per_run(rows))
-                seconds[coding].append(_seconds_of(recorded(backend, matmuls, rows, Tuning())))
-        for coding in codings:
-            pairs = zip(seconds[codings[0]], seconds[coding], strict=True)
-            speeds[coding].append(statistics.median(first / own for first, own in pairs))
-    return speeds
+    seconds = {coding: np.empty((len(row_counts), _ROUNDS)) for coding in codings}
+    for (index, rows), turn in itertools.product(enumerate(row_counts), range(_ROUNDS)):
+        for coding in codings[:: -1 if turn % 2 else 1]:
+            matmuls = stocks[coding.bits].take(features, coding.group, weights_per_run(rows))
+            seconds[coding][index, turn] = _seconds_of(recorded(backend, matmuls, rows, Tuning()))
+    return {coding: _speed(seconds[codings[0]] / seconds[coding]) for coding in codings[1:]}
+
+
+def _speed(ratios: np.ndarray) -> Speed:
+    medians, lost_rounds = np.median(ratios, axis=1), np.log(ratios).sum(axis=0) <= 0
+    return Speed(statistics.geometric_mean(medians), float(medians.min()), bool(lost_rounds.sum() <= 1))
 
 
 def _seconds_of(run: Callable[[], object]) -> float:

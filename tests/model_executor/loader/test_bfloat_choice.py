@@ -1,5 +1,8 @@
 """What -O3 chooses for bf16 matrices. The speeds are scripted, and the engines run on what was chosen."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
@@ -9,11 +12,13 @@ from compilation.ops.bfloat import BFloatCoding, unpack_bfloat
 from model_executor.formats.bfloats import BFloatMatrix
 from model_executor.kernels import cpu
 from model_executor.kernels.cpu import bfloat_tuning, processor
+from model_executor.kernels.cpu.bfloat_tuning import Speed
 from model_executor.loader import bfloat_choice
 from model_executor.loader.memory import HugePageAllocator
 from tests.support import oracle
-from tests.support.checkpoints import TINY
+from tests.support.checkpoints import TINY, save_tiny
 from tests.support.engines import runner_of, start
+from tests.support.vision import save_vision
 
 pytestmark = pytest.mark.compiles
 
@@ -34,7 +39,7 @@ def script(monkeypatch, tmp_path):
 
         def relative_speeds(features, depth, codings, row_counts, memory):
             timed.append((codings, row_counts))
-            return {codings[0]: [1.0]} | {each: speeds_of(features, depth, each) for each in codings[1:]}
+            return {each: Speed(*speeds_of(features, depth, each)) for each in codings[1:]}
 
         monkeypatch.setattr(bfloat_choice, "relative_speeds", relative_speeds)
         return timed
@@ -56,17 +61,19 @@ def test_each_matrix_gets_the_layout_that_is_clearly_faster_and_a_later_start_ti
 ):
     def speeds_of(features, depth, _):
         if features == TINY["vocab_size"]:
-            return [0.8, 1.6]  # It loses too much in one bucket.
-        return [0.95, 1.3] if depth == TINY["intermediate_size"] else [1.01, 1.02]
+            return 1.2, 0.8, True  # It loses too much in one bucket.
+        if features == depth:
+            return 1.2, 1.0, False
+        return (1.1, 0.95, True) if depth == TINY["intermediate_size"] else (1.02, 1.01, True)
 
     with start(tiny_llama, **KERNELS) as llm:
         defaults, expected = codings_of(llm), logprobs(llm)
     for is_warm in (False, True):
         timed = script(speeds_of)
-        with start(tiny_llama, TUNED, max_num_seqs=5, **KERNELS) as llm:
+        with start(tiny_llama, TUNED, max_num_seqs=2 if is_warm else 16, **KERNELS) as llm:
             assert codings_of(llm) == defaults | {"down_proj": (16, 1)} != defaults
             assert torch.equal(logprobs(llm), expected)
-        assert timed == ([] if is_warm else [([(12, 1), (16, 1)], [1, 2, 4, 384])] * 5)
+        assert timed == ([] if is_warm else [([(12, 1), (16, 1)], [1, 2, 4, 8, 16, 32, 384])] * 5)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +88,7 @@ def test_a_matrix_gets_one_arithmetic_for_every_batch_and_options_are_obeyed(
     tiny_llama, script, monkeypatch, options, candidates
 ):
     monkeypatch.setattr(processor, "has_bfloat_dots", lambda: True)
-    timed = script(
-        lambda _, depth, coding: [1.5 if (coding.group == 3) == (depth == TINY["hidden_size"]) else 1]
-    )
+    timed = script(lambda _, depth, coding: (1.5, 1, (coding.group == 3) == (depth == TINY["hidden_size"])))
     monkeypatch.setattr(processor, "has_tiles_and_dots", lambda: True)
     with start(tiny_llama, TUNED, **KERNELS, **options) as llm:
         groups = {name: group for name, (_, group) in codings_of(llm).items()}
@@ -98,6 +103,48 @@ def test_a_matrix_gets_one_arithmetic_for_every_batch_and_options_are_obeyed(
         1,
         1,
     ]
+
+
+def test_the_two_matrices_of_experts_may_differ(tmp_path, script):
+    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "num_hidden_layers": 1}
+    model = save_tiny(tmp_path / "model", "qwen3_moe", **sizes)
+    script(lambda _, depth, coding: (1.5, 1, depth == 40))
+    with start(model, TUNED, **KERNELS) as llm:
+        stacks = [x for x in runner_of(llm).model.modules() if isinstance(x, BFloatMatrix) and x.stack]
+        assert [each.bits for each in stacks] == [12, 16]
+        oracle.assert_float32_promise(model, oracle.generate(llm, PROMPTS))
+
+
+def test_engines_that_share_blocks_keep_the_defaults(tiny_llama, tmp_path, script, caplog):
+    timed = script(lambda *_: (1.5, 1, True))
+    with caplog.at_level("INFO"), start(tiny_llama, TUNED, kv_offloading_dir=str(tmp_path), **KERNELS) as llm:
+        assert set(codings_of(llm).values()) == {(12, 1)}
+    assert not timed and "keep their default codings" in caplog.text
+
+
+def test_ranks_choose_only_what_changes_no_result():
+    config = SimpleNamespace(kernel=SimpleNamespace(compress_weights=None), shard=SimpleNamespace(size=2))
+    assert bfloat_choice._candidates(BFloatCoding(12, 2), config) == [(12, 2), (16, 2)]
+
+
+@pytest.mark.slow
+def test_a_tower_keeps_the_defaults_whatever_its_shapes(tmp_path, monkeypatch):
+    class ForEveryKind(dict):
+        def get(self, kind, default):
+            return BFloatCoding(16, 1)
+
+    monkeypatch.setattr("model_executor.loader.build.choose_bfloat_codings", lambda *_: ForEveryKind())
+    with start(save_vision(tmp_path, "idefics3"), TUNED, compress_weights=True, **KERNELS) as llm:
+        parts = runner_of(llm).model.named_modules()
+        found = {
+            (name.startswith("image_encoder"), x.bits) for name, x in parts if isinstance(x, BFloatMatrix)
+        }
+    assert found == {(True, 12), (False, 16)}
+
+
+def test_one_lucky_round_is_no_steady_gain():
+    assert bfloat_tuning._speed(np.array([[4, 4, 0.5], [1, 1, 1]])) == (pytest.approx(2), 1, True)
+    assert not bfloat_tuning._speed(np.array([[4, 0.9, 0.9], [1, 1, 1]])).is_steady
 
 
 def test_only_the_code_for_it_keeps_off_amx(monkeypatch):
@@ -125,7 +172,7 @@ def test_the_timed_matrices_have_the_same_weights_in_each_layout_and_come_round_
     monkeypatch.setattr(bfloat_tuning, "weights_per_run", lambda _: 2 * features * depth)
     memory = bfloat_tuning.Memory(allocator, allocator.reserve, 12 * features * depth)
     speeds = bfloat_tuning.relative_speeds(features, depth, codings, [1, 5], memory)
-    assert speeds[codings[0]] == [1, 1] and len(speeds[codings[1]]) == 2
+    assert list(speeds) == codings[1:]
     for narrow, wide in zip(runs[12], runs[16], strict=True):
         unpacked = [unpack_bfloat(each.weight, each.scales, features, depth) for each in (narrow, wide)]
         assert torch.equal(*unpacked) and unpacked[0].float().std() == pytest.approx(0.02, rel=0.1)
