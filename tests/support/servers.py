@@ -21,6 +21,12 @@ ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, "-m", "compiled_llm"]
 SCRIPTED = [sys.executable, "-m", "tests.support.scripted_cli"]
 KEY = "sesame"
+# The least that each API takes, for a text.
+BODIES = {
+    "/v1/chat/completions": lambda text: {"messages": user(text)},
+    "/v1/responses": lambda text: {"input": text},
+    "/v1/messages": lambda text: {"messages": user(text), "max_tokens": 370},
+}
 
 
 def eventually(condition, seconds=180):
