@@ -176,6 +176,23 @@ void scan_columns(const Scan& p, const Run& run, i64 head, i64 first_column, i64
   }
 }
 
+struct Filter {
+  const float *taps, *bias;
+  i64 tap_stride, width, activation;
+};
+
+// One row's channels from `first` on: `left` of them, or VECTORS whole vectors, whose long chains then overlap.
+template <int VECTORS> INLINE void convolve(const Filter f, const float* const* inputs, i64 first, i64 left, float* to) {
+  if (VECTORS > 1) left = TILE;
+  auto at = [&](const float* x, int v) __attribute__((always_inline)) { return load(x + first + v * LANES, left - v * LANES); };
+  Floats sums[VECTORS];
+  UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = f.bias ? at(f.bias, v) : Floats{};
+  for (i64 tap = 0; tap < f.width; tap++)
+    UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = add_fused(sums[v], at(f.taps + tap * f.tap_stride, v), at(inputs[tap], v));
+  UNROLL for (int v = 0; v < VECTORS; v++)
+    store(to + first + v * LANES, f.activation ? activate(sums[v], f.activation) : sums[v], left - v * LANES);
+}
+
 }  // namespace
 
 extern "C" void conv(const float* x, i64 x_stride, const float* taps, const float* bias, float* history, const int32_t* read_slots,
@@ -193,17 +210,20 @@ extern "C" void conv(const float* x, i64 x_stride, const float* taps, const floa
       if (run.read_slot < 0) std::fill_n(before + i * TASK_CHANNELS, count, 0.f);
       else std::copy_n(in_slot(run.read_slot, i), count, before + i * TASK_CHANNELS);
     auto input = [&](i64 row) { return row < run.first ? before + (row - run.first + kept) * TASK_CHANNELS : x + row * x_stride + first; };
+    const Filter filter{taps + first, bias ? bias + first : nullptr, channels, width, activation};
     const float** inputs = pointers.get<const float*>(width);
     for (i64 row = run.first; row < run.end; row++) {
       for (i64 tap = 0; tap < width; tap++) inputs[tap] = input(row - (width - 1 - tap) * dilation);
       float* to = out + row * channels + first;
-      for (i64 c = 0, left = count; left > 0; c += LANES, left -= LANES) {
-        Floats sum = bias ? load(bias + first + c, left) : Floats{};
-        for (i64 tap = 0; tap < width; tap++) sum = add_fused(sum, load(taps + tap * channels + first + c, left), load(inputs[tap] + c, left));
-        store(to + c, sum, left);
+      // A prompt's rows lie too far apart for the processor to foresee.
+      const i64 later = std::min(row + 2, run.end - 1);
+      const float *later_x = input(later), *later_out = out + later * channels + first;
+      i64 c = 0;
+      for (; c + TILE <= count; c += TILE) {
+        UNROLL for (int line = 0; line < TILE; line += 16) __builtin_prefetch(later_x + c + line), __builtin_prefetch(later_out + c + line, 1);
+        convolve<TILE_VECTORS>(filter, inputs, c, TILE, to);
       }
-      // Apart, so that the long chains of several vectors overlap.
-      for (i64 c = 0; activation && c < count; c += LANES) store(to + c, activate(load(to + c, count - c), activation), count - c);
+      for (; c < count; c += LANES) convolve<1>(filter, inputs, c, count - c, to);
       for (i64 i = 0; write_slots[row] >= 0 && i < kept; i++) std::copy_n(input(row + 1 - kept + i), count, in_slot(write_slots[row], i));
     }
   });
