@@ -65,6 +65,7 @@ KERNELS_BY_KIND = {
     },
 }
 MATMULS = {
+    "chunked_scan_kernel",
     "encoder_attention_kernel",
     "_expert_matmul_kernel",
     "attention_kernel",
