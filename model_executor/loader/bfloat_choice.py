@@ -5,7 +5,6 @@ would make the last bits of a result depend on its batch.
 """
 
 import functools
-import itertools
 import json
 import logging
 import math
@@ -76,16 +75,13 @@ def choose_bfloat_codings(
 
 def _candidates(default: BFloatCoding, config: RunnerConfig) -> list[BFloatCoding]:
     """The default comes first. None rounds what it does not, and `compress_weights` fixes the layout."""
-    layouts, groups = (
-        BFLOAT_BITS if config.kernel.compress_weights is None else [default.bits],
-        [default.group],
-    )
+    layouts = BFLOAT_BITS if config.kernel.compress_weights is None else [default.bits]
+    groups = [default.group]
     # Ranks may choose differently, and must still get the same bits from a matrix that each has, as a router.
     if default.group == ROUNDING_GROUP and config.shard.size == 1:
         groups += [*[UNTILED_GROUP] * processor.has_tiles_and_dots(), EXACT_GROUP]
-    return list(
-        dict.fromkeys([default, *itertools.starmap(BFloatCoding, itertools.product(layouts, groups))])
-    )
+    codings = [BFloatCoding(bits, group) for bits in layouts for group in groups]
+    return [default, *(coding for coding in codings if coding != default)]
 
 
 def _load_kernels(codings: set[BFloatCoding], cache: CompileCache) -> None:
