@@ -111,7 +111,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @rule(index=st.integers(0, 100))
     def abort(self, index):
-        if self.stages > 1:  # A pipeline has often run empty.
+        if self.stages > 1 or (self.overlaps and not self.in_flight):  # It has often run empty.
             self.step()
         if unfinished := self.unfinished():
             sequence = unfinished[index % len(unfinished)]
@@ -222,7 +222,7 @@ def test_every_request_ends_with_the_right_tokens_and_no_block_is_lost(layout, o
     seen = collections.Counter()
     run_state_machine_as_test(
         seed(0)(lambda: SchedulerMachine(layout, overlaps, stages, seen)),
-        settings=settings(max_examples=60, stateful_step_count=30, deadline=None, database=None),
+        settings=settings(max_examples=100, stateful_step_count=30, deadline=None, database=None),
     )
     expected = {"preemption", "hit", "shared prefix"}
     expected |= (
