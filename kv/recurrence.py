@@ -89,9 +89,8 @@ class Recurrence:
 
     def cut(self, length: int) -> None:
         self._release([at for at in self._slots if at > length])
-        if (
-            length in self._snapshots and self._spare is None
-        ):  # It had one, until a step just released took it.
+        # A snapshot needs its spare back, which one of the released steps has taken.
+        if length in self._snapshots and self._spare is None:
             self._spare = self._pool.allocate()
 
     def free(self) -> None:

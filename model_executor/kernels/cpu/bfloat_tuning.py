@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from compilation.graphs.launch_list import LaunchListBackend
 from compilation.ops.bfloat import BFloatCoding, bfloat_shapes
 from model_executor.kernels.cpu.packing import write_bfloat_rows
 from model_executor.kernels.cpu.processor import panel_width
-from model_executor.kernels.cpu.tuning import Matmul, Tuning, recorded, weights_per_run
+from model_executor.kernels.cpu.tuning import Matmul, Tuning, recorded, seconds_of, weights_per_run
 
 _ROUNDS = 7
 # Too many for a processor to learn where their corrections are.
@@ -49,19 +48,13 @@ def relative_speeds(
     for (index, rows), turn in itertools.product(enumerate(row_counts), range(_ROUNDS)):
         for coding in codings[:: -1 if turn % 2 else 1]:
             matmuls = stocks[coding.bits].take(features, coding.group, weights_per_run(rows))
-            seconds[coding][index, turn] = _seconds_of(recorded(backend, matmuls, rows, Tuning()))
+            seconds[coding][index, turn] = seconds_of(recorded(backend, matmuls, rows, Tuning()))
     return {coding: _speed(seconds[codings[0]] / seconds[coding]) for coding in codings[1:]}
 
 
 def _speed(ratios: np.ndarray) -> Speed:
     medians, lost_rounds = np.median(ratios, axis=1), np.log(ratios).sum(axis=0) <= 0
     return Speed(statistics.geometric_mean(medians), float(medians.min()), bool(lost_rounds.sum() <= 1))
-
-
-def _seconds_of(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 class _Stock:

@@ -91,13 +91,17 @@ def _clearly_faster(new: Callable[[], Any], old: Callable[[], Any], prepare: Cal
         seconds = {}
         for run in (new, old) if pair % 2 else (old, new):
             prepare()
-            start = time.perf_counter()
-            run()
-            seconds[run] = time.perf_counter() - start
+            seconds[run] = seconds_of(run)
         ratios.append(seconds[new] / seconds[old])
         if sum(ratio >= 1 for ratio in ratios) > 1:
             return False
     return statistics.median(ratios) < 0.985
+
+
+def seconds_of(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def _sample(matmuls: Sequence[Matmul], weights: int) -> list[Matmul]:
