@@ -1,7 +1,7 @@
 // The register tiles over bf16 weights, with rows in fp32 or rounded to bf16.
 //
 // A block's first tile unpacks the weights while it multiplies, which costs little as the two keep different
-// parts of a core busy. It leaves them in the L1 cache for the other tiles.
+// parts of a core busy. It leaves them in the core's caches for the other tiles.
 #pragma once
 
 #include "bfloat_panels.h"
@@ -51,38 +51,29 @@ template <int BITS> const uint8_t* address_of(const Problem& p, i64 visit, i64 k
          k / STEP_INPUTS * Reader<BITS>::STEP_BYTES;
 }
 
-// Adds an input's products with a panel to a row's sums. Left to itself, GCC reorders these and keeps sums in memory.
-template <class Weight> INLINE void add_in_order(Floats& first, Floats& second, const float* x, const Floats (&weights)[2]) {
-#if defined(__FMA__) && (VECTOR_LANES == 8 || defined(__AVX512F__))
-  if constexpr (std::is_same_v<Weight, float>) {
-    Floats left = first, right = second, input;
-    asm volatile("vbroadcastss %3, %2\n vfmadd231ps %4, %2, %0\n vfmadd231ps %5, %2, %1"
-                 : "+v"(left), "+v"(right), "=&v"(input)
-                 : "m"(*x), "v"(weights[0]), "v"(weights[1]));
-    first = left, second = right;
-    return;
-  }
-#endif
-  first = add_product<Weight>(first, x, weights[0], false), second = add_product<Weight>(second, x, weights[1], false);
-}
-
 template <int BITS, class Rows> struct BFloatProduct : Rows {
   using Weight = typename Rows::Weight;
   static constexpr bool ROUNDS = Rows::INPUTS_PER_WORD == 2;
   static constexpr int STEP_WORDS = STEP_INPUTS / Rows::INPUTS_PER_WORD, LEAST_FIRST_ROWS = 3;
-  static constexpr i64 KEPT_WORDS = 4096, CHUNK_INPUTS = KEPT_WORDS / WIDTH * Rows::INPUTS_PER_WORD;
+  // An AVX2 tile is so small that starting it costs more than reading its weights from the L2 cache.
+  static constexpr i64 KEPT_WORDS = LANES == 8 ? 16384 : 4096, CHUNK_INPUTS = KEPT_WORDS / WIDTH * Rows::INPUTS_PER_WORD;
 
-  // Unpacking needs registers too. With 16 of them, three panels are the fastest, but gated ones go in pairs.
+  // Unpacking needs registers too.
   static constexpr int most_streams(int rows) { return std::clamp(REGISTERS / 4 / rows, 1, MAX_STREAMS); }
   static i64 streams(const Problem& p, i64 rows) {
-    return std::min<i64>({most_streams(rows), p.tuning.streams, REGISTERS == 32 || p.gated() ? MAX_STREAMS : 3});
+    // With 16 registers, a fourth panel gains less than threads lose on coarser shares of a narrow matrix.
+    const bool narrow = REGISTERS == 16 && !p.gated() && p.parts * p.part_panels() < 128;
+    return std::min<i64>({most_streams(rows), p.tuning.streams, narrow ? 3 : MAX_STREAMS});
   }
 
   static const void* at(const Problem& p, i64 visit, i64 k) { return address_of<BITS>(p, visit, k); }
 
   static i64 next_tile(const Problem& p, i64 done, i64 rows) {
     const i64 even = Rows::next_tile(p, done, rows);
-    return done || even == rows || !p.tuning.first_rows ? even : std::clamp<i64>(p.tuning.first_rows, LEAST_FIRST_ROWS, even);
+    if (done || even == rows) return even;
+    // With 16 registers, a full tile has none left for unpacking, so the first takes the rows that are left over.
+    const i64 usual = REGISTERS == 16 ? rows % Rows::TILE_ROWS : even;
+    return std::clamp<i64>(p.tuning.first_rows ? p.tuning.first_rows : usual, LEAST_FIRST_ROWS, even);
   }
 
   template <int ROWS, int PANELS, bool KEEPS>

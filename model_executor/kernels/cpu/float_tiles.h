@@ -41,60 +41,63 @@ template <class T> INLINE Floats add_product(Floats sum, const float* x, Floats 
   return sum + splat(*x) * weights;
 }
 
+// Adds an input's products with a panel to a row's sums. Left to itself, GCC reorders these and keeps sums in memory.
+template <class Weight> INLINE void add_in_order(Floats& first, Floats& second, const float* x, const Floats (&weights)[2]) {
+#if defined(__FMA__) && (VECTOR_LANES == 8 || defined(__AVX512F__))
+  if constexpr (!std::is_same_v<Weight, Pair>) {
+    Floats left = first, right = second, input;
+    asm volatile("vbroadcastss %3, %2\n vfmadd231ps %4, %2, %0\n vfmadd231ps %5, %2, %1"
+                 : "+v"(left), "+v"(right), "=&v"(input)
+                 : "m"(*x), "v"(weights[0]), "v"(weights[1]));
+    first = left, second = right;
+    return;
+  }
+#endif
+  first = add_product<Weight>(first, x, weights[0], false), second = add_product<Weight>(second, x, weights[1], false);
+}
+
 template <class T, int ROWS, int PANELS, bool CACHED>
 INLINE void step(Floats (&sums)[ROWS][2 * PANELS], const T* (&weights)[PANELS], const float* x, i64 ahead) {
   UNROLL for (int p = 0; p < PANELS; p++) {
-    Floats first, second;
-    load_pair(weights[p], first, second);
+    Floats both[2];
+    load_pair(weights[p], both[0], both[1]);
 #if VECTOR_LANES == 8 && defined(__AVX2__)
-    asm("" : "+x"(first), "+x"(second));  // or GCC loads them again for each row
+    asm("" : "+x"(both[0]), "+x"(both[1]));  // or GCC loads them again for each row
 #endif
     // The tallest tiles are slow enough for the processor's own prefetching.
     UNROLL for (size_t line = 0; line < (ROWS <= 10 && !CACHED ? WIDTH * sizeof(T) : 0); line += 64)
       __builtin_prefetch(reinterpret_cast<const char*>(weights[p]) + ahead + line);
     weights[p] += WIDTH;
-    UNROLL for (int r = 0; r < ROWS; r++) {
-      const bool folded = PANELS == 1 && r % 4 < 2;
-      sums[r][2 * p] = add_product<T>(sums[r][2 * p], x + r * LANES, first, folded);
-      sums[r][2 * p + 1] = add_product<T>(sums[r][2 * p + 1], x + r * LANES, second, folded);
-    }
+    UNROLL for (int r = 0; r < ROWS; r++)
+      if (REGISTERS == 16 && PANELS == 1) add_in_order<T>(sums[r][0], sums[r][1], x + r * LANES, both);
+      else UNROLL for (int c = 0; c < 2; c++)
+        sums[r][2 * p + c] = add_product<T>(sums[r][2 * p + c], x + r * LANES, both[c], PANELS == 1 && r % 4 < 2);
   }
 }
 
-// CACHED weights are in the L1 cache.
+// CACHED weights are in the core's own caches.
 template <class T, int ROWS, int PANELS, bool CACHED = false> void multiply(const Tile<T>& tile) {
+  float* const out = tile.sums;
   Floats sums[ROWS][2 * PANELS];
   UNROLL for (int r = 0; r < ROWS; r++)
-    UNROLL for (int c = 0; c < 2 * PANELS; c++)
-      sums[r][c] = tile.resume ? load(tile.sums + r * SUMS_STRIDE + c * LANES) : Floats{};
+    UNROLL for (int c = 0; c < 2 * PANELS; c++) sums[r][c] = tile.resume ? load(out + r * SUMS_STRIDE + c * LANES) : Floats{};
   const T* weights[PANELS];
   UNROLL for (int p = 0; p < PANELS; p++) weights[p] = tile.panels[p];
-  const i64 ahead = tile.prefetch_bytes;
+  const i64 ahead = tile.prefetch_bytes, later_step = tile.later_step * 2;
   const float* x = tile.x;
-  constexpr int STEPS = PANELS == 1 ? 4 : 1;
   const char* later = tile.later;
-  const i64 later_step = tile.later_step * STEPS;
-  for (i64 left = tile.depth; left > 0; left -= LANES, x += (ROWS - 1) * LANES) {
-    const float *end = x + std::min<i64>(left, LANES) / STEPS * STEPS, *next_chunk = x + ROWS * LANES;
-    _Pragma("GCC unroll 1") while (x != end) {
-      if (PANELS == 1) {
-        UNROLL for (int line = 0; line < 2; line++) __builtin_prefetch(later + 64 * line, 0, 2);
-        later += later_step;
-        UNROLL for (int i = 0; i < STEPS * ROWS; i += 16) __builtin_prefetch(next_chunk + i);
-        next_chunk += STEPS * ROWS;
+  // A full tile does 96 multiply-adds in a turn of the loop. With fewer, the counting gets in their way.
+  constexpr int STEPS = PANELS > 1 ? 1 : REGISTERS == 16 ? LANES : 4;
+  _Pragma("GCC unroll 1") for (const float* end = x + tile.depth / LANES * LANES * ROWS; x != end; x += ROWS * LANES)
+    _Pragma("GCC unroll 1") for (int first = 0; first < LANES; first += STEPS)
+      UNROLL for (int k = 0; k < STEPS; k++) {
+        if (PANELS == 1 && k % 2 == 0) __builtin_prefetch(later, 0, 2), later += later_step;
+        if (PANELS == 1 && 16 * k < STEPS * ROWS) __builtin_prefetch(x + (LANES + first) * ROWS + 16 * k);
+        step<T, ROWS, PANELS, CACHED>(sums, weights, x + first + k, ahead);
       }
-      step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
-      if (PANELS == 1) {  // GCC will not unroll a loop here
-        step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
-        step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
-        step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
-      }
-    }
-    if (STEPS > 1 && left < LANES)
-      _Pragma("GCC unroll 1") for (left %= STEPS; left > 0; left--) step<T, ROWS, PANELS, CACHED>(sums, weights, x++, ahead);
-  }
+  _Pragma("GCC unroll 1") for (int k = 0; k < tile.depth % LANES; k++) step<T, ROWS, PANELS, CACHED>(sums, weights, x + k, ahead);
   UNROLL for (int r = 0; r < ROWS; r++)
-    UNROLL for (int c = 0; c < 2 * PANELS; c++) store(tile.sums + r * SUMS_STRIDE + c * LANES, sums[r][c]);
+    UNROLL for (int c = 0; c < 2 * PANELS; c++) store(out + r * SUMS_STRIDE + c * LANES, sums[r][c]);
 }
 
 constexpr int streams_for(int rows) { return std::clamp((REGISTERS - 4 - rows) / (2 * rows), 1, MAX_STREAMS); }

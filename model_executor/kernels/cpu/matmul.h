@@ -250,7 +250,7 @@ template <class Product> void multiply_all(const Problem& given, i64 threads) {
   // Each weight is read once, so memory sets the pace.
   const i64 streams = blocks == 1 && visits < GROUP && !p.input_scales ? spread_streams(p, visits, threads) : 0;
   if (p.addend) p.addend->prepare(p, blocks, threads);
-  const Shares shares(ceil_div(tasks, p.ways), threads, streams ? 1 : visits / task_visits, streams ? GROUP / streams : 0);
+  const Shares shares(ceil_div(tasks, p.ways), threads, streams ? 1 : visits / task_visits, GROUP / (streams ? streams : task_visits));
   parallel(threads, [&](i64 thread) {
     [[maybe_unused]] const typename Product::Setup setup{};
     Block block;
