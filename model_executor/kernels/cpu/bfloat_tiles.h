@@ -55,8 +55,9 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
   using Weight = typename Rows::Weight;
   static constexpr bool ROUNDS = Rows::INPUTS_PER_WORD == 2;
   static constexpr int STEP_WORDS = STEP_INPUTS / Rows::INPUTS_PER_WORD, LEAST_FIRST_ROWS = 3;
-  // An AVX2 tile is so small that starting it costs more than reading its weights from the L2 cache.
-  static constexpr i64 KEPT_WORDS = LANES == 8 ? 16384 : 4096, CHUNK_INPUTS = KEPT_WORDS / WIDTH * Rows::INPUTS_PER_WORD;
+  static constexpr int FETCHES = ceil_div(Reader<BITS>::STEP_BYTES, 2 * 64);
+  // Starting a tile costs more than reading its weights from the L2 cache.
+  static constexpr i64 KEPT_WORDS = 16384, CHUNK_INPUTS = KEPT_WORDS / WIDTH * Rows::INPUTS_PER_WORD;
 
   // Unpacking needs registers too.
   static constexpr int most_streams(int rows) { return std::clamp(REGISTERS / 4 / rows, 1, MAX_STREAMS); }
@@ -77,7 +78,8 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
   }
 
   template <int ROWS, int PANELS, bool KEEPS>
-  static void first_tile(const Problem& p, i64 visit, i64 k, i64 depth, const float* x, float* out, float* kept) {
+  static void first_tile(const Problem& p, i64 visit, i64 k, i64 depth, const float* x, float* out, float* kept,
+                         const char* later, i64 later_step) {
     Reader<BITS> readers[PANELS];
     UNROLL for (int i = 0; i < PANELS; i++) readers[i] = reader_of<BITS>(p, visit + i, k);
     Floats sums[ROWS][2 * PANELS];
@@ -88,6 +90,7 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
     const i64 first = k / STEP_INPUTS, end = first + ceil_div(depth, STEP_INPUTS);
     for_each_step(readers, first, end, [&](i64 step, auto careful) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, ahead);
+      UNROLL for (int i = 0; i < KEEPS * FETCHES; i++) __builtin_prefetch(later, 0, 2), later += later_step * STEP_WORDS / FETCHES;
       UNROLL for (int which = 0; which < 2; which++)
         UNROLL for (int i = 0; i < PANELS; i++) {
           const PairRow pairs = readers[i].template half<careful()>(step, which);
@@ -121,16 +124,18 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
     alignas(64) float kept[KEPT_WORDS];
     const Weight* panel = reinterpret_cast<const Weight*>(kept);
     const bool alone = block.tiles == 1;
-    // The other tiles share the fetching of the next weights, so that memory works while they compute.
-    const i64 later_step = alone ? 0 : ceil_div(Reader<BITS>::STEP_BYTES / STEP_WORDS, block.tiles - 1);
+    // The tiles share the fetching of the next weights, so that memory works all the time.
+    const i64 later_step = ceil_div(Reader<BITS>::STEP_BYTES / STEP_WORDS, block.tiles);
     for_each_stretch(p, block, visits, alone ? streams(p, block.rows) : 1, [&](i64 start, i64 slice, i64 begin, i64 end, i64 next_visit, i64 next_k) {
       if (alone)
         return lone[(block.rows - 1) * MAX_STREAMS + end - begin - 1](p, first_visit + begin, start, slice, Rows::x_at(block, 0, start),
-                                                                      block.tile_sums(0, begin), nullptr);
+                                                                      block.tile_sums(0, begin), nullptr, nullptr, 0);
       const char* later = reinterpret_cast<const char*>(address_of<BITS>(p, first_visit + next_visit, next_k));
       for (i64 k = start; k < start + slice; k += CHUNK_INPUTS) {
         const i64 depth = std::min(CHUNK_INPUTS, start + slice - k), words = ceil_div(depth, STEP_INPUTS) * STEP_WORDS;
-        keeping[block.tile_rows(0) - 1](p, first_visit + begin, k, depth, Rows::x_at(block, 0, k), block.tile_sums(0, begin), kept);
+        keeping[block.tile_rows(0) - 1](p, first_visit + begin, k, depth, Rows::x_at(block, 0, k), block.tile_sums(0, begin), kept,
+                                        later, later_step);
+        later += later_step * words;
         for (i64 t = 1; t < block.tiles; t++, later += later_step * words)
           others[block.tile_rows(t) - 1]({Rows::x_at(block, t, k), &panel, words, block.tile_sums(t, begin), k > 0, 0, later, later_step});
       }

@@ -83,7 +83,8 @@ template <class T, int ROWS, int PANELS, bool CACHED = false> void multiply(cons
     UNROLL for (int c = 0; c < 2 * PANELS; c++) sums[r][c] = tile.resume ? load(out + r * SUMS_STRIDE + c * LANES) : Floats{};
   const T* weights[PANELS];
   UNROLL for (int p = 0; p < PANELS; p++) weights[p] = tile.panels[p];
-  const i64 ahead = tile.prefetch_bytes, later_step = tile.later_step * 2;
+  constexpr int FETCH_STEPS = LANES == 16 ? 1 : 2;  // so that no line is skipped
+  const i64 ahead = tile.prefetch_bytes, later_step = tile.later_step * FETCH_STEPS;
   const float* x = tile.x;
   const char* later = tile.later;
   // A full tile does 96 multiply-adds in a turn of the loop. With fewer, the counting gets in their way.
@@ -91,7 +92,7 @@ template <class T, int ROWS, int PANELS, bool CACHED = false> void multiply(cons
   _Pragma("GCC unroll 1") for (const float* end = x + tile.depth / LANES * LANES * ROWS; x != end; x += ROWS * LANES)
     _Pragma("GCC unroll 1") for (int first = 0; first < LANES; first += STEPS)
       UNROLL for (int k = 0; k < STEPS; k++) {
-        if (PANELS == 1 && k % 2 == 0) __builtin_prefetch(later, 0, 2), later += later_step;
+        if (PANELS == 1 && k % FETCH_STEPS == 0) __builtin_prefetch(later, 0, 2), later += later_step;
         if (PANELS == 1 && 16 * k < STEPS * ROWS) __builtin_prefetch(x + (LANES + first) * ROWS + 16 * k);
         step<T, ROWS, PANELS, CACHED>(sums, weights, x + first + k, ahead);
       }
