@@ -85,8 +85,8 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
     Floats sums[ROWS][2 * PANELS];
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int c = 0; c < 2 * PANELS; c++) sums[r][c] = k ? load(out + r * SUMS_STRIDE + c * LANES) : Floats{};
-    // 12-bit weights are fastest with about as many bytes on their way, however many streams share them.
-    const i64 ahead = p.tuning.prefetch_bytes * (BITS == 12 && PANELS > 1 ? MAX_STREAMS : PANELS) / PANELS;
+    // Where registers are too few for all streams, those that are left keep as many bytes on their way.
+    const i64 ahead = p.tuning.prefetch_bytes * (BITS == 12 && REGISTERS == 16 && PANELS > 1 ? MAX_STREAMS : PANELS) / PANELS;
     const i64 first = k / STEP_INPUTS, end = first + ceil_div(depth, STEP_INPUTS);
     for_each_step(readers, first, end, [&](i64 step, auto careful) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, ahead);

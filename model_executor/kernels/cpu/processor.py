@@ -56,6 +56,11 @@ def has_bfloat_dots() -> bool:
     return _has("avx512_bf16", "bf16") or _has_tiles("amx_bf16")
 
 
+def is_zen_5() -> bool:
+    """Or a later core of AMD's, whose alone the first feature is."""
+    return _has("sse4a") and _has("avx512_vp2intersect")
+
+
 def has_tiles_and_dots() -> bool:
     return _has("avx512_bf16") and _has_tiles("amx_bf16")
 

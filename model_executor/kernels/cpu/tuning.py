@@ -68,9 +68,9 @@ def weights_per_run(rows: int) -> int:
 def _choices(matmul: Matmul, rows: int) -> Iterator[tuple[str, int]]:
     """The fields of Tuning that matter to it, with values to try."""
     tallest = 12 if processor.vector_lanes() == 16 else 6
-    choices: dict[str, Sequence[int]] = {"prefetch_bytes": (512, 2048, 4096) if rows <= 16 else ()}
+    choices: dict[str, Sequence[int]] = {"prefetch_bytes": (512, 1024, 2048, 4096) if rows <= 16 else ()}
     if rows <= 4:
-        choices["streams"] = (2, 1)
+        choices["streams"] = (4, 2, 1)
     else:
         choices["tile_rows"] = (tallest * 2 // 3,)
     if rows > tallest and matmul.bits in BFLOAT_BITS:
