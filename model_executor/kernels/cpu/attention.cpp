@@ -15,6 +15,8 @@ constexpr int PARTITION = 128, RUNS = PARTITION / LANES;  // a run is LANES cons
 constexpr int TILE_ROWS = 6, MOST_VECTORS = 4, EXP_VECTORS = 4;
 // A tile needs about twelve sums to keep the multipliers busy.
 template <int ROWS> constexpr int TILE_VECTORS = ROWS <= 3 ? MOST_VECTORS : REGISTERS / 8;
+// How far decode prefetches. AVX-512 gets through its runs so fast that more would crowd the core's queue.
+constexpr i64 RUNS_AHEAD = LANES == 16 ? MOST_VECTORS : RUNS;
 constexpr int TASK_ROWS = 48;  // query rows (tokens x heads of one group) that share a pass over the keys
 
 // The types of cache that this build reads, as flags. library.py calls it for no other.
@@ -57,12 +59,12 @@ struct Task {
 };
 
 template <class T> struct Runs {
-  const T *keys[RUNS + MOST_VECTORS], *values[RUNS + MOST_VECTORS];
+  const T *keys[RUNS + MOST_VECTORS], *values[RUNS];
   i64 first_key, count, key_stride, value_stride;
   // Of 8-bit codes, and of float16 where any exponent is not 0.
   bool scaled;
-  // The keys that this thread will probably read next, run by run.
-  const T* later_keys[RUNS];
+  // What to prefetch while reading each run of keys, and then each run of values.
+  const T *after_keys[RUNS + MOST_VECTORS], *after_values[RUNS];
   Floats key_scales[RUNS], value_scales[RUNS];
 };
 
@@ -97,7 +99,7 @@ void score_tile(const float* query, i64 query_stride, i64 head_dim, const Runs<T
     Floats sums[ROWS][VECTORS] = {};
     for (i64 d = 0; d < head_dim; d++) {
       // Few rows mean decode, which waits on memory.
-      if (ROWS < TILE_ROWS) fetch<VECTORS>(runs.values[run + size_t(d) % VECTORS] + size_t(d) / VECTORS * VECTORS * LANES);
+      if (ROWS < TILE_ROWS) fetch<VECTORS>(runs.after_keys[run + size_t(d) % VECTORS] + size_t(d) / VECTORS * VECTORS * LANES);
       add_products(sums, query + d, query_stride, [&](int v) { return load(runs.keys[run + v] + d * runs.key_stride); });
     }
     UNROLL for (int r = 0; r < ROWS; r++)
@@ -110,7 +112,7 @@ INLINE void value_columns(const float* weights, const Runs<T>& runs, i64 d, floa
   Floats sums[ROWS][VECTORS] = {};
   for (i64 first = 0; first < runs.count; first += LANES) {
     const T* row = runs.values[first / LANES] + d;
-    const T* later = runs.later_keys[first / LANES] + d;
+    const T* later = runs.after_values[first / LANES] + d;
     const i64 end = std::min(first + LANES, runs.count);
     _Pragma("GCC unroll 1") for (i64 key = first; key < end; key++, row += runs.value_stride, later += runs.value_stride) {
       if (ROWS < TILE_ROWS) fetch<VECTORS>(later);
@@ -195,11 +197,17 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
   }
   // A block's keys for one head lie together, so this divides them among its runs as the values are.
   const int32_t* later_table = p.block_tables + later.task.sequence * p.table_stride;
-  const i64 last_key = later.task.end_key - 1;
-  for (i64 run = 0; run < used; run++) {
+  const i64 last_key = later.task.end_key - 1, ahead = std::min(used, RUNS_AHEAD);
+  const T* later_keys[RUNS];
+  for (i64 run = 0; run < RUNS; run++) {
     const uint32_t key = std::min(later.partition * PARTITION + run * LANES, last_key / LANES * LANES);
     const i64 head = later_table[key / block_size] * p.kv_heads + later.task.kv_head;
-    runs.later_keys[run] = static_cast<const T*>(p.keys) + (head * block_size + key % block_size) * key_dim;
+    later_keys[run] = static_cast<const T*>(p.keys) + (head * block_size + key % block_size) * key_dim;
+    __builtin_prefetch(later_keys[run] + p.head_dim * LANES, 0, 2);  // their exponents or scales are read first
+  }
+  for (i64 run = 0, next = ahead; run < used; run++, next++) {
+    runs.after_keys[run] = next < used ? runs.keys[next] : runs.values[next - used];
+    runs.after_values[run] = next < used ? runs.values[next] : later_keys[next - used];
   }
   runs.scaled = SCALE_BYTES<T> > 0;
   if (p.exponents) {
@@ -226,7 +234,7 @@ template <class T> void find_runs(const Problem& p, const Task& task, i64 first_
     }
   // A tile that overhangs the last run reads it again; softmax never looks at those scores.
   std::fill_n(runs.keys + used, MOST_VECTORS, runs.keys[used - 1]);
-  std::fill_n(runs.values + used, MOST_VECTORS, runs.values[used - 1]);
+  std::fill_n(runs.after_keys + used, MOST_VECTORS, runs.values[used - 1]);
 }
 
 INLINE void rescale(float* scores, const Floats* scales, i64 count) {
@@ -342,6 +350,9 @@ template <class T> void run_task(const Problem& p, const Task& task, const Task&
       row = p.latent_query + token * p.latent_token_stride + head * p.latent_head_stride;
       for (i64 d = 0; d < p.value_dim; d += LANES) store(scaled + dim - p.padded_dim() + d, load(row + d, p.value_dim - d) * p.scale);
     }
+  for (i64 token = next_task.first_token; token < next_task.first_token + next_task.tokens; token++)
+    for (i64 head = next_task.kv_head * group; head < (next_task.kv_head + 1) * group; head++)
+      fetch_all(p.query + token * p.token_stride + head * p.head_stride, p.query_dim);
   for (i64 i = 0; i < task.partitions; i++) {
     const i64 partition = task.first_partition + i;
     const Later later = i + 1 < task.partitions ? Later{task, partition + 1} : Later{next_task, next_task.first_partition};

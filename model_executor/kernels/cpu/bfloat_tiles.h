@@ -24,19 +24,12 @@ struct PairRows : FloatRows {
     const float *from = static_cast<const float*>(row), largest = largest_magnitude(from, p.depth);
     const float factor = largest > 1e-30f ? 1 / largest : 0;
     BFloat* to = reinterpret_cast<BFloat*>(tile) + r * WIDTH;
-    for (i64 k = 0; k < stored_depth(p.depth); k += LANES)
-      store(to + k / WIDTH * rows * WIDTH + k % WIDTH, k < p.depth ? load(from + k, p.depth - k) * factor : Floats{});
+    auto scaled = [&, depth = p.depth](i64 k) { return k < depth ? load(from + k, depth - k) * factor : Floats{}; };
+    for (i64 k = 0, end = stored_depth(p.depth); k < end; k += WIDTH) store_rounded(to + k * rows, scaled(k), scaled(k + LANES));
     store(reinterpret_cast<float*>(to + stored_depth(p.depth) * rows), splat(largest));
   }
 
-  static void finish(const Problem& p, const Block& block, i64 visits) {
-    for (i64 t = 0; t < block.tiles; t++)
-      for (i64 r = 0; r < block.tile_rows(t); r++) {
-        const Floats largest = load(x_at(block, t, stored_depth(p.depth)) + r * LANES);
-        float* sums = block.tile_sums(t, 0) + r * SUMS_STRIDE;
-        for (i64 c = 0; c < visits * WIDTH; c += LANES) store(sums + c, load(sums + c) * largest);
-      }
-  }
+  static float scale_of(const Problem& p, const Block& block, i64 tile, i64 r) { return x_at(block, tile, stored_depth(p.depth))[r * LANES]; }
 
   static const float* x_at(const Block& block, i64 tile, i64 k) { return FloatRows::x_at(block, tile, k / 2); }
 };

@@ -71,6 +71,7 @@ struct Problem {
   bool gated() const { return activation != NO_ACTIVATION && parts == 2; }
   i64 out_features() const { return gated() ? part_features : parts * part_features; }
   i64 row(i64 index) const { return chosen ? chosen[index] : index; }
+  const void* x_row(i64 index) const { return static_cast<const char*>(x) + row(index) * x_stride; }
   i64 part_panels() const { return ceil_div(part_features, WIDTH); }
   i64 slices(i64 block_rows) const { return ceil_div(block_rows * depth, tuning.block_rows * tuning.slice); }
   i64 stored_task(uint32_t task) const { return task < ways * run ? task % ways * run + task / ways : task; }
@@ -113,6 +114,8 @@ inline void apply_norm(const Problem& p, const float* row, float* to) {
 struct Block {
   i64 first_row = -1, part = 0, rows = 0, tiles = 0, row_bytes = 0, starts[MAX_BLOCK_ROWS / 2];
   float* sums = nullptr;
+  // What each row's sums must be multiplied by.
+  float scales[MAX_BLOCK_ROWS];
   char* x = nullptr;
 
   i64 tile_rows(i64 tile) const { return starts[tile + 1] - starts[tile]; }
@@ -125,8 +128,8 @@ template <int MOST_ROWS> struct EvenTiles {
   static constexpr int TILE_ROWS = MOST_ROWS;
   // Lives while a thread works on a matmul.
   struct Setup {};
-  // Comes after `compute`, for the same visits.
-  static void finish(const Problem&, const Block&, i64) {}
+  // What `copy_row` has divided a row by.
+  static float scale_of(const Problem&, const Block&, i64, i64) { return 1; }
 
   static i64 next_tile(const Problem& p, i64 done, i64 rows) {
     return ceil_div(rows - done, ceil_div(rows - done, p.tuning.tile_rows ? std::clamp<i64>(p.tuning.tile_rows, 4, MOST_ROWS) : MOST_ROWS));
@@ -145,7 +148,9 @@ template <class Product> void take_rows(const Problem& p, Block& block, i64 firs
   float* spare = prepared.get<float>(p.depth);
   for (i64 tile = 0; tile < block.tiles; tile++) {
     for (i64 r = 0; r < block.tile_rows(tile); r++) {
-      const void* row = static_cast<const char*>(p.x) + p.row(first + block.starts[tile] + r) * p.x_stride;
+      const i64 index = first + block.starts[tile] + r;
+      const void* row = p.x_row(index);
+      if (index + 1 < end && p.input != ROUNDED_INPUT) fetch_all(static_cast<const float*>(p.x_row(index + 1)), p.depth);
       if (p.has_norm()) apply_norm(p, static_cast<const float*>(row), spare), row = spare;
       if (p.input_scales) {
         const float *from = static_cast<const float*>(row), *scales = p.input_scales + part * p.depth;
@@ -154,6 +159,7 @@ template <class Product> void take_rows(const Problem& p, Block& block, i64 firs
         row = spare;
       }
       Product::copy_row(p, row, block.tile_x(tile), r, block.tile_rows(tile));
+      block.scales[index - first] = Product::scale_of(p, block, tile, r);
     }
   }
 }
@@ -165,43 +171,52 @@ inline void add_bias_and_addend(const Problem& p, const Block& block, i64 index,
     const i64 column = panel / p.part_panels() * p.part_features + feature;
     const i64 width = std::min<i64>(WIDTH, p.part_features - feature);
     float* sums = block.sums + visit * WIDTH;
-    for (i64 r = 0; p.bias && r < block.rows; r++)
-      for (i64 j = 0; j < width; j += LANES)
-        store(sums + r * SUMS_STRIDE + j, load(sums + r * SUMS_STRIDE + j) + load(p.bias + column + j, width - j));
+    for (i64 j = 0; j < width; j += LANES) {
+      const Floats bias = p.bias ? load(p.bias + column + j, width - j) : Floats{};
+      for (i64 r = 0; r < block.rows; r++)
+        store(sums + r * SUMS_STRIDE + j, add_fused(bias, load(sums + r * SUMS_STRIDE + j), splat(block.scales[r])));
+    }
     p.addend->add(index, column, width, sums, SUMS_STRIDE);
   }
 }
 
 // Row by row: a column's lines lie so far apart that they would compete for a few sets of the cache.
 inline void write_outputs(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
-  struct Piece { i64 sums, column, left; } pieces[2 * GROUP];
+  constexpr int TOGETHER = 4;
+  struct Piece { Floats bias, up_bias; i64 sums, column, left; } pieces[2 * GROUP];
   const bool gated = p.gated();
+  auto bias_at = [&](i64 column, i64 left) { return p.bias && !p.addend ? load(p.bias + column, left) : Floats{}; };
   i64 count = 0;
   for (i64 visit = 0; visit < visits; visit += 1 + gated) {
     const i64 panel = p.stored_panel(first_visit + visit), part = panel / p.part_panels(), first = panel % p.part_panels() * WIDTH;
-    for (i64 feature = first; feature < std::min(first + WIDTH, p.part_features); feature += LANES)
-      pieces[count++] = {visit * WIDTH + feature - first, part * p.part_features + feature, p.part_features - feature};
-  }
-  constexpr i64 ROWS_AHEAD = 4;
-  const i64 out_stride = p.out_features(), activation = p.activation, up = p.part_features;
-  const float* bias = p.addend ? nullptr : p.bias;
-  for (i64 r = 0; r < block.rows; r++) {
-    const i64 row = p.row(block.first_row + r);
-    const float *sums = block.sums + r * SUMS_STRIDE, *residual = p.residual ? p.residual + row * p.residual_stride : nullptr;
-    float* out = p.out + row * out_stride;
-    for (i64 i = 0; r + ROWS_AHEAD < block.rows && i < count; i += 16 / LANES) {
-      __builtin_prefetch(out + ROWS_AHEAD * out_stride + pieces[i].column, 1);
-      if (residual) __builtin_prefetch(residual + ROWS_AHEAD * p.residual_stride + pieces[i].column);
+    for (i64 feature = first; feature < std::min(first + WIDTH, p.part_features); feature += LANES) {
+      const i64 column = part * p.part_features + feature, left = p.part_features - feature;
+      pieces[count++] = {bias_at(column, left), gated ? bias_at(p.part_features + column, left) : Floats{},
+                         visit * WIDTH + feature - first, column, left};
     }
-    for (i64 i = 0; i < count; i++) {
-      const auto [at, column, left] = pieces[i];
-      Floats value = load(sums + at) + (bias ? load(bias + column, left) : Floats{});
-      if (activation) {
-        value = activate(value, activation);
-        if (gated) value *= load(sums + at + WIDTH) + (bias ? load(bias + up + column, left) : Floats{});
+  }
+  for (; count % TOGETHER; count++) pieces[count] = pieces[count - 1];  // writing one again does no harm
+  constexpr i64 ROWS_AHEAD = 4;
+  const i64 out_stride = p.out_features(), activation = p.activation;
+  for (i64 r = 0; r < block.rows; r++) {
+    const i64 row = p.row(block.first_row + r), ahead = r + ROWS_AHEAD < block.rows ? ROWS_AHEAD : 0;
+    const float *sums = block.sums + r * SUMS_STRIDE, *residual = p.residual ? p.residual + row * p.residual_stride : nullptr;
+    const Floats scale = splat(p.addend ? 1 : block.scales[r]);
+    float* out = p.out + row * out_stride;
+    for (const Piece* some = pieces; some < pieces + count; some += TOGETHER) {
+      Floats values[TOGETHER];
+      UNROLL for (int i = 0; i < TOGETHER; i++) values[i] = add_fused(some[i].bias, load(sums + some[i].sums), scale);
+      if (activation) activate_each(values, activation);
+      if (gated) UNROLL for (int i = 0; i < TOGETHER; i++) values[i] *= add_fused(some[i].up_bias, load(sums + some[i].sums + WIDTH), scale);
+      if (residual)
+        UNROLL for (int i = 0; i < TOGETHER; i++) {
+          if (i * LANES % 16 == 0) __builtin_prefetch(residual + ahead * p.residual_stride + some[i].column);
+          values[i] += load(residual + some[i].column, some[i].left);
+        }
+      UNROLL for (int i = 0; i < TOGETHER; i++) {
+        if (i * LANES % 16 == 0) __builtin_prefetch(out + ahead * out_stride + some[i].column, 1);
+        store(out + some[i].column, values[i], some[i].left);
       }
-      if (residual) value += load(residual + column, left);
-      store(out + column, value, left);
     }
   }
 }
@@ -262,7 +277,6 @@ template <class Product> void multiply_all(const Problem& given, i64 threads) {
         take_rows<Product>(p, block, cut(p.rows, blocks, index), cut(p.rows, blocks, index + 1), first / alike_tasks);
         if (streams && block.tiles == 1) fetch_outputs(p, block, first, count);
         Product::compute(p, block, first * task_visits, count * task_visits);
-        Product::finish(p, block, count * task_visits);
         if (p.addend) add_bias_and_addend(p, block, index, first * task_visits, count * task_visits);
         write_outputs(p, block, first * task_visits, count * task_visits);
         task += count;

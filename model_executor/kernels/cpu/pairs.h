@@ -12,6 +12,15 @@ struct Pair { uint32_t bits; };
 INLINE Floats first_of(Words pairs) { return (Floats)(pairs << 16); }
 INLINE Floats second_of(Words pairs) { return (Floats)(pairs & 0xffff0000); }
 
+INLINE void store_rounded(BFloat* to, Floats first, Floats second) {
+#if defined(BFLOAT_DOTS) && defined(__x86_64__)
+  const __m512bh both = _mm512_cvtne2ps_pbh(second, first);
+  std::memcpy(to, &both, sizeof both);
+#else
+  store(to, first), store(to + LANES, second);
+#endif
+}
+
 // Adds both products of each lane's pairs.
 INLINE Floats add_pairs(Floats sum, Words weights, Words x) {
 #if defined(BFLOAT_DOTS) && defined(__x86_64__)

@@ -156,6 +156,11 @@ void scan_columns(const Scan& p, const Run& run, i64 head, i64 first_column, i64
   if (run.read_slot < 0) std::fill_n(own, size * round_up(end_column - first_column, LANES), 0.f);
   for (i64 first = run.first; first < run.end; first += STRETCH) {
     const i64 end = std::min(first + STRETCH, run.end);
+    for (i64 row = first, group = head / (p.heads / p.groups); row < end; row++) {
+      fetch_all(p.query.at(row, group), size), fetch_all(p.key.at(row, group), size);
+      fetch_all(p.value.at(row, head) + first_column, end_column - first_column);
+      fetch_all(p.out + (row * p.heads + head) * p.value_size + first_column, end_column - first_column);
+    }
     for (i64 row = first; row < end; row++) prepare(p, row, head, factors + (row - first) * row_floats);
     for (i64 column = first_column, width; column < end_column; column += width) {
       const i64 left = end_column - column;
@@ -189,8 +194,8 @@ template <int VECTORS> INLINE void convolve(const Filter f, const float* const* 
   UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = f.bias ? at(f.bias, v) : Floats{};
   for (i64 tap = 0; tap < f.width; tap++)
     UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = add_fused(sums[v], at(f.taps + tap * f.tap_stride, v), at(inputs[tap], v));
-  UNROLL for (int v = 0; v < VECTORS; v++)
-    store(to + first + v * LANES, f.activation ? activate(sums[v], f.activation) : sums[v], left - v * LANES);
+  if (f.activation) activate_each(sums, f.activation);
+  UNROLL for (int v = 0; v < VECTORS; v++) store(to + first + v * LANES, sums[v], left - v * LANES);
 }
 
 }  // namespace

@@ -43,7 +43,8 @@ INLINE float largest_magnitude(const float* x, i64 size) {
     const Ints bits = (Ints)load(x + i, size - i) & 0x7fffffff;
     magnitudes = bits > magnitudes ? bits : magnitudes;
   }
-  return reduce((Floats)magnitudes, [](auto a, auto b) { return (a > b) | (a != a) ? a : b; });
+  const int32_t bits = reduce(magnitudes, [](auto a, auto b) { return a > b ? a : b; });
+  return read<float>(&bits);
 }
 
 INLINE Bytes low_bytes(Ints x) {

@@ -197,6 +197,11 @@ extern "C" void rope_and_cache(const float* query, i64 query_token_stride, i64 q
   const Heads values{value, value_token_stride, value_head_stride};
   const Cache cache{key_cache, value_cache, dtype, kv_heads, head_dim, value_dim, block_size};
   for_each_row(tokens, (heads + 2 * kv_heads) * head_dim, threads, [&](i64 token) {
+    if (token + 1 < tokens) {
+      for (i64 head = 0; head < heads; head++) fetch_all(queries.at(token + 1, head), head_dim);
+      fetch_all(out + (token + 1) * heads * head_dim, heads * head_dim);
+      for (i64 head = 0; head < kv_heads; head++) fetch_all(keys.at(token + 1, head), head_dim), fetch_all(values.at(token + 1, head), value_dim);
+    }
     auto prepare = [&](const float* x, const float* norm, float* to) {
       if (norm) normalise(x, norm, to, head_dim, eps);
       rotate(norm ? to : x, cos_sin + positions[token] * rotary_dim, to, {head_dim, rotary_dim, interleaved, offset});

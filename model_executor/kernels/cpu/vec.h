@@ -67,6 +67,11 @@ template <class V> INLINE V read(const void* from) {
   return v;
 }
 
+// Asks for all of these at once, so that their waits for memory or for another core overlap.
+template <class T> INLINE void fetch_all(const T* from, i64 count) {
+  for (i64 line = 0; line < count * i64(sizeof(T)); line += 64) __builtin_prefetch(reinterpret_cast<const char*>(from) + line);
+}
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 // sum + a * b, rounded alike in every tile. For some processors, GCC would not fuse a lone chain of them.
 INLINE Floats add_fused(Floats sum, Floats a, Floats b) {
@@ -177,8 +182,8 @@ INLINE Ints lane_numbers() {
   return numbers;
 }
 
-template <class Combine> INLINE float reduce(Floats v, Combine combine) {
-  typedef float Four __attribute__((vector_size(16)));
+template <class Vector, class Combine> INLINE auto reduce(Vector v, Combine combine) {
+  typedef std::decay_t<decltype(v[0])> Four __attribute__((vector_size(16)));
   Four parts[LANES / 4];
   std::memcpy(parts, &v, sizeof v);
   UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] = combine(parts[0], parts[i]);
@@ -209,7 +214,8 @@ INLINE Floats exp(Floats x) {
   return values[0];
 }
 
-INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(x < -87.f ? splat(87.f) : -x)); }
+INLINE Floats negated_for_exp(Floats x) { return x < -87.f ? splat(87.f) : -x; }
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(negated_for_exp(x))); }
 
 INLINE Floats tanh(Floats x) {
   // Near zero the sigmoid form cancels its own digits.
@@ -218,19 +224,35 @@ INLINE Floats tanh(Floats x) {
   return square < 0.0625f ? series : 2.f * sigmoid(2.f * x) - 1.f;
 }
 
-// The share of the normal distribution above x >= 0, within 1e-7 (Abramowitz and Stegun, 26.2.17).
-INLINE Floats normal_tail(Floats x) {
-  const Floats t = 1.f / (1.f + 0.2316419f * x);
-  Floats series = {};
-  UNROLL for (float term : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) series = (series + term) * t;
-  return 0.39894228f * series * exp(-0.5f * x * x);
+// Several side by side are faster, as in exp_each.
+template <int N> INLINE void activate_each(Floats (&x)[N], i64 activation) {
+  auto positive = [](Floats value) { return value < 0.f ? Floats{} : value; };
+  if (activation > GELU) {
+    UNROLL for (int i = 0; i < N; i++) x[i] = activation == RELU ? positive(x[i]) : positive(x[i]) * positive(x[i]);
+    return;
+  }
+  Floats powers[N];
+  UNROLL for (int i = 0; i < N; i++) powers[i] = x[i];
+  if (activation == GELU_TANH) UNROLL for (int i = 0; i < N; i++) powers[i] = 1.59576912f * (x[i] + 0.044715f * x[i] * x[i] * x[i]);
+  if (activation == GELU) UNROLL for (int i = 0; i < N; i++) powers[i] = -0.5f * x[i] * x[i];
+  else UNROLL for (int i = 0; i < N; i++) powers[i] = negated_for_exp(powers[i]);
+  exp_each(powers);
+  if (activation != GELU) {
+    UNROLL for (int i = 0; i < N; i++) x[i] *= 1.f / (1.f + powers[i]);
+    return;
+  }
+  // The share of the normal distribution above |x|, within 1e-7 (Abramowitz and Stegun, 26.2.17).
+  Floats t[N], series[N] = {};
+  UNROLL for (int i = 0; i < N; i++) t[i] = 1.f / (1.f + 0.2316419f * max(x[i], -x[i]));
+  UNROLL for (float term : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
+    UNROLL for (int i = 0; i < N; i++) series[i] = (series[i] + term) * t[i];
+  UNROLL for (int i = 0; i < N; i++) x[i] = positive(x[i]) - max(x[i], -x[i]) * (0.39894228f * series[i] * powers[i]);
 }
 
 INLINE Floats activate(Floats x, i64 activation) {
-  if (activation <= GELU_TANH) return x * sigmoid(activation == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x));
-  const Floats positive = x < 0.f ? Floats{} : x, magnitude = max(x, -x);
-  if (activation == GELU) return positive - magnitude * normal_tail(magnitude);
-  return activation == RELU ? positive : positive * positive;
+  Floats values[] = {x};
+  activate_each(values, activation);
+  return values[0];
 }
 
 // Grows to the largest request and is kept, so that a step allocates nothing.
