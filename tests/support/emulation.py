@@ -18,6 +18,12 @@ _COMPILER, _EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 _SHARED_BYTES, _LAUNCH_BYTES = 1 << 28, 4096
 
 
+def cross_compiler():
+    if not (shutil.which(_COMPILER) and shutil.which(_EMULATOR)):
+        pytest.fail("the kernels for Arm are tested with: apt install g++-aarch64-linux-gnu qemu-user")
+    return _COMPILER
+
+
 class Emulator:
     def __init__(self, folder):
         self._folder, native = folder, Path(build.__file__).parent
@@ -77,14 +83,12 @@ class _Kernel(NativeKernel):
 @functools.cache
 def _compiled(folder, *words):
     path = folder / str(len(list(folder.iterdir())))
-    subprocess.run([_COMPILER, *build._FLAGS, "-march=armv8.6-a", *words, "-o", path], check=True)
+    subprocess.run([cross_compiler(), *build._FLAGS, "-march=armv8.6-a", *words, "-o", path], check=True)
     return path
 
 
 @contextlib.contextmanager
 def on_aarch64(patch, folder):
-    if not (shutil.which(_COMPILER) and shutil.which(_EMULATOR)):
-        pytest.fail("the kernels for Arm are tested with: apt install g++-aarch64-linux-gnu qemu-user")
     folder.mkdir(exist_ok=True)
     emulator = Emulator(folder)
     patch.setattr(library, "load_library", emulator.load_library)

@@ -52,6 +52,15 @@ template <class Weight> INLINE void add_in_order(Floats& first, Floats& second, 
     first = left, second = right;
     return;
   }
+#elif defined(__aarch64__) && defined(BFLOAT_DOTS)
+  if constexpr (std::is_same_v<Weight, Pair>) {  // the form that picks a pair needs no broadcast
+    Floats left = first, right = second, input;
+    asm volatile("ldr %s2, %3\n bfdot %0.4s, %4.8h, %2.2h[0]\n bfdot %1.4s, %5.8h, %2.2h[0]"
+                 : "+w"(left), "+w"(right), "=&w"(input)
+                 : "m"(*x), "w"(weights[0]), "w"(weights[1]));
+    first = left, second = right;
+    return;
+  }
 #endif
   first = add_product<Weight>(first, x, weights[0], false), second = add_product<Weight>(second, x, weights[1], false);
 }
@@ -69,7 +78,7 @@ INLINE void step(Floats (&sums)[ROWS][2 * PANELS], const T* (&weights)[PANELS], 
       __builtin_prefetch(reinterpret_cast<const char*>(weights[p]) + ahead + line);
     weights[p] += WIDTH;
     UNROLL for (int r = 0; r < ROWS; r++)
-      if (REGISTERS == 16 && PANELS == 1) add_in_order<T>(sums[r][0], sums[r][1], x + r * LANES, both);
+      if ((REGISTERS == 16 && PANELS == 1) || std::is_same_v<T, Pair>) add_in_order<T>(sums[r][2 * p], sums[r][2 * p + 1], x + r * LANES, both);
       else UNROLL for (int c = 0; c < 2; c++)
         sums[r][2 * p + c] = add_product<T>(sums[r][2 * p + c], x + r * LANES, both[c], PANELS == 1 && r % 4 < 2);
   }

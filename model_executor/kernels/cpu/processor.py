@@ -57,7 +57,7 @@ def has_bfloat_dots() -> bool:
 
 
 def is_zen_5() -> bool:
-    """Or a later core of AMD's, whose alone the first feature is."""
+    """Or a later core. Only AMD's processors have the first feature."""
     return _has("sse4a") and _has("avx512_vp2intersect")
 
 

@@ -13,6 +13,7 @@ from compilation.config import CompilationConfig
 from compilation.native import build
 from model_executor.kernels.cpu import library, processor
 from model_executor.kernels.cpu.processor import Variant
+from tests.support.emulation import cross_compiler
 
 SKYLAKE = "avx2 avx512f avx512bw"
 
@@ -35,6 +36,16 @@ def test_the_choice_follows_the_features(monkeypatch, features, in_12_bits, bflo
     assert processor.gains_from_12_bits() == in_12_bits
     assert (processor.bfloat_variants(True)[0].name if processor.has_bfloat_dots() else None) == bfloat
     assert processor.quantized_variants()[0].name == int8
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [("sse4a avx512_vp2intersect", True), ("sse4a avx512_bf16", False), ("avx512_vp2intersect", False)],
+    ids=["Zen 5", "Zen 4", "Tiger Lake"],
+)
+def test_zen_5_is_told_from_processors_that_share_its_features(monkeypatch, features, expected):
+    monkeypatch.setattr(processor, "cpu_features", lambda: f"{SKYLAKE} {features}")
+    assert processor.is_zen_5() == expected
 
 
 @pytest.mark.compiles
@@ -132,3 +143,14 @@ def test_the_bf16_tile_keeps_its_24_sums_in_registers():
     loop = max(blocks, key=lambda block: block.count("vdpbf16ps"))
     assert len(set(re.findall(r"vdpbf16ps.*(%zmm\d+)\n", loop))) == 24
     assert not re.search(r"vmov.*\t%zmm", loop)
+
+
+@pytest.mark.slow
+@on_x86
+def test_the_bf16_tile_for_arm_neither_spills_nor_broadcasts():
+    defines = ["-DVECTOR_LANES=4", "-DWEIGHT_BITS=16", "-DROUND_ROWS=1", "-DBFLOAT_DOTS"]
+    command = [cross_compiler(), *build._FLAGS, "-S", "-o-", "-mcpu=neoverse-v1", *defines]
+    code = subprocess.check_output([*command, library._FOLDER / "bfloat.cpp"], text=True)
+    loop = max(re.split(r"\n\.L\w+:|\n\tb\w{0,2}\t", code), key=lambda block: block.count("bfdot"))
+    assert len(set(re.findall(r"bfdot (v\d+)", loop))) == 24
+    assert "[sp" not in loop and "\tdup\t" not in loop
