@@ -133,6 +133,19 @@ def test_a_row_depends_on_neither_batch_nor_threads_nor_tuning(layout, monkeypat
         assert torch.equal(linear(x[-rows:], part_features=70, **stored, tuning=tuning), expected[-rows:])
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu", "relu", "relu2"])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_an_activation_does_not_depend_on_which_outputs_go_together(layout, monkeypatch, activation, parts):
+    x, residual = torch.randn(30, 64), torch.randn(30, 300)
+    layer = {"part_features": 300, "bias": torch.randn(parts * 300), "activation": activation}
+    layer |= bfloat_weight((torch.randn(parts * 300, 64) / 4).bfloat16(), parts, *layout)
+    expected = linear(x, residual=residual, **layer)
+    assert_result_matches(expected, reference.fused_linear(x, residual=residual, **layer))
+    for threads, rows in [(1, 1), (2, 2), (1, 30), (7, 13)]:
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert torch.equal(linear(x[:rows], residual=residual[:rows], **layer), expected[:rows])
+
+
 def test_fused_work_equals_the_ops_apart(layout, load):
     load(cpu.load_lora)
     case, kernel = Case(40, 72, (75, 75), ((16, 3), (0, 20))), Target("cpu").kernel
