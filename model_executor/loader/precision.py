@@ -69,8 +69,9 @@ def may_multiply_in_int16(config: RunnerConfig, weights: torch.dtype) -> bool:
     options = config.model
     if options.dtype != "auto" or options.weight_dtype == "float32" or options.quantize_activations is False:
         return False
-    has_better = weights == torch.bfloat16 and multiplies_in_bfloat(config)
-    return config.kernel.kernel_backend == "cpu" and processor.gains_from_int16() and not has_better
+    # Without AMX, bf16 is hardly faster, and ten times less exact.
+    has_faster = weights == torch.bfloat16 and processor.has_bfloat_tiles()
+    return config.kernel.kernel_backend == "cpu" and processor.gains_from_int16() and not has_faster
 
 
 def _widens(config: RunnerConfig) -> bool:

@@ -53,7 +53,11 @@ def gains_from_int16() -> bool:
 
 
 def has_bfloat_dots() -> bool:
-    return _has("avx512_bf16", "bf16") or _has_tiles("amx_bf16")
+    return _has("avx512_bf16", "bf16") or has_bfloat_tiles()
+
+
+def has_bfloat_tiles() -> bool:
+    return _has_tiles("amx_bf16")
 
 
 def is_zen_5() -> bool:
@@ -62,7 +66,7 @@ def is_zen_5() -> bool:
 
 
 def has_tiles_and_dots() -> bool:
-    return _has("avx512_bf16") and _has_tiles("amx_bf16")
+    return _has("avx512_bf16") and has_bfloat_tiles()
 
 
 def bfloat_variants(rounds_rows: bool, with_tiles: bool = True) -> list[Variant]:
@@ -70,7 +74,7 @@ def bfloat_variants(rounds_rows: bool, with_tiles: bool = True) -> list[Variant]
     if not rounds_rows:
         return [_VECTORS, _PLAIN]
     dots = [Variant("bf16", ("-DBFLOAT_DOTS",))] * _has("avx512_bf16", "bf16")
-    return [*[_AMX] * (with_tiles and _has_tiles("amx_bf16")), *dots, _VECTORS, _PLAIN]
+    return [*[_AMX] * (with_tiles and has_bfloat_tiles()), *dots, _VECTORS, _PLAIN]
 
 
 def quantized_variants() -> list[Variant]:

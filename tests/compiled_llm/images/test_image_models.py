@@ -127,7 +127,7 @@ def test_the_default_type_keeps_its_promise_with_a_tower_in_int16(vision_model):
     with start(model := vision_model("llava"), optimization_level=0, dtype="auto", **kernels) as llm:
         results, matrix = chat(llm, CONVERSATIONS), llm.engine.runner.model.image_encoder.patches.matrix
     assert isinstance(matrix, Int16Matrix) == (
-        processor.gains_from_int16() and not processor.has_bfloat_dots()
+        processor.gains_from_int16() and not processor.has_bfloat_tiles()
     )
     expected = list(expected_logprobs(model, CONVERSATIONS, results))
     assert mean_kl(expected, [logprobs for _, logprobs in results]) < KL_TOLERANCE

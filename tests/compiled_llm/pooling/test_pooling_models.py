@@ -358,6 +358,17 @@ def test_int16_is_only_for_embedders_that_do_not_ask_for_more(
     assert survey(config.runner_config()).context.multiplies_in_int16 == is_used
 
 
+@pytest.mark.parametrize("has_tiles", [False, True])
+def test_a_bf16_embedder_leaves_int16_only_for_amx(tmp_path, monkeypatch, has_tiles):
+    monkeypatch.setattr(processor, "gains_from_int16", lambda: True)
+    monkeypatch.setattr(processor, "has_bfloat_dots", lambda: True)
+    monkeypatch.setattr(processor, "has_bfloat_tiles", lambda: has_tiles)
+    weights = f"{(folder := save_pooling(tmp_path))}/model.safetensors"
+    save_file({name: x.bfloat16() for name, x in load_file(weights).items()}, weights)
+    context = survey(EngineArgs(folder).create_engine_config().runner_config()).context
+    assert context.weight_dtype == torch.bfloat16 and context.multiplies_in_int16 != has_tiles
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
 def test_by_default_a_published_embedder_is_within_2e_4_of_float32(pytestconfig, name):
