@@ -137,14 +137,28 @@ template <int BITS> Reader<BITS> open_panel(const void* weight, const void* spil
           static_cast<const uint8_t*>(spill) + panel * depth * WIDTH / 2, depth, first_step};
 }
 
-// Calls body(step, careful) for each step up to `end`, with `careful` as a constant.
-template <int BITS, int COUNT, class Body> INLINE void for_each_step(Reader<BITS> (&readers)[COUNT], i64 step, i64 end, Body body) {
-  while (step < end) {
-    i64 stop = end;
-    UNROLL for (int i = 0; i < COUNT; i++) stop = std::min(stop, readers[i].next_careful(step));
-    _Pragma("GCC unroll 1") for (; step < stop; step++) body(step, std::false_type());
-    if constexpr (BITS == 12)
-      if (step < end) body(step++, std::true_type());
+// Calls body(step, half) for each step up to `end`, where half(reader, which) reads that half of the step.
+// The body is built twice, with careful reads and without. A LONG one can afford a branch, and is built once.
+template <bool LONG, int BITS, int COUNT, class Body>
+INLINE void for_each_step(Reader<BITS> (&readers)[COUNT], i64 step, i64 end, Body body) {
+  auto quick = [&](int i, int which) __attribute__((always_inline)) { return readers[i].template half<false>(step, which); };
+  auto careful = [&](int i, int which) __attribute__((always_inline)) { return readers[i].template half<true>(step, which); };
+  if constexpr (LONG && BITS == 12) {
+    static_assert(COUNT == 1);
+    _Pragma("GCC unroll 1") for (i64 stop = readers[0].next_careful(step); step < end; step++) {
+      PairRow halves[2];
+      if (__builtin_expect(step < stop, true)) halves[0] = quick(0, 0), halves[1] = quick(0, 1);
+      else halves[0] = careful(0, 0), halves[1] = careful(0, 1), stop = readers[0].next_careful(step + 1);
+      body(step, [&](int, int which) __attribute__((always_inline)) { return halves[which]; });
+    }
+  } else {
+    while (step < end) {
+      i64 stop = end;
+      UNROLL for (int i = 0; i < COUNT; i++) stop = std::min(stop, readers[i].next_careful(step));
+      _Pragma("GCC unroll 1") for (; step < stop; step++) body(step, quick);
+      if constexpr (BITS == 12)
+        if (step < end) body(step, careful), step++;
+    }
   }
 }
 
@@ -156,9 +170,9 @@ template <int BITS> INLINE void fetch_ahead(const Reader<BITS>& reader, i64 step
 // Gives the steps in the layout of 16 bits.
 template <int BITS> void unpack(Reader<BITS> reader, i64 first, i64 end, PairRow* to, i64 ahead = 1024) {
   Reader<BITS> readers[] = {reader};
-  for_each_step(readers, first, end, [&](i64 step, auto careful) __attribute__((always_inline)) {
+  for_each_step<false>(readers, first, end, [&](i64 step, auto half) __attribute__((always_inline)) {
     fetch_ahead(readers[0], step, ahead);
-    UNROLL for (int which = 0; which < 2; which++) *to++ = readers[0].template half<careful()>(step, which);
+    UNROLL for (int which = 0; which < 2; which++) *to++ = half(0, which);
   });
 }
 

@@ -47,7 +47,9 @@ template <int BITS> const uint8_t* address_of(const Problem& p, i64 visit, i64 k
 template <int BITS, class Rows> struct BFloatProduct : Rows {
   using Weight = typename Rows::Weight;
   static constexpr bool ROUNDS = Rows::INPUTS_PER_WORD == 2;
-  static constexpr int STEP_WORDS = STEP_INPUTS / Rows::INPUTS_PER_WORD, LEAST_FIRST_ROWS = 3;
+  static constexpr int STEP_WORDS = STEP_INPUTS / Rows::INPUTS_PER_WORD;
+  // Each height of tile lengthens a first start, and 32 registers allow many. So there the later tiles have only three.
+  static constexpr int ROW_GRAIN = REGISTERS == 32 ? 4 : 1, LEAST_FIRST_ROWS = REGISTERS == 32 ? 5 : 3;
   static constexpr int FETCHES = ceil_div(Reader<BITS>::STEP_BYTES, 2 * 64);
   // Starting a tile costs more than reading its weights from the L2 cache.
   static constexpr i64 KEPT_WORDS = 16384, CHUNK_INPUTS = KEPT_WORDS / WIDTH * Rows::INPUTS_PER_WORD;
@@ -64,10 +66,15 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
 
   static i64 next_tile(const Problem& p, i64 done, i64 rows) {
     const i64 even = Rows::next_tile(p, done, rows);
-    if (done || even == rows) return even;
+    if (even == rows) return even;
+    if (done) return round_up(even, ROW_GRAIN);
     // With 16 registers, a full tile has none left for unpacking, so the first takes the rows that are left over.
     const i64 usual = REGISTERS == 16 ? rows % Rows::TILE_ROWS : even;
-    return std::clamp<i64>(p.tuning.first_rows ? p.tuning.first_rows : usual, LEAST_FIRST_ROWS, even);
+    // Fewer than 8 rows have too few sums to keep a core busy, which the first tile makes up for by unpacking.
+    const i64 most = REGISTERS == 16 ? even : std::min(even, rows - 8);
+    const i64 wanted = std::max<i64>(LEAST_FIRST_ROWS, std::min(p.tuning.first_rows ? p.tuning.first_rows : usual, most));
+    const i64 first = wanted + (rows - wanted) % ROW_GRAIN;
+    return first > Rows::TILE_ROWS ? first - ROW_GRAIN : first;
   }
 
   template <int ROWS, int PANELS, bool KEEPS>
@@ -81,12 +88,13 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
     // Where registers are too few for all streams, those that are left keep as many bytes on their way.
     const i64 ahead = p.tuning.prefetch_bytes * (BITS == 12 && REGISTERS == 16 && PANELS > 1 ? MAX_STREAMS : PANELS) / PANELS;
     const i64 first = k / STEP_INPUTS, end = first + ceil_div(depth, STEP_INPUTS);
-    for_each_step(readers, first, end, [&](i64 step, auto careful) __attribute__((always_inline)) {
+    constexpr bool IS_LONG = REGISTERS == 32 && most_streams(ROWS) == 1;
+    for_each_step<IS_LONG>(readers, first, end, [&](i64 step, auto half) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < PANELS; i++) fetch_ahead(readers[i], step, ahead);
       UNROLL for (int i = 0; i < KEEPS * FETCHES; i++) __builtin_prefetch(later, 0, 2), later += later_step * STEP_WORDS / FETCHES;
       UNROLL for (int which = 0; which < 2; which++)
         UNROLL for (int i = 0; i < PANELS; i++) {
-          const PairRow pairs = readers[i].template half<careful()>(step, which);
+          const PairRow pairs = half(i, which);
           UNROLL for (int j = which * STEP_WORDS / 2; j < (which + 1) * STEP_WORDS / 2; j++) {
             Floats weights[2];
             UNROLL for (int c = 0; c < 2; c++)
@@ -113,7 +121,7 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
   static void compute(const Problem& p, const Block& block, i64 first_visit, i64 visits) {
     static constexpr auto lone = lone_tiles(std::make_index_sequence<Rows::TILE_ROWS * MAX_STREAMS>());
     static constexpr auto keeping = keeping_tiles(std::make_index_sequence<Rows::TILE_ROWS>());
-    static constexpr auto others = cached_tiles<Weight>(std::make_index_sequence<Rows::TILE_ROWS>());
+    static constexpr auto others = cached_tiles<Weight, ROW_GRAIN>(std::make_index_sequence<Rows::TILE_ROWS / ROW_GRAIN>());
     alignas(64) float kept[KEPT_WORDS];
     const Weight* panel = reinterpret_cast<const Weight*>(kept);
     const bool alone = block.tiles == 1;
@@ -130,7 +138,7 @@ template <int BITS, class Rows> struct BFloatProduct : Rows {
                                         later, later_step);
         later += later_step * words;
         for (i64 t = 1; t < block.tiles; t++, later += later_step * words)
-          others[block.tile_rows(t) - 1]({Rows::x_at(block, t, k), &panel, words, block.tile_sums(t, begin), k > 0, 0, later, later_step});
+          others[block.tile_rows(t) / ROW_GRAIN - 1]({Rows::x_at(block, t, k), &panel, words, block.tile_sums(t, begin), k > 0, 0, later, later_step});
       }
     });
   }

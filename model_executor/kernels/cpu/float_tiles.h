@@ -112,8 +112,8 @@ template <class T, int ROWS, int PANELS, bool CACHED = false> void multiply(cons
 
 constexpr int streams_for(int rows) { return std::clamp((REGISTERS - 4 - rows) / (2 * rows), 1, MAX_STREAMS); }
 
-template <class T, size_t... I> constexpr auto cached_tiles(std::index_sequence<I...>) {
-  return std::array{&multiply<T, I + 1, 1, true>...};
+template <class T, int ROW_GRAIN = 1, size_t... I> constexpr auto cached_tiles(std::index_sequence<I...>) {
+  return std::array{&multiply<T, (I + 1) * ROW_GRAIN, 1, true>...};
 }
 
 // The part of a Product that takes its rows in fp32. A tile's sums for one panel fit in registers.

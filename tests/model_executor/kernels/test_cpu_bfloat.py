@@ -133,6 +133,14 @@ def test_a_row_depends_on_neither_batch_nor_threads_nor_tuning(layout, monkeypat
         assert torch.equal(linear(x[-rows:], part_features=70, **stored, tuning=tuning), expected[-rows:])
 
 
+def test_any_number_of_rows_is_cut_into_tiles_that_exist(layout):
+    x, stored = torch.randn(100, 200), bfloat_weight(with_outliers(40, 200), 1, *layout)
+    expected = torch.cat([linear(row, part_features=40, **stored) for row in x.split(1)])
+    for rows, tallest, first in itertools.product(range(2, 101), (0, 4, 7, 8), (0, 3, 8, 12)):
+        tuning = Tuning(tile_rows=tallest, first_rows=first)
+        assert torch.equal(linear(x[:rows], part_features=40, **stored, tuning=tuning), expected[:rows])
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu", "relu", "relu2"])
 @pytest.mark.parametrize("parts", [1, 2])
 def test_an_activation_does_not_depend_on_which_outputs_go_together(layout, monkeypatch, activation, parts):
