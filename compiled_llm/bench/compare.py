@@ -32,6 +32,7 @@ from compiled_llm.explain import machine
 logger = logging.getLogger(__name__)
 
 _GGUF_TYPES = {None: ("F16", "BF16"), "int8": ("Q8_0",), "fp8": ("Q8_0",), "int4": ("Q4_K_M", "Q4_0")}
+_BARE_LOOPS = "bare loops"
 _STANDING_COLUMNS = {
     "workload": "{workload}",
     "": "{contender}",
@@ -43,7 +44,7 @@ _STANDING_COLUMNS = {
 
 @dataclasses.dataclass(frozen=True)
 class Standing:
-    """One of our engines on one workload."""
+    """One of our engines, or the bare loops, on one workload."""
 
     workload: str
     contender: str
@@ -75,11 +76,17 @@ def run(args: BenchArgs) -> None:
             ours[name] = contenders.engine(llm)
             warm_up([ours[name]], contenders.vocab_size(llm))
             facts = facts or _describe_engine(llm)
+        if options.bare_loops and llm.config.device_config.device != "cpu":
+            raise ValueError("--bare-loops works only on CPU")
         theirs = _start_peers(llm, options.peers, folder, stack, facts)
         warm_up(theirs.values(), contenders.vocab_size(llm))
         # The meter's buffer will raise the process's own mark.
         peak_resident = machine.peak_resident_bytes()
         costs, meter = _limits(llm)
+        if meter and options.bare_loops:
+            theirs[_BARE_LOOPS] = lambda asked: meter.bare_seconds(
+                [(len(request.prompt), request.output_tokens) for request in asked]
+            )
         after_round = meter.measure if meter else None
         times = time_rounds(ours | theirs, workloads, rounds.rounds, contenders.vocab_size(llm), after_round)
         if len(ours) == 1 and "transformers" not in options.peers:  # the other peers have their own processes
@@ -176,13 +183,14 @@ def standings(
     least_seconds: float | None,
     least_by_round: Sequence[float] = (),
 ) -> list[Standing]:
-    peer = min(times.keys() - ours, key=lambda name: statistics.median(times[name]), default=None)
+    rivals = times.keys() - {*ours, _BARE_LOOPS}
+    peer = min(rivals, key=lambda name: statistics.median(times[name]), default=None)
     rows = []
-    for name in ours:
+    for name in [*ours, *times.keys() & {_BARE_LOOPS}]:
         share = least_seconds and least_seconds / statistics.median(times[name])
         shares = list(map(operator.truediv, least_by_round, times[name]))
         by_round = statistics.median(shares) if shares else None
-        if peer is None:
+        if peer is None or name == _BARE_LOOPS:
             rows.append(Standing(workload, name, share_of_limit=share, share_by_round=by_round))
         else:
             _, theirs = summarise(workload, {name: times[name], peer: times[peer]})

@@ -1,8 +1,10 @@
 """The least time in which this machine could run a workload, from its bandwidth and arithmetic peak."""
 
+import collections
 import ctypes
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,6 +33,8 @@ _GPU_INT8_GAIN = 2
 # Not a power of two: streams that lie such a distance apart slow each other, and the peak would come out low.
 _LARGEST_BUFFER = 10**9
 _FMA_STEPS = 2_000_000
+# Streams side by side, and bytes fetched ahead. Which is the fastest differs between processors.
+_READ_PATTERNS = list(itertools.product((1, 2, 4, 8, 16), (0, 512, 2048)))
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,9 @@ class PeakMeter:
     """Measures the machine at the start and after each round, since a shared one drifts."""
 
     def __init__(self, device: str, costs: ModelCosts, cache: CompileCache) -> None:
+        self._costs = costs
         self._measured: list[Work] = []
+        self._summed_rates: dict[tuple[int, int], float] = collections.defaultdict(float)
         self._device, self._gain = device, _GPU_INT8_GAIN if costs.input_bits == 8 else 1
         # As large as the weights, so that the processor's cache helps it as much as it helps a step.
         self._bytes = int(min(max(costs.step_bytes, 1 << 16), _LARGEST_BUFFER))
@@ -165,22 +171,40 @@ class PeakMeter:
         """The better of the measurements on either side of each."""
         return list(map(_best, itertools.pairwise(self._measured)))
 
+    def bare_seconds(self, lengths: Sequence[tuple[int, int]]) -> float:
+        """The limit at the rates that the loops keep up over all the work of these requests. For CPU."""
+        least_at = functools.partial(least_seconds, self._costs, lengths)
+        pattern = max(self._summed_rates, key=self._summed_rates.__getitem__)
+        bandwidth = _rate(functools.partial(self._reader(), *pattern), least_at(Work(1, math.inf)))
+        return least_at(Work(bandwidth, _rate(self._multiply, least_at(Work(math.inf, 1)))))
+
     def _bandwidth(self) -> float:
-        """Which pattern of reads is the fastest differs between processors."""
+        read = self._reader()
+        rates = {pattern: _rate(functools.partial(read, *pattern)) for pattern in _READ_PATTERNS}
+        for pattern, rate in rates.items():
+            self._summed_rates[pattern] += rate
+        return max(rates.values())
+
+    def _reader(self) -> Callable[[int, int], int]:
         buffer = HugePageAllocator()([self._bytes], torch.uint8).fill_(1)
-        memory = ctypes.c_void_p(buffer.data_ptr()), ctypes.c_int64(self._bytes)
-        read = functools.partial(self._library.read_memory, *memory, torch.get_num_threads())
-        return max(_rate(read, *pattern) for pattern in itertools.product((1, 2, 4, 8, 16), (0, 512, 2048)))
+        return lambda *pattern: self._library.read_memory(
+            ctypes.c_void_p(buffer.data_ptr()), ctypes.c_int64(self._bytes), torch.get_num_threads(), *pattern
+        )
 
     def _fma_rate(self) -> float:
-        arguments = ctypes.c_int64(_FMA_STEPS), torch.get_num_threads()
-        return max(_rate(self._library.multiply_and_add, *arguments) for _ in range(8))
+        return max(_rate(self._multiply) for _ in range(8))
+
+    def _multiply(self) -> int:
+        return self._library.multiply_and_add(ctypes.c_int64(_FMA_STEPS), torch.get_num_threads())
 
 
 def _best(peaks: Sequence[Work]) -> Work:
     return Work(max(each.bytes for each in peaks), max(each.flops for each in peaks))
 
 
-def _rate(run: Callable[..., int], *arguments: object) -> float:
-    start = time.perf_counter()
-    return run(*arguments) / (time.perf_counter() - start)
+def _rate(run: Callable[[], int], total: float = 1) -> float:
+    """`run` returns how much it did, and is repeated until that comes to `total`."""
+    start, done = time.perf_counter(), 0
+    while done < total:
+        done += run()
+    return done / (time.perf_counter() - start)

@@ -148,6 +148,9 @@ class PeerOptions:
         ["llama.cpp"], "The first two run on CPU, and `make peers` installs them."
     )
     levels: list[int] = option([], "Our optimization levels to run side by side.", minimum=0, maximum=3)
+    bare_loops: bool = option(
+        False, "On CPU, let the loops that set the machine's limit take turns too, to show how steady it is."
+    )
     plot: str | None = option(None, "Also draw the result into this SVG file.")
 
 

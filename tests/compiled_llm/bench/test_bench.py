@@ -4,6 +4,7 @@ import math
 import os
 import random
 import subprocess
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -57,10 +58,13 @@ def test_a_workload_that_is_named_twice_has_one_peak_for_each_round():
 @pytest.mark.compiles
 def test_compare_reports_the_lead_and_the_limit_and_draws_them(tiny_llama, tmp_path, capsys):
     flags = ["--levels", 0, "--peers", "transformers", "--workloads", "single", "--rounds", 1]
-    result = bench(capsys, "compare", tiny_llama, *flags, "--plot", tmp_path / "one.svg")
-    ours, theirs = result["rows"]
+    result = bench(capsys, "compare", tiny_llama, *flags, "--bare-loops", "--plot", tmp_path / "one.svg")
+    ours, theirs, loops = result["rows"]
     assert (ours["contender"], theirs["contender"]) == ("compiled-llm -O0", "Transformers")
-    (standing,) = result["standings"]
+    standing, control = result["standings"]
+    assert (control["contender"], control["peer"]) == ("bare loops", None)
+    least = standing["share_of_limit"] * ours["seconds"]
+    assert control["share_of_limit"] == pytest.approx(least / loops["seconds"])
     assert standing["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
     assert standing["share_of_limit"] > 0 and standing["share_by_round"] > 0
 
@@ -92,6 +96,31 @@ def test_the_limit_counts_the_weights_of_each_step_and_the_arithmetic_of_each_to
     assert limits.least_seconds(costs, [(1, 2)] * 5, limits.Work(1, math.inf)) == 2 * 2 * weights + 5 * cache
     flops = 2 * 2 * weights + (2 + 3 * 2) * pair_flops
     assert limits.least_seconds(costs, [(1, 2)] * 5, limits.Work(math.inf, 1)) == 5 * flops
+
+
+def test_the_bare_loops_do_the_whole_workload_at_the_rate_they_keep_up(tiny_llama, monkeypatch):
+    now, patterns = [0.0], []
+
+    def read_memory(_, size, threads, *pattern):
+        patterns.append(pattern)
+        # One pattern is the fastest, and the machine slows to half once it has been measured.
+        now[0] += size.value / (200 if pattern == (4, 512) else 100) * (2 if len(patterns) > 15 else 1)
+        return size.value
+
+    def multiply_and_add(*_):
+        now[0] += 1
+        return 10**9
+
+    library = SimpleNamespace(read_memory=read_memory, multiply_and_add=multiply_and_add)
+    with start(tiny_llama, optimization_level=0) as llm:
+        costs = limits.ModelCosts(runner_of(llm).model)
+    monkeypatch.setattr(limits, "load_library", lambda *_, **__: library)
+    monkeypatch.setattr(limits, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    meter = limits.PeakMeter("cpu", costs, None)
+    meter.measure()
+    least = limits.least_seconds(costs, [(1, 9)], meter.peak)
+    assert meter.bare_seconds([(1, 9)]) == pytest.approx(2 * least)
+    assert patterns[15:] == [(4, 512)] * math.ceil(least * 200 / costs.step_bytes)
 
 
 def test_llama_cpp_tries_both_attention_settings_only_in_a_workloads_first_round(tmp_path, monkeypatch):
