@@ -70,9 +70,10 @@ def run(args: BenchArgs) -> None:
     workloads = args.build(WorkloadOptions).workloads
     with contextlib.ExitStack() as stack:
         facts: dict[str, Any] = {}
-        ours = {}
+        ours, engines = {}, []
         for name, level_args in (levels or {"compiled-llm": args}).items():
             llm = stack.enter_context(CompiledLLM.from_engine_args(level_args))
+            engines.append(llm)
             ours[name] = contenders.engine(llm)
             warm_up([ours[name]], contenders.vocab_size(llm))
             facts = facts or _describe_engine(llm)
@@ -82,7 +83,7 @@ def run(args: BenchArgs) -> None:
         warm_up(theirs.values(), contenders.vocab_size(llm))
         # The meter's buffer will raise the process's own mark.
         peak_resident = machine.peak_resident_bytes()
-        costs, meter = _limits(llm)
+        costs, meter = _limits(engines)
         if meter and options.bare_loops:
             theirs[_BARE_LOOPS] = lambda asked: meter.bare_seconds(
                 [(len(request.prompt), request.output_tokens) for request in asked]
@@ -160,15 +161,17 @@ def _start_peers(
     return field
 
 
-def _limits(llm: CompiledLLM) -> tuple[limits.ModelCosts, limits.PeakMeter] | tuple[None, None]:
-    runner, device = contenders.local_runner(llm), llm.config.device_config.device
-    if runner is None or llm.config.speculative_config:
+def _limits(engines: Sequence[CompiledLLM]) -> tuple[limits.ModelCosts, limits.PeakMeter] | tuple[None, None]:
+    """Levels differ in their arithmetic and their weights' bytes. All are held to the strictest limit."""
+    llm, runners = engines[0], [*filter(None, map(contenders.local_runner, engines))]
+    if not runners or llm.config.speculative_config:
         logger.warning("The machine's limit is left out: it holds for one rank, without speculation.")
         return None, None
-    costs = limits.ModelCosts(runner.model)
+    each_costs = (limits.ModelCosts(runner.model) for runner in runners)
+    costs = min(each_costs, key=lambda each: (each.input_bits, each.step_bytes))
     cache = CompileCache(llm.config.compilation_config, announce=False)
     try:
-        meter = limits.PeakMeter(device, costs, cache)
+        meter = limits.PeakMeter(llm.config.device_config.device, costs, cache)
     except ToolchainError as error:
         logger.warning("The machine's limit is left out. %s", error)
         return None, None

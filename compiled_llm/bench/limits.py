@@ -32,6 +32,7 @@ from model_executor.models.base import CausalLM
 _GPU_INT8_GAIN = 2
 # Not a power of two: streams that lie such a distance apart slow each other, and the peak would come out low.
 _LARGEST_BUFFER = 10**9
+_LEAST_BYTES_A_THREAD = 1 << 15
 _FMA_STEPS = 2_000_000
 # Streams side by side, and bytes fetched ahead. Which is the fastest differs between processors.
 _READ_PATTERNS = list(itertools.product((1, 2, 4, 8, 16), (0, 512, 2048)))
@@ -139,7 +140,8 @@ class PeakMeter:
         self._summed_rates: dict[tuple[int, int], float] = collections.defaultdict(float)
         self._device, self._gain = device, _GPU_INT8_GAIN if costs.input_bits == 8 else 1
         # As large as the weights, so that the processor's cache helps it as much as it helps a step.
-        self._bytes = int(min(max(costs.step_bytes, 1 << 16), _LARGEST_BUFFER))
+        least = _LEAST_BYTES_A_THREAD * torch.get_num_threads()
+        self._bytes = int(min(max(costs.step_bytes, least), _LARGEST_BUFFER))
         if device == "cpu":
             sources = [Path(__file__).with_suffix(".cpp"), *Path(processor.__file__).parent.glob("*.h")]
             variants = (

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from compiled_llm.bench import contenders, limits, scoring, tiers
+from compiled_llm.bench import compare, contenders, limits, scoring, tiers
 from compiled_llm.bench.alternation import alternate, time_rounds
 from compiled_llm.bench.compare import standings
 from compiled_llm.bench.options import ThroughputOptions
@@ -96,6 +96,18 @@ def test_the_limit_counts_the_weights_of_each_step_and_the_arithmetic_of_each_to
     assert limits.least_seconds(costs, [(1, 2)] * 5, limits.Work(1, math.inf)) == 2 * 2 * weights + 5 * cache
     flops = 2 * 2 * weights + (2 + 3 * 2) * pair_flops
     assert limits.least_seconds(costs, [(1, 2)] * 5, limits.Work(math.inf, 1)) == 5 * flops
+
+
+@pytest.mark.compiles
+def test_levels_are_held_to_the_strictest_limit_in_any_order(tiny_llama):
+    with (
+        start(tiny_llama, optimization_level=0) as wide,
+        start(tiny_llama, optimization_level=0, quantization="int8") as narrow,
+    ):
+        least, most = (limits.ModelCosts(runner_of(llm).model).step_bytes for llm in (narrow, wide))
+        assert least < most
+        for engines in ([wide, narrow], [narrow, wide]):
+            assert compare._limits(engines)[0].step_bytes == least
 
 
 def test_the_bare_loops_do_the_whole_workload_at_the_rate_they_keep_up(tiny_llama, monkeypatch):
