@@ -8,6 +8,7 @@ import importlib
 import inspect
 import logging
 import shlex
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -280,7 +281,9 @@ def inductor_folders() -> tuple[str, str]:
     """Where it builds kernels, and where it precompiles headers whatever the first is set to."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-    return cache_dir(), default_cache_dir()
+    # The second is fixed when this module is imported, which is slow.
+    codecache = sys.modules.get("torch._inductor.codecache")
+    return cache_dir(), codecache._HEADER_DIR if codecache else default_cache_dir()
 
 
 def compile_with_inductor(

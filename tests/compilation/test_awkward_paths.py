@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 import torch
+from torch._inductor import codecache
 
 from compilation import inductor
 from compilation.config import CompilationConfig
@@ -20,10 +21,18 @@ def test_an_environment_that_inductor_cannot_link_with_counts_as_a_missing_compi
     assert repr(f"/{folder}/torch") in str(error.value)
 
 
+@pytest.mark.compiles
+def test_the_headers_folder_counts_as_it_was_when_inductor_was_imported(monkeypatch):
+    monkeypatch.setattr(codecache, "_HEADER_DIR", "/Ann's files/headers")
+    settings = inductor.inductor_settings(CompilationConfig(), torch.device("cpu"))
+    assert settings["cpp_cache_precompile_headers"] is False
+
+
 @pytest.mark.slow
 def test_inductor_compiles_with_a_space_and_a_quote_in_the_temporary_directory(tmp_path, monkeypatch):
     (awkward := tmp_path / "Ann's files").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(awkward))
+    monkeypatch.setattr(codecache, "_HEADER_DIR", str(awkward / "headers"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(awkward / "inductor"))
     monkeypatch.setattr(inductor, "temporary_root", lambda _: tmp_path / "plain")
     compiled, _ = compile_toy(
