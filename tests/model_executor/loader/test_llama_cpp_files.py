@@ -1,4 +1,4 @@
-"""Files that llama.cpp itself writes. COMPILED_LLM_PEERS names a folder from compiled_llm.bench.peers."""
+"""Files that llama.cpp itself writes. PEERS_DIR names a folder from compiled_llm.bench.peers."""
 
 import os
 import subprocess
@@ -16,8 +16,8 @@ from tests.support import llama_cpp_converter, oracle
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import start
 
-PEERS = Path(os.environ.get("COMPILED_LLM_PEERS", ""))
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PEERS.name, reason="COMPILED_LLM_PEERS is not set")]
+PEERS = Path(os.environ.get("PEERS_DIR", ""))
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PEERS.name, reason="PEERS_DIR is not set")]
 
 SIZES = {
     "hidden_size": 64,
