@@ -30,6 +30,12 @@ _CGROUP_V1 = _CgroupFiles(
 _CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", ("inactive_file", "active_file"))
 
 
+def least_bytes(layout: StateLayout, counts_blocks: bool) -> int:
+    """One slot, and with `counts_blocks` a block for each table."""
+    pools = zip(layout.pools(1), layout.block_bytes, strict=True)
+    return sum(pool.num_blocks * cost for pool, cost in pools if counts_blocks or pool.block_size is None)
+
+
 def size_pools(
     layout: StateLayout,
     budget: int,
@@ -46,7 +52,7 @@ def size_pools(
     pools = layout.pools(num_blocks or 1)
     slot_bytes = costs.pop(len(pools) - 1) if pools and pools[-1].block_size is None else 0
     row_bytes = sum(cost * len(pools[pool].reaches) for pool, cost in costs.items())
-    if max(budget, 0) < (least := slot_bytes + (0 if num_blocks else row_bytes)):
+    if max(budget, 0) < (least := least_bytes(layout, counts_blocks=not num_blocks)):
         what = "the state of one sequence" if slot_bytes else "one block"
         raise CacheSizeError(
             f"kv_cache_memory_bytes={requested} is less than {what} of the KV cache. "

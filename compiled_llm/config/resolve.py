@@ -43,8 +43,10 @@ def resolve(settings: Settings, plugins: list[Plugin], *, serving: bool) -> None
     spec = _resolve_model(settings)
     resolve_pooling(settings, spec.pooling)
     _resolve_scheduler(settings, platform, spec, serving)
-    if settings["kv_cache_memory_bytes"] and settings["num_gpu_blocks_override"]:
-        logger.warning("kv_cache_memory_bytes has no effect, as num_gpu_blocks_override is set too")
+    if settings["kv_cache_memory_bytes"] and settings["num_gpu_blocks_override"] and not spec.is_recurrent:
+        logger.warning(
+            "kv_cache_memory_bytes has no effect on the blocks, as num_gpu_blocks_override is set too"
+        )
     _resolve_tiers(settings)
     resolve_mode(settings)
     _resolve_kernels(settings, platform)

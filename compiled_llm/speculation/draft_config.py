@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tokenizers
 
@@ -12,11 +13,14 @@ from compiled_llm.config.engine_args import EngineArgs
 from compiled_llm.config.parallel import ParallelConfig
 from compiled_llm.config.resolve import resolve
 from compiled_llm.plugins import load_plugins
-from kv.sizing import host_memory_available
+from kv.sizing import host_memory_available, least_bytes
 from model_executor.checkpoint import Checkpoint, CheckpointError
-from model_executor.config import LoRAConfig, ModelConfig
+from model_executor.config import LoRAConfig, ModelConfig, ShardConfig
 from model_executor.models.selection import find_spec
 from model_executor.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from model_executor.loader.survey import Survey
 
 _TARGETS_OWN = (
     "speculative_config",
@@ -50,14 +54,7 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
     drafting = ModelConfig(
         speculative.model, trust_remote_code=model.trust_remote_code, language_model_only=True
     )
-    ranks, configs = (
-        target.parallel_config.tensor_parallel_size,
-        (target.load_config, target.compilation_config),
-    )
-    target_spec, draft_spec = (
-        find_spec(target_files, model, *configs, ranks),
-        find_spec(draft_files, drafting, *configs),
-    )
+    draft_spec = find_spec(draft_files, drafting, target.load_config, target.compilation_config)
     _require_same_vocabulary(target_files, draft_files)
 
     limit = draft_spec.max_position_embeddings
@@ -89,22 +86,39 @@ def target_and_draft(args: EngineArgs, target: EngineConfig) -> tuple[EngineConf
         settings.override("debug_dump_path", str(Path(dump, "draft")), "speculative_config")
     draft = settings.build(EngineConfig)
 
-    cache, per_token = target.cache_config, _cached_per_token(draft_spec)
+    cache = target.cache_config
+    if cache.kv_cache_memory_bytes is not None:
+        return _split_bytes(target, draft, cache.kv_cache_memory_bytes)
     if cache.num_gpu_blocks_override is not None:
         return target, draft
-    if (total := cache.kv_cache_memory_bytes) is not None:
-        shares = [per_token, _cached_per_token(target_spec)]
-        if draft_spec.is_recurrent or target_spec.is_recurrent:
-            shares = [_bytes_of_a_sequence(config) for config in (draft, target)]
-        pool = max(total * shares[0] // sum(shares), 1)
-        target = with_cache(target, kv_cache_memory_bytes=max(total - pool, 1))
+    pool = int(_DRAFT_POOL_SHARE * _usable_bytes(target))
+    if draft_spec.is_recurrent:
+        pool = max(pool, least_bytes(_survey(draft).state, counts_blocks=True))
     else:
         # No type of the cache is wider than four bytes.
         tokens_each = settings["max_model_len"] + settings["block_size"]
-        pool = int(_DRAFT_POOL_SHARE * _usable_bytes(target))
-        if not draft_spec.is_recurrent:
-            pool = min(pool, 4 * per_token * tokens_each * settings["max_num_seqs"])
+        pool = min(pool, 4 * _cached_per_token(draft_spec) * tokens_each * settings["max_num_seqs"])
     return target, with_cache(draft, kv_cache_memory_bytes=pool)
+
+
+def _split_bytes(target: EngineConfig, draft: EngineConfig, total: int) -> tuple[EngineConfig, EngineConfig]:
+    """Each gets at least what it needs to start. Where the blocks are set, the bytes are only for slots."""
+    counts_blocks = target.cache_config.num_gpu_blocks_override is None
+    surveys = [_survey(draft), _survey(target)]
+    for_draft, for_target = least = [least_bytes(each.state, counts_blocks) for each in surveys]
+    if total < sum(least):
+        raise ConfigError(
+            f"kv_cache_memory_bytes={total} is too little for the model, which needs {for_target}, and its "
+            f"draft model, which needs {for_draft}. Raise it to at least {sum(least)}."
+        )
+    tokens = min(surveys[0].context.max_model_len, _TYPICAL_TOKENS)
+    shares = [each.state_bytes(tokens) for each in surveys] if counts_blocks else least
+    if not all(shares):
+        return target, draft
+    pool = min(max(total * shares[0] // sum(shares), for_draft), total - for_target)
+    return with_cache(target, kv_cache_memory_bytes=total - pool), with_cache(
+        draft, kv_cache_memory_bytes=pool
+    )
 
 
 def with_cache(config: EngineConfig, **changes: float) -> EngineConfig:
@@ -125,11 +139,11 @@ def _usable_bytes(config: EngineConfig) -> float:
     return host_memory_available()
 
 
-def _bytes_of_a_sequence(config: EngineConfig) -> int:
-    from model_executor.loader.survey import survey
+def _survey(config: EngineConfig) -> "Survey":
+    from model_executor.loader.survey import survey  # Imports torch.
 
-    found = survey(config.runner_config())
-    return found.state_bytes(min(found.context.max_model_len, _TYPICAL_TOKENS))
+    shard = ShardConfig(size=config.parallel_config.tensor_parallel_size)  # The bytes are for each rank.
+    return survey(dataclasses.replace(config.runner_config(), shard=shard))
 
 
 def _cached_per_token(spec: ModelSpec) -> int:

@@ -89,7 +89,7 @@ def test_enforce_eager_beats_explicit_values_with_a_warning(resolve, caplog):
         ({"cc": {"custom_ops": ["+rmsnorm"]}}, "did you mean 'rms_norm'"),
         (
             {"kv_cache_memory_bytes": "1G", "num_gpu_blocks_override": 8},
-            "kv_cache_memory_bytes has no effect",
+            "kv_cache_memory_bytes has no effect on the blocks",
         ),
     ],
 )

@@ -1,21 +1,24 @@
 import argparse
 import json
 import pickle
+import re
 from pathlib import Path
 from unittest.mock import Mock, call
 
 import pytest
 
 from compilation.report import CompileReport
-from compiled_llm import EngineArgs, executor
+from compiled_llm import EngineArgs, SamplingParams, executor
 from compiled_llm.cli import compile as compile_command
 from compiled_llm.config.engine import SpeculativeConfig
 from compiled_llm.config.parser import Parser
-from compiled_llm.speculation import startup
+from compiled_llm.speculation import draft_config, startup
 from compiled_llm.speculation.draft_config import target_and_draft
 from compiled_llm.speculation.runner import RunnerWithDraft
 from model_executor.control import Sleep, UpdateWeights, WakeUp
+from tests.support import zoo
 from tests.support.checkpoints import edited_copy
+from tests.support.engines import runner_of
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}
 
@@ -101,7 +104,7 @@ def test_the_draft_takes_the_engines_options_but_not_the_targets(tiny_llama, tmp
     options = {"quantization": "int8", "enable_lora": True, "logprobs_mode": "raw_logits", "dtype": "float32"}
     target, draft = target_and_draft(
         *resolved(
-            tiny_llama, {"model": folder}, kv_cache_memory_bytes=4000, debug_dump_path=tmp_path, **options
+            tiny_llama, {"model": folder}, kv_cache_memory_bytes=400_000, debug_dump_path=tmp_path, **options
         )
     )
     model = draft.model_config
@@ -109,7 +112,42 @@ def test_the_draft_takes_the_engines_options_but_not_the_targets(tiny_llama, tmp
     assert model.logprobs_mode == "raw_logprobs" and not draft.lora_config.enable_lora
     assert draft.speculative_config is None
     assert draft.compilation_config.debug_dump_path == str(tmp_path / "draft")
-    assert [each.cache_config.kv_cache_memory_bytes for each in (target, draft)] == [3000, 1000]
+    assert [each.cache_config.kv_cache_memory_bytes for each in (target, draft)] == [300_000, 100_000]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return zoo.checkpoints(tmp_path_factory)
+
+
+@pytest.mark.parametrize(
+    ("target", "draft", "blocks"), [("lfm2", "mamba2", None), ("lfm2", "mamba2", 8), ("llama", "llama", None)]
+)
+def test_the_bytes_that_a_refusal_names_are_the_least_for_both_models(checkpoint, target, draft, blocks):
+    def start(size):
+        options = {"num_gpu_blocks_override": blocks, "speculative_config": {"model": checkpoint(draft)}}
+        return zoo.start(checkpoint(target), kv_cache_memory_bytes=size, **options)
+
+    with pytest.raises(ValueError, match=r"kv_cache_memory_bytes=10 is too little.*draft model") as refusal:
+        start(10)
+    least = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    with pytest.raises(ValueError, match=f"at least {least}"):
+        start(least - 1)
+    with start(least) as llm:
+        (output,) = llm.generate({"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=4, ignore_eos=True))
+    assert len(output.outputs[0].token_ids) == 4
+
+
+def test_a_recurrent_draft_gets_one_slot_however_small_its_share(checkpoint, monkeypatch):
+    monkeypatch.setattr(draft_config, "host_memory_available", lambda: 100)
+    options = {"num_gpu_blocks_override": None, "speculative_config": {"model": checkpoint("mamba2")}}
+    with zoo.start(checkpoint("lfm2"), **options) as llm:
+        assert [pool.num_blocks for pool in runner_of(llm).draft.pools] == [1]
+
+
+def test_the_bytes_have_an_effect_on_slots_though_the_blocks_are_set(checkpoint, caplog):
+    resolved(checkpoint("lfm2"), None, kv_cache_memory_bytes="1M", num_gpu_blocks_override=8)
+    assert "has no effect" not in caplog.text
 
 
 def test_on_a_gpu_the_target_gets_what_the_draft_leaves(tiny_llama, draft_folder, monkeypatch):
